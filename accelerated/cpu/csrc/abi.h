@@ -1,0 +1,161 @@
+// The C ABI of the CPU library: one argument struct for each entry point.
+//
+// abi.py reads this file to make its ctypes mirror, so keep to one field a line, of type int64_t,
+// double or pointer. Strides count elements. Python checks shapes and dtypes when it binds a call;
+// the kernels check the indices they read, since those change between replays.
+#pragma once
+
+#include <cstdint>
+
+#define VK_EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace vk {
+
+constexpr int64_t kBf16 = 0;
+constexpr int64_t kFp16 = 1;
+constexpr int64_t kFp32 = 2;
+
+constexpr int64_t kOk = 0;
+constexpr int64_t kBadIndex = 1;
+constexpr int64_t kNoMemory = 2;
+
+// A packed matrix is a run of panels, each holding kPanelWidth output features over the whole
+// depth (the input features, zero-padded to a multiple of kChunk):
+//   bf16  [depth / 2][kPanelWidth][2]   a 32-bit lane is a pair along the depth
+//   fp16  [depth][kPanelWidth]
+constexpr int64_t kPanelWidth = 32;
+constexpr int64_t kChunk = 32;
+
+// Writes `rows` rows of `source` into zeroed panels. Row r becomes output feature
+// first + (r / run) * run_stride + r % run, which lets gate and up rows share panels.
+struct PackArgs {
+  const void* source;
+  void* panels;
+  int64_t rows;
+  int64_t in_features;
+  int64_t source_stride;
+  int64_t first;
+  int64_t run;
+  int64_t run_stride;
+  int64_t dtype;
+};
+
+struct LinearArgs {
+  const void* x;
+  const void* panels;
+  const float* bias;  // padded to whole panels, or null
+  void* out;
+  int64_t tokens;
+  int64_t in_features;
+  int64_t out_features;
+  int64_t x_stride;
+  int64_t out_stride;
+  int64_t dtype;
+  int64_t out_dtype;
+  double scale;
+};
+
+struct ExpertsArgs {
+  const void* x;
+  const int32_t* ids;
+  const float* weights;
+  const void* gate_up;  // each panel: 16 gate features, then their 16 up features
+  const void* down;
+  const float* gate_up_bias;  // in the panels' order, or null
+  const float* down_bias;     // padded to whole panels, or null
+  void* out;
+  int64_t tokens;
+  int64_t top_k;
+  int64_t experts;
+  int64_t hidden;
+  int64_t intermediate;
+  int64_t x_stride;
+  int64_t out_stride;
+  int64_t dtype;
+};
+
+struct RouteArgs {
+  const float* logits;
+  int32_t* ids;
+  float* weights;
+  int64_t tokens;
+  int64_t experts;
+  int64_t top_k;
+  int64_t renormalize;
+};
+
+struct RmsNormArgs {
+  const void* x;
+  const float* weight;
+  float* residual;  // or null
+  void* out;
+  int64_t tokens;
+  int64_t groups;
+  int64_t width;
+  int64_t x_stride;
+  int64_t out_stride;
+  int64_t dtype;
+  double eps;
+  double scale;
+};
+
+struct RopeArgs {
+  void* x;
+  const int32_t* positions;
+  const float* table;  // [table_rows][head_dim]: cosines, then sines
+  int64_t tokens;
+  int64_t heads;
+  int64_t head_dim;
+  int64_t x_stride;
+  int64_t table_rows;
+  int64_t dtype;
+};
+
+// Pages are [num_blocks][kv_heads] of keys [head_dim][block_size], then values
+// [block_size][head_dim].
+struct KvWriteArgs {
+  const void* key;
+  const void* value;
+  const int64_t* slots;
+  void* pages;
+  int64_t tokens;
+  int64_t kv_heads;
+  int64_t head_dim;
+  int64_t block_size;
+  int64_t num_blocks;
+  int64_t key_stride;
+  int64_t value_stride;
+};
+
+struct AttentionArgs {
+  const void* query;
+  const void* pages;
+  const int32_t* block_tables;
+  const int32_t* seq_lens;
+  const int32_t* query_lens;
+  const float* sinks;  // or null
+  void* out;
+  int64_t seqs;
+  int64_t tokens;
+  int64_t heads;
+  int64_t kv_heads;
+  int64_t head_dim;
+  int64_t block_size;
+  int64_t num_blocks;
+  int64_t table_width;
+  int64_t query_stride;
+  int64_t out_stride;
+  int64_t window;  // 0: unlimited
+  int64_t dtype;
+  double scale;
+};
+
+// Reads `bytes` once, then does `rounds` rounds of independent multiply-adds on every thread.
+struct CeilingArgs {
+  const void* data;
+  double* result;  // [2]: FLOPs done, and a checksum that keeps the work from being optimized out
+  int64_t bytes;
+  int64_t rounds;
+};
+
+}  // namespace vk

@@ -1,0 +1,138 @@
+// The vector layer that kernels are written over: loads and stores by element type, reductions
+// and exp.
+//
+// Tier code calls no templates or inline functions from the standard library. The linker keeps one
+// copy of each, and could pick the one compiled with instructions that the CPU lacks.
+#pragma once
+
+#include "abi.h"
+#include VK_ISA_HEADER
+
+namespace vk::VK_TIER {
+
+struct Bf16 {
+  uint16_t bits;
+};
+struct Fp16 {
+  uint16_t bits;
+};
+
+constexpr float kInfinity = __builtin_inff();
+
+constexpr int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
+constexpr int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+VK_INLINE f32v load(const float* p) { return read<f32v>(p); }
+VK_INLINE f32v load(const Bf16* p) { return (f32v)(widen(read<u16v>(p)) << 16); }
+VK_INLINE f32v load(const Fp16* p) { return from_fp16(read<u16v>(p)); }
+
+// Stores round to nearest, ties to even.
+VK_INLINE void store(float* p, f32v x) { write(p, x); }
+VK_INLINE void store(Fp16* p, f32v x) { write(p, to_fp16(x)); }
+VK_INLINE void store(Bf16* p, f32v x) {
+  const u32v bits = (u32v)x;
+  const u32v rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+  write(p, narrow(x != x ? splat_bits(0x7FC0) : rounded));
+}
+
+// Loads min(count, kLanes) elements and zeroes the other lanes. Touches nothing beyond them.
+template <class T>
+VK_INLINE f32v load(const T* p, int64_t count) {
+  if (__builtin_expect(count >= kLanes, 1)) return load(p);
+  T part[kLanes] = {};
+  if (count > 0) std::memcpy(part, p, count * sizeof(T));
+  return load(part);
+}
+
+template <class T>
+VK_INLINE void store(T* p, f32v x, int64_t count) {
+  if (__builtin_expect(count >= kLanes, 1)) return store(p, x);
+  T part[kLanes];
+  store(part, x);
+  if (count > 0) std::memcpy(p, part, count * sizeof(T));
+}
+
+template <class T>
+VK_INLINE f32v round_to(f32v x) {
+  T rounded[kLanes];
+  store(rounded, x);
+  return load(rounded);
+}
+
+VK_INLINE i32v lane_indices() {
+  i32v indices = {};
+  VK_UNROLL
+  for (int i = 0; i < kLanes; ++i) indices[i] = i;
+  return indices;
+}
+
+// Gives b where either is NaN.
+VK_INLINE f32v max(f32v a, f32v b) { return a > b ? a : b; }
+
+// Folds the lanes pairwise, always in the same order.
+template <class Combine>
+VK_INLINE float reduce(f32v x, Combine combine) {
+  float lanes[kLanes];
+  store(lanes, x);
+  VK_UNROLL
+  for (int width = kLanes / 2; width > 0; width /= 2) {
+    VK_UNROLL
+    for (int i = 0; i < width; ++i) lanes[i] = combine(lanes[i], lanes[i + width]);
+  }
+  return lanes[0];
+}
+
+VK_INLINE float sum_lanes(f32v x) {
+  return reduce(x, [](float a, float b) { return a + b; });
+}
+
+VK_INLINE float max_lanes(f32v x) {
+  return reduce(x, [](float a, float b) { return a > b ? a : b; });
+}
+
+// e^x for x <= 0, within 3 ulp. Exactly 1 at 0, exactly 0 below -87, and NaN for NaN.
+VK_INLINE f32v exp_nonpositive(f32v x) {
+  constexpr float kLowest = -87.0f;
+  constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
+  constexpr float kLog2E = 1.44269504f, kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
+  const f32v shifted = fma(x, splat(kLog2E), splat(kRounder));
+  const f32v n = shifted - kRounder;
+  const f32v r = fma(n, splat(-kLn2Low), fma(n, splat(-kLn2High), x));
+  f32v series = splat(1.0f / 720);
+  series = fma(series, r, splat(1.0f / 120));
+  series = fma(series, r, splat(1.0f / 24));
+  series = fma(series, r, splat(1.0f / 6));
+  series = fma(series, r, splat(0.5f));
+  series = fma(series, r, splat(1.0f));
+  series = fma(series, r, splat(1.0f));
+  const f32v two_to_n = (f32v)(((u32v)shifted + 127) << 23);
+  return x < kLowest ? f32v{} : series * two_to_n;
+}
+
+VK_INLINE float exp_nonpositive(float x) { return exp_nonpositive(splat(x))[0]; }
+
+// Calls body with a value of the 16-bit element type that `dtype` names.
+template <class Body>
+VK_INLINE int64_t with_half_type(int64_t dtype, Body body) {
+  return dtype == kBf16 ? body(Bf16{}) : body(Fp16{});
+}
+
+template <int N>
+struct Constant {
+  static constexpr int value = N;
+};
+
+// Calls body(Constant<n>) for a run-time n in 1..kMax.
+template <int kMax, class Body>
+VK_INLINE void with_constant(int64_t n, Body body) {
+  if constexpr (kMax > 1)
+    if (n < kMax) return with_constant<kMax - 1>(n, body);
+  body(Constant<kMax>{});
+}
+
+// Registers left for sums in an outer-product loop, once its operands have theirs.
+constexpr int kAccumulators = kRegisters * 3 / 4;
+
+}  // namespace vk::VK_TIER

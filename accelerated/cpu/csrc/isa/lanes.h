@@ -1,0 +1,37 @@
+// The vector types of a tier, VK_LANES wide. Arithmetic on them is the compiler's own; the other
+// headers in this folder add the few operations that need a particular instruction.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#define VK_INLINE inline __attribute__((always_inline))
+#define VK_UNROLL _Pragma("GCC unroll 16")
+
+namespace vk::VK_TIER {
+
+constexpr int kLanes = VK_LANES;
+
+typedef float f32v __attribute__((vector_size(kLanes * 4)));
+typedef int32_t i32v __attribute__((vector_size(kLanes * 4)));
+typedef uint32_t u32v __attribute__((vector_size(kLanes * 4)));
+typedef uint16_t u16v __attribute__((vector_size(kLanes * 2)));
+
+// An unaligned load of any type.
+template <class T>
+VK_INLINE T read(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof(T));
+  return value;
+}
+
+template <class T>
+VK_INLINE void write(void* to, T value) {
+  std::memcpy(to, &value, sizeof(T));
+}
+
+// Subtracting +0 changes no value, -0 included, so the compiler emits just a broadcast.
+VK_INLINE f32v splat(float x) { return x - f32v{}; }
+VK_INLINE u32v splat_bits(uint32_t x) { return x + u32v{}; }
+
+}  // namespace vk::VK_TIER

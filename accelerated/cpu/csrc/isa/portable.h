@@ -1,0 +1,37 @@
+// Plain C++: the compiler maps four lanes to SSE2, NEON or scalars.
+#pragma once
+
+#include "isa/lanes.h"
+
+namespace vk::VK_TIER {
+
+constexpr int kRegisters = 16;
+
+VK_INLINE f32v fma(f32v a, f32v b, f32v c) { return a * b + c; }
+VK_INLINE u32v widen(u16v x) { return __builtin_convertvector(x, u32v); }
+VK_INLINE u16v narrow(u32v x) { return __builtin_convertvector(x, u16v); }
+
+constexpr uint32_t kFp16Rebias = (127 - 15) << 23;
+
+VK_INLINE f32v from_fp16(u16v half) {
+  const u32v bits = widen(half);
+  const i32v magnitude = (i32v)(bits & 0x7FFF);
+  const u32v normal = ((u32v)magnitude << 13) + kFp16Rebias;
+  const u32v subnormal = (u32v)(__builtin_convertvector(magnitude, f32v) * 0x1p-24f);
+  const u32v finite = magnitude < 0x0400 ? subnormal : normal;
+  return (f32v)((magnitude >= 0x7C00 ? normal + kFp16Rebias : finite) | (bits & 0x8000) << 16);
+}
+
+VK_INLINE u16v to_fp16(f32v x) {
+  const u32v bits = (u32v)x & 0x7FFFFFFF;
+  const f32v magnitude = (f32v)bits;
+  const u32v normal = (bits - kFp16Rebias + 0xFFF + (bits >> 13 & 1)) >> 13;
+  // Floats in [0.5, 1) are 2^-24 apart, as fp16 subnormals are, so the addition rounds for us.
+  const u32v subnormal = (u32v)(magnitude + 0.5f) - (u32v)splat(0.5f);
+  u32v half = magnitude < 0x1p-14f ? subnormal : normal;
+  half = magnitude >= 65520.0f ? splat_bits(0x7C00) : half;
+  half = x != x ? splat_bits(0x7E00) : half;
+  return narrow(half | ((u32v)x >> 16 & 0x8000));
+}
+
+}  // namespace vk::VK_TIER

@@ -1,0 +1,190 @@
+// Causal paged attention for any mix of prefill and decode: the division into tasks.
+//
+// A row (one token's one head) takes a softmax over each segment and merges them in ascending
+// order. One thread may do all of a row's segments, or several may store theirs to be merged
+// afterwards: the operations are the same.
+#pragma once
+
+#include "core/threads.h"
+#include "ops/attention_tile.h"
+
+namespace vk::VK_TIER {
+
+template <class T>
+class Attention {
+ public:
+  Attention(const AttentionArgs& args, int threads)
+      : a_(args),
+        threads_(threads),
+        group_(a_.heads / a_.kv_heads),
+        padded_(round_up(a_.head_dim, kStrip)),
+        item_tokens_(max(1, kItemRows / group_)) {}
+
+  int64_t run() {
+    if (!indices_are_valid()) return kBadIndex;
+    int64_t count = 0, splits = 0;
+    list_items([&](const Item& item) {
+      ++count;
+      splits += item.split >= 0;
+    });
+    const int64_t rows = item_tokens_ * group_, size = Partial::size(padded_);
+    Scratch scratch;
+    TaskQueue queue(scratch, threads_);
+    Item* items = scratch.take<Item>(count);
+    stored_ = scratch.take<float>(splits * a_.heads * size);
+    queries_ = scratch.take_per_thread<float>(rows * padded_, threads_);
+    partials_ = scratch.take_per_thread<float>((rows + kQueryRows) * size, threads_);
+    copies_ = scratch.take_per_thread<T>(Pages<T>::copy_elements(a_), threads_);
+    if (!scratch.ok()) return kNoMemory;
+
+    count = 0;
+    list_items([&](const Item& item) { items[count++] = item; });
+    queue.fill(count, a_.kv_heads, [&](int64_t i) {
+      return (items[i].tokens + 1) * (items[i].keys.end - items[i].keys.begin);
+    });
+    parallel(threads_, [&](int thread) {
+      queue.drain(thread, [&](int64_t task) {
+        const int64_t next = min(task + 1, count * a_.kv_heads - 1);
+        attend(thread, items[task / a_.kv_heads], task % a_.kv_heads, items[next / a_.kv_heads],
+               next % a_.kv_heads);
+      });
+      if (!splits) return;
+      barrier();
+      share(count * a_.heads, [&](int64_t i) { merge_splits(items[i / a_.heads], i % a_.heads); });
+    });
+    return kOk;
+  }
+
+ private:
+  static constexpr int64_t kItemRows = 48;  // rows that share a segment while it is in cache
+  static constexpr int64_t kTasksPerThread = 4;
+
+  // Consecutive query tokens of one sequence, against the positions `keys`.
+  struct Item {
+    int64_t seq, token, tokens, position;
+    Span keys;
+    int64_t split;  // where a lone segment's partials are stored; -1 if this item has them all
+  };
+
+  Span visible(int64_t position) const {
+    return {a_.window ? max(0, position + 1 - a_.window) : 0, position + 1};
+  }
+
+  bool indices_are_valid() const {
+    int64_t tokens = 0;
+    for (int64_t s = 0; s < a_.seqs; ++s) {
+      const int64_t length = a_.seq_lens[s], queries = a_.query_lens[s];
+      if (queries < 0 || queries > length || length > a_.table_width * a_.block_size) return false;
+      tokens += queries;
+      if (!queries) continue;
+      const int32_t* table = a_.block_tables + s * a_.table_width;
+      const int64_t first = visible(length - queries).begin / a_.block_size;
+      for (int64_t b = first; b * a_.block_size < length; ++b)
+        if (table[b] < 0 || table[b] >= a_.num_blocks) return false;
+    }
+    return tokens == a_.tokens;
+  }
+
+  template <class Emit>
+  void list_items(Emit emit) const {
+    const bool too_few_tasks = threads_ > 1 && a_.seqs * a_.kv_heads < kTasksPerThread * threads_;
+    int64_t token = 0, splits = 0;
+    for (int64_t s = 0; s < a_.seqs; token += a_.query_lens[s++]) {
+      const int64_t queries = a_.query_lens[s];
+      for (int64_t q = 0; q < queries; q += item_tokens_) {
+        const int64_t tokens = min(item_tokens_, queries - q);
+        const int64_t position = a_.seq_lens[s] - queries + q;
+        const Span keys{visible(position).begin, position + tokens};
+        if (!too_few_tasks || queries > 1 || keys.end - keys.begin <= kSegment) {
+          emit(Item{s, token + q, tokens, position, keys, -1});
+          continue;
+        }
+        for (int64_t at = keys.begin / kSegment * kSegment; at < keys.end; at += kSegment) {
+          const Span part{max(at, keys.begin), min(at + kSegment, keys.end)};
+          emit(Item{s, token, 1, position, part, splits++});
+        }
+      }
+    }
+  }
+
+  Partial partial(float* partials, int64_t row) const {
+    return {partials + row * Partial::size(padded_), padded_};
+  }
+
+  void attend(int thread, const Item& item, int64_t kv_head, const Item& next_item,
+              int64_t next_head) const {
+    const int64_t rows = item.tokens * group_, first_head = kv_head * group_;
+    float* queries = queries_[thread];
+    float* fresh = partials_[thread];
+    float* merged = item.split < 0 ? partial(fresh, kQueryRows).sums
+                                   : partial(stored_, item.split * a_.heads + first_head).sums;
+    const float scale = a_.scale;
+    for (int64_t r = 0; r < rows; ++r) {
+      const T* query = static_cast<const T*>(a_.query) +
+                       (item.token + r / group_) * a_.query_stride +
+                       (first_head + r % group_) * a_.head_dim;
+      for (int64_t d = 0; d < padded_; d += kLanes)
+        store(queries + r * padded_ + d, load(query + d, a_.head_dim - d) * scale);
+      partial(merged, r).clear();
+    }
+
+    const Pages<T> pages(a_, item.seq);
+    Segment<T> segment;
+    for (int64_t s = item.keys.begin / kSegment; s * kSegment < item.keys.end; ++s) {
+      pages.open(segment, kv_head, s, item.keys, copies_[thread]);
+      if ((s + 1) * kSegment < item.keys.end) {
+        pages.look_ahead(segment, kv_head, s + 1, item.keys);
+      } else {
+        Pages<T>(a_, next_item.seq)
+            .look_ahead(segment, next_head, next_item.keys.begin / kSegment, next_item.keys);
+      }
+      for (int64_t first = 0; first < rows; first += kQueryRows) {
+        const int64_t count = min(kQueryRows, rows - first);
+        Span spans[kQueryRows];
+        for (int64_t r = 0; r < count; ++r)
+          spans[r] = clip(visible(item.position + (first + r) / group_), s);
+        if (Span{spans[0].begin, spans[count - 1].end}.empty()) continue;
+        with_constant<kQueryRows>(count, [&](auto r) {
+          attend_tile<T, decltype(r)::value>(queries + first * padded_, a_.head_dim, padded_,
+                                             segment, spans, fresh);
+        });
+        for (int64_t r = 0; r < count; ++r) partial(merged, first + r).merge(partial(fresh, r));
+      }
+    }
+    if (item.split >= 0) return;
+    for (int64_t r = 0; r < rows; ++r)
+      finish(partial(merged, r), item.token + r / group_, first_head + r % group_);
+  }
+
+  // The first of a token's split items gathers the others, which were stored after it.
+  void merge_splits(const Item& item, int64_t head) const {
+    const Span keys = visible(item.position);
+    if (item.split < 0 || item.keys.begin != keys.begin) return;
+    const Partial merged = partial(stored_, item.split * a_.heads + head);
+    const int64_t segments = ceil_div(keys.end, kSegment) - keys.begin / kSegment;
+    for (int64_t s = 1; s < segments; ++s)
+      merged.merge(partial(stored_, (item.split + s) * a_.heads + head));
+    finish(merged, item.token, head);
+  }
+
+  void finish(const Partial& row, int64_t token, int64_t head) const {
+    float kept = 1, total = row.total();
+    if (a_.sinks) {
+      const float sink = a_.sinks[head], top = sink > row.peak() ? sink : row.peak();
+      kept = exp_nonpositive(row.peak() - top);
+      total = total * kept + exp_nonpositive(sink - top);
+    }
+    T* out = static_cast<T*>(a_.out) + token * a_.out_stride + head * a_.head_dim;
+    for (int64_t d = 0; d < a_.head_dim; d += kLanes)
+      store(out + d, load(row.sums + d) * (kept / total), a_.head_dim - d);
+  }
+
+  const AttentionArgs& a_;
+  const int threads_;
+  const int64_t group_, padded_, item_tokens_;
+  float* stored_ = nullptr;
+  PerThread<float> queries_{}, partials_{};
+  PerThread<T> copies_{};
+};
+
+}  // namespace vk::VK_TIER

@@ -1,0 +1,167 @@
+// The arithmetic of attention: a few query rows against one segment, and the merging of segments.
+//
+// A score sums over the head dimension in ascending order, and an output over positions in
+// ascending order, whichever rows share the tile. Positions that a row may not see never enter its
+// sums, so stale or NaN slots do no harm.
+#pragma once
+
+#include "ops/attention_pages.h"
+#include "runtime.h"
+
+namespace vk::VK_TIER {
+
+constexpr int kQueryRows = 6;
+constexpr int64_t kScoreStride = kSegment + 4 * kLanes;  // room for the last tile to overhang
+
+constexpr int vectors_for(int rows) { return rows <= 2 || rows * 4 <= kAccumulators ? 4 : 2; }
+
+// A row's softmax over some positions, as floats: the values weighted by exp(score - peak), then
+// peak, then the total of the weights.
+struct Partial {
+  float* sums;
+  int64_t dim;  // padded
+
+  static int64_t size(int64_t dim) { return dim + kStrip; }
+  float& peak() const { return sums[dim]; }
+  float& total() const { return sums[dim + 1]; }
+
+  void clear() const {
+    std::memset(sums, 0, size(dim) * sizeof(float));
+    peak() = -kInfinity;
+  }
+
+  // Takes in the next segment. Merging into a cleared partial copies it exactly.
+  void merge(const Partial& next) const {
+    if (next.total() == 0) return;
+    const float top = peak() > next.peak() ? peak() : next.peak();
+    const float mine = exp_nonpositive(peak() - top), theirs = exp_nonpositive(next.peak() - top);
+    for (int64_t i = 0; i < dim; i += kLanes)
+      store(sums + i, load(sums + i) * mine + load(next.sums + i) * theirs);
+    total() = total() * mine + next.total() * theirs;
+    peak() = top;
+  }
+};
+
+// scores[r][t] = queries[r] . key[t], for at least the positions in `span`.
+template <class T, int R>
+void score_keys(const float* queries, int64_t dim, int64_t padded, const Segment<T>& s, Span span,
+                float* scores) {
+  constexpr int C = vectors_for(R);
+  const int64_t last = (span.end - 1) / kLanes * kLanes, stride = s.key_stride;
+  for (int64_t first = span.begin / kStrip * kStrip; first < span.end; first += C * kLanes) {
+    const T *keys[C], *values[C];
+    VK_UNROLL
+    for (int c = 0; c < C; ++c) {
+      const int64_t t = min(first + c * kLanes, last);
+      keys[c] = s.keys[t / kStrip] + t % kStrip;
+      values[c] = s.values[t / kStrip];
+    }
+    f32v tile[R][C] = {};
+    for (int64_t d = 0; d < dim; ++d) {
+      f32v key[C];
+      VK_UNROLL
+      for (int c = 0; c < C; ++c) {
+        if (c * kLanes % kStrip == 0) __builtin_prefetch(values[c] + d * kStrip, 0, 2);
+        key[c] = load(keys[c] + d * stride);
+      }
+      VK_UNROLL
+      for (int r = 0; r < R; ++r) {
+        const f32v query = splat(queries[r * padded + d]);
+        VK_UNROLL
+        for (int c = 0; c < C; ++c) tile[r][c] = fma(query, key[c], tile[r][c]);
+      }
+    }
+    VK_UNROLL
+    for (int r = 0; r < R; ++r) {
+      VK_UNROLL
+      for (int c = 0; c < C; ++c) store(scores + r * kScoreStride + first + c * kLanes, tile[r][c]);
+    }
+  }
+}
+
+// Turns one row's scores in `span` into weights, and records their peak and total.
+inline void weigh_scores(float* scores, Span span, const Partial& partial) {
+  const int64_t begin = span.begin / kLanes * kLanes, end = round_up(span.end, kLanes);
+  for (int64_t t = begin; t < span.begin; ++t) scores[t] = -kInfinity;
+  for (int64_t t = span.end; t < end; ++t) scores[t] = -kInfinity;
+  f32v peaks = splat(-__FLT_MAX__), totals = {};  // finite, so that scores of -inf weigh nothing
+  for (int64_t t = begin; t < end; t += kLanes) peaks = max(load(scores + t), peaks);
+  const float peak = max_lanes(peaks);
+  for (int64_t t = begin; t < end; t += kLanes) {
+    const f32v weights = exp_nonpositive(load(scores + t) - peak);
+    store(scores + t, weights);
+    totals += weights;
+  }
+  partial.peak() = peak;
+  partial.total() = sum_lanes(totals);
+}
+
+// Adds weights[r][t] * value[t] over `span` to R consecutive partials, from `column` on.
+template <class T, int R, int C = vectors_for(R)>
+void add_values(const float* weights, const Segment<T>& s, Span span, float* partials,
+                int64_t padded, int64_t column = 0) {
+  constexpr int kPerLine = kCacheLine / sizeof(T);
+  const int64_t row_stride = Partial::size(padded), stride = s.value_stride;
+  for (; column + C * kLanes <= padded; column += C * kLanes) {
+    f32v tile[R][C];
+    VK_UNROLL
+    for (int r = 0; r < R; ++r) {
+      VK_UNROLL
+      for (int c = 0; c < C; ++c)
+        tile[r][c] = load(partials + r * row_stride + column + c * kLanes);
+    }
+    for (int64_t t = span.begin; t < span.end;) {
+      const int64_t strip = t / kStrip, end = min(span.end, (strip + 1) * kStrip);
+      const T *values = s.values[strip], *ahead = s.ahead[strip];
+      for (int64_t at = t % kStrip * stride + column; t < end; ++t, at += stride) {
+        f32v value[C];
+        VK_UNROLL
+        for (int c = 0; c < C; ++c) {
+          if (c * kLanes % kPerLine == 0) __builtin_prefetch(ahead + at + c * kLanes, 0, 2);
+          value[c] = load(values + at + c * kLanes);
+        }
+        VK_UNROLL
+        for (int r = 0; r < R; ++r) {
+          const f32v weight = splat(weights[r * kScoreStride + t]);
+          VK_UNROLL
+          for (int c = 0; c < C; ++c) tile[r][c] = fma(weight, value[c], tile[r][c]);
+        }
+      }
+    }
+    VK_UNROLL
+    for (int r = 0; r < R; ++r) {
+      VK_UNROLL
+      for (int c = 0; c < C; ++c)
+        store(partials + r * row_stride + column + c * kLanes, tile[r][c]);
+    }
+  }
+  if constexpr (C > 1)
+    if (column < padded) add_values<T, R, C / 2>(weights, s, span, partials, padded, column);
+}
+
+// Fills R consecutive partials with the rows' softmax over their spans of one segment. Both ends
+// of the spans rise with the row.
+template <class T, int R>
+void attend_tile(const float* queries, int64_t dim, int64_t padded, const Segment<T>& s,
+                 const Span* spans, float* partials) {
+  alignas(kCacheLine) float scores[R * kScoreStride];
+  score_keys<T, R>(queries, dim, padded, s, {spans[0].begin, spans[R - 1].end}, scores);
+  const auto add_for_row = [&](int r, Span span) {
+    if (span.empty()) return;
+    add_values<T, 1>(scores + r * kScoreStride, s, span, partials + r * Partial::size(padded),
+                     padded);
+  };
+  const Span shared{spans[R - 1].begin, spans[0].end};
+  for (int r = 0; r < R; ++r) {
+    const Partial partial{partials + r * Partial::size(padded), padded};
+    partial.clear();
+    if (spans[r].empty()) continue;
+    weigh_scores(scores + r * kScoreStride, spans[r], partial);
+    add_for_row(r, shared.empty() ? spans[r] : Span{spans[r].begin, shared.begin});
+  }
+  if (shared.empty()) return;
+  add_values<T, R>(scores, s, shared, partials, padded);
+  for (int r = 0; r < R; ++r) add_for_row(r, {shared.end, spans[r].end});
+}
+
+}  // namespace vk::VK_TIER

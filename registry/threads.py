@@ -1,0 +1,27 @@
+"""How many threads the CPU kernels use."""
+
+import functools
+import os
+
+import torch
+
+from .cgroup import cpu_quota
+
+
+def thread_count() -> int:
+    """torch's thread count, held to the process's affinity and its container's CPU quota."""
+    return min(torch.get_num_threads(), _host_limit())
+
+
+def thread_limit(cpus: int, quota: float | None) -> int:
+    """Rounds a quota down: one throttled thread would stall the others at every barrier."""
+    return cpus if quota is None else max(1, min(cpus, int(quota)))
+
+
+@functools.cache
+def _host_limit() -> int:
+    # OpenMP pins the main thread when it is told to bind, so the affinity then reads as one CPU.
+    bound = any(name in os.environ for name in ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY"))
+    if bound or not hasattr(os, "sched_getaffinity"):
+        return thread_limit(os.cpu_count() or 1, cpu_quota())
+    return thread_limit(len(os.sched_getaffinity(0)), cpu_quota())

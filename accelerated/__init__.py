@@ -1,0 +1,5 @@
+"""The fast twins of the reference ops. Each package declares its kernels' capabilities."""
+
+from .cpu.kernels import KERNELS as _CPU
+
+KERNELS = (*_CPU,)

@@ -1,0 +1,79 @@
+"""The ops on a paged KV cache."""
+
+import torch
+from torch import Tensor
+
+from ...reference.attention import AttentionSpec, KvWriteSpec
+from ...reference.kv_layout import KvLayout
+from .call import Call, Native, dense, rows
+
+
+class KvWrite(Native):
+    spec: KvWriteSpec
+
+    def bind(self, key: Tensor, value: Tensor, slots: Tensor, pages: Tensor) -> Call:
+        layout = self.spec.layout
+        shape = len(key), layout.kv_heads, layout.head_dim
+        return self.call(
+            "KvWriteArgs",
+            key=rows("key", key, layout.dtype, *shape),
+            value=rows("value", value, layout.dtype, *shape),
+            slots=dense("slots", slots, torch.int64, len(key)),
+            tokens=len(key),
+            key_stride=key.stride(0),
+            value_stride=value.stride(0),
+            **_page_fields(layout, pages),
+        )
+
+
+class Attention(Native):
+    spec: AttentionSpec
+
+    def bind(
+        self,
+        query: Tensor,
+        pages: Tensor,
+        block_tables: Tensor,
+        seq_lens: Tensor,
+        query_lens: Tensor,
+        out: Tensor,
+        scale: float,
+        window: int | None = None,
+        sinks: Tensor | None = None,
+    ) -> Call:
+        layout = self.spec.layout
+        tokens, heads = query.shape[:2]
+        seqs, table_width = block_tables.shape
+        if not heads or heads % layout.kv_heads:
+            raise ValueError(f"{heads} heads are not a multiple of {layout.kv_heads} KV heads")
+        if window is not None and window < 1:
+            raise ValueError(f"window must be at least 1, not {window}")
+        return self.call(
+            "AttentionArgs",
+            query=rows("query", query, layout.dtype, tokens, heads, layout.head_dim),
+            block_tables=dense("block_tables", block_tables, torch.int32, seqs, table_width),
+            seq_lens=dense("seq_lens", seq_lens, torch.int32, seqs),
+            query_lens=dense("query_lens", query_lens, torch.int32, seqs),
+            sinks=None if sinks is None else dense("sinks", sinks, torch.float32, heads),
+            out=rows("out", out, layout.dtype, tokens, heads, layout.head_dim),
+            seqs=seqs,
+            tokens=tokens,
+            heads=heads,
+            table_width=table_width,
+            query_stride=query.stride(0),
+            out_stride=out.stride(0),
+            window=min(window or 0, table_width * layout.block_size),
+            dtype=layout.dtype,
+            scale=scale,
+            **_page_fields(layout, pages),
+        )
+
+
+def _page_fields(layout: KvLayout, pages: Tensor) -> dict[str, object]:
+    return {
+        "pages": dense("pages", pages, torch.uint8, len(pages), layout.page_bytes),
+        "num_blocks": len(pages),
+        "block_size": layout.block_size,
+        "kv_heads": layout.kv_heads,
+        "head_dim": layout.head_dim,
+    }

@@ -1,0 +1,70 @@
+"""Native calls: checked and bound once, then replayed."""
+
+import ctypes
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...registry import UnsupportedError, thread_count
+from . import abi, library
+
+
+class Call:
+    """An entry point with its arguments. It keeps the tensors that they point to alive."""
+
+    __slots__ = ("_arguments", "_function", "_kept", "_pointer", "_symbol")
+
+    def __init__(self, symbol: str, struct: str, **fields: Any) -> None:
+        if (dll := library.installed().dll) is None:
+            raise UnsupportedError(f"{symbol} needs the C++ library; `verikern info` says why not")
+        kind = abi.STRUCTS[struct]
+        if wrong := fields.keys() ^ {name for name, _ in kind._fields_}:
+            raise TypeError(f"missing or unknown fields of {struct}: {sorted(wrong)}")
+        self._symbol, self._kept = symbol, fields
+        self._arguments = kind(**{name: _lower(value) for name, value in fields.items()})
+        self._pointer = ctypes.addressof(self._arguments)
+        self._function = getattr(dll, symbol)
+        self._function.argtypes = (ctypes.c_void_p, ctypes.c_int64)
+
+    def __call__(self) -> None:
+        if status := self._function(self._pointer, thread_count()):
+            if status == abi.CONSTANTS["kNoMemory"]:
+                raise MemoryError(f"{self._symbol} could not allocate its scratch memory")
+            raise ValueError(f"{self._symbol} was given an index or a length out of range")
+
+
+class Native:
+    """The base of every C++ kernel. A subclass binds `vk_<tier>_<op>`."""
+
+    def __init__(self, spec: Any, device: torch.device, tier: str) -> None:
+        self.spec = spec
+        self.tier = tier
+
+    def call(self, struct: str, **fields: Any) -> Call:
+        return Call(f"vk_{self.tier}_{self.spec.op}", struct, **fields)
+
+
+def rows(name: str, tensor: Tensor, dtype: torch.dtype, *shape: int) -> Tensor:
+    """Returns `tensor` if it has this dtype and shape, and each `tensor[i]` is contiguous."""
+    if (tensor.dtype, tensor.shape, tensor.is_cpu) != (dtype, shape, True):
+        raise ValueError(
+            f"{name} must be {dtype} {list(shape)} on the CPU, "
+            f"not {tensor.dtype} {list(tensor.shape)} on {tensor.device}"
+        )
+    if not tensor[:1].is_contiguous():
+        raise ValueError(f"each row of {name} must be contiguous")
+    return tensor
+
+
+def dense(name: str, tensor: Tensor, dtype: torch.dtype, *shape: int) -> Tensor:
+    """Returns `tensor` if it has this dtype and shape, and is contiguous."""
+    if not rows(name, tensor, dtype, *shape).is_contiguous():
+        raise ValueError(f"{name} must be contiguous")
+    return tensor
+
+
+def _lower(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.data_ptr()
+    return abi.DTYPES[value] if isinstance(value, torch.dtype) else value

@@ -1,0 +1,70 @@
+import torch
+from torch import Tensor
+
+from ...reference.experts import ExpertsSpec
+from .call import Call, Native, dense, rows
+from .panels import CHUNK, WIDTH, Panels, round_up
+
+_GATE_WIDTH = WIDTH // 2  # a panel has this many gate features, then their up features
+
+
+class Experts(Native):
+    spec: ExpertsSpec
+
+    def __init__(self, spec: ExpertsSpec, device: torch.device, tier: str) -> None:
+        super().__init__(spec, device, tier)
+        padded = round_up(spec.intermediate, CHUNK)
+        self._gate_up = Panels(spec.experts, 2 * padded, spec.hidden, spec.dtype)
+        self._down = Panels(spec.experts, spec.hidden, spec.intermediate, spec.dtype)
+        self._gate_up_bias: Tensor | None = None
+        self._down_bias: Tensor | None = None
+
+    def load(self, expert: int, part: str, weight: Tensor) -> None:
+        if part == "down":
+            self._down.write(expert, weight, 0)
+        else:
+            self._gate_up.write(expert, weight, {"gate": 0, "up": _GATE_WIDTH}[part], _GATE_WIDTH)
+
+    def load_bias(self, gate_up: Tensor | None, down: Tensor | None) -> None:
+        experts = self.spec.experts
+        if gate_up is not None:
+            self._gate_up_bias = torch.zeros(experts, self._gate_up.features, dtype=torch.float32)
+            self._gate_up_bias[:, self._gate_up_features()] = gate_up.float()
+        if down is not None:
+            self._down_bias = torch.zeros(experts, self._down.features, dtype=torch.float32)
+            self._down_bias[:, : self.spec.hidden] = down
+
+    def dequantized(self) -> tuple[Tensor, Tensor]:
+        gate_up, down = self._gate_up_features(), torch.arange(self.spec.hidden)
+        return (
+            torch.stack([self._gate_up.read(e, gate_up) for e in range(self.spec.experts)]),
+            torch.stack([self._down.read(e, down) for e in range(self.spec.experts)]),
+        )
+
+    def bind(self, x: Tensor, ids: Tensor, weights: Tensor, out: Tensor) -> Call:
+        spec, tokens, top_k = self.spec, len(x), ids.shape[-1]
+        return self.call(
+            "ExpertsArgs",
+            x=rows("x", x, spec.dtype, tokens, spec.hidden),
+            ids=dense("ids", ids, torch.int32, tokens, top_k),
+            weights=dense("weights", weights, torch.float32, tokens, top_k),
+            gate_up=self._gate_up.data,
+            down=self._down.data,
+            gate_up_bias=self._gate_up_bias,
+            down_bias=self._down_bias,
+            out=rows("out", out, spec.dtype, tokens, spec.hidden),
+            tokens=tokens,
+            top_k=top_k,
+            experts=spec.experts,
+            hidden=spec.hidden,
+            intermediate=spec.intermediate,
+            x_stride=x.stride(0),
+            out_stride=out.stride(0),
+            dtype=spec.dtype,
+        )
+
+    def _gate_up_features(self) -> Tensor:
+        """The packed feature of each gate row, then of each up row."""
+        row = torch.arange(self.spec.intermediate)
+        gate = row // _GATE_WIDTH * WIDTH + row % _GATE_WIDTH
+        return torch.cat([gate, gate + _GATE_WIDTH])

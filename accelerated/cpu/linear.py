@@ -1,0 +1,44 @@
+import torch
+from torch import Tensor
+
+from ...reference.linear import LinearSpec
+from .call import Call, Native, rows
+from .panels import Panels
+
+
+class Linear(Native):
+    spec: LinearSpec
+
+    def __init__(self, spec: LinearSpec, device: torch.device, tier: str) -> None:
+        super().__init__(spec, device, tier)
+        self._weight = Panels(1, spec.out_features, spec.in_features, spec.dtype)
+        self._bias: Tensor | None = None
+
+    def load(self, weight: Tensor, first: int = 0) -> None:
+        self._weight.write(0, weight, first)
+
+    def load_bias(self, bias: Tensor) -> None:
+        self._bias = torch.zeros(self._weight.features, dtype=torch.float32)
+        self._bias[: self.spec.out_features] = bias
+
+    def rows(self, ids: Tensor) -> Tensor:
+        return self._weight.read(0, ids)
+
+    def bind(self, x: Tensor, out: Tensor, scale: float = 1.0) -> Call:
+        spec = self.spec
+        out_dtype = torch.float32 if out.dtype == torch.float32 else spec.dtype
+        return self.call(
+            "LinearArgs",
+            x=rows("x", x, spec.dtype, len(x), spec.in_features),
+            panels=self._weight.data,
+            bias=self._bias,
+            out=rows("out", out, out_dtype, len(x), spec.out_features),
+            tokens=len(x),
+            in_features=spec.in_features,
+            out_features=spec.out_features,
+            x_stride=x.stride(0),
+            out_stride=out.stride(0),
+            dtype=spec.dtype,
+            out_dtype=out_dtype,
+            scale=scale,
+        )

@@ -1,0 +1,79 @@
+"""The small ops that treat each token on its own: routing, RMSNorm and RoPE."""
+
+import torch
+from torch import Tensor
+
+from ...reference.rms_norm import RmsNormSpec
+from ...reference.rope import RopeSpec
+from ...reference.route import RouteSpec
+from .call import Call, Native, dense, rows
+
+
+class Route(Native):
+    spec: RouteSpec
+
+    def bind(self, logits: Tensor, ids: Tensor, weights: Tensor) -> Call:
+        spec, tokens = self.spec, len(logits)
+        if not 1 <= spec.top_k <= spec.experts:
+            raise ValueError(f"top_k must be from 1 to {spec.experts}, not {spec.top_k}")
+        return self.call(
+            "RouteArgs",
+            logits=dense("logits", logits, torch.float32, tokens, spec.experts),
+            ids=dense("ids", ids, torch.int32, tokens, spec.top_k),
+            weights=dense("weights", weights, torch.float32, tokens, spec.top_k),
+            tokens=tokens,
+            experts=spec.experts,
+            top_k=spec.top_k,
+            renormalize=spec.renormalize,
+        )
+
+
+class RmsNorm(Native):
+    spec: RmsNormSpec
+
+    def bind(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        out: Tensor,
+        residual: Tensor | None = None,
+        scale: float = 1.0,
+    ) -> Call:
+        spec = self.spec
+        shape = tokens, groups, width = len(x), x.shape[1], spec.width
+        if residual is not None:
+            dense("residual", residual, torch.float32, *shape)
+        return self.call(
+            "RmsNormArgs",
+            x=rows("x", x, spec.dtype, *shape),
+            weight=dense("weight", weight, torch.float32, width),
+            residual=residual,
+            out=rows("out", out, spec.dtype, *shape),
+            tokens=tokens,
+            groups=groups,
+            width=width,
+            x_stride=x.stride(0),
+            out_stride=out.stride(0),
+            dtype=spec.dtype,
+            eps=spec.eps,
+            scale=scale,
+        )
+
+
+class Rope(Native):
+    spec: RopeSpec
+
+    def bind(self, x: Tensor, positions: Tensor, table: Tensor) -> Call:
+        spec = self.spec
+        return self.call(
+            "RopeArgs",
+            x=rows("x", x, spec.dtype, len(x), x.shape[1], spec.head_dim),
+            positions=dense("positions", positions, torch.int32, len(x)),
+            table=dense("table", table, torch.float32, len(table), spec.head_dim),
+            tokens=len(x),
+            heads=x.shape[1],
+            head_dim=spec.head_dim,
+            x_stride=x.stride(0),
+            table_rows=len(table),
+            dtype=spec.dtype,
+        )

@@ -1,0 +1,1 @@
+"""Speed measurement, beside what the machine can do at best."""

@@ -1,0 +1,1 @@
+"""Cases, oracles and error budgets that show each kernel agrees with the reference."""

@@ -1,0 +1,1 @@
+"""The engine: checkpoints, the decoder, the scheduler and `LLM`."""

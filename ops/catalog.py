@@ -1,0 +1,76 @@
+"""Every kernel, and the choice among them on this machine."""
+
+import functools
+import os
+from dataclasses import replace
+
+import torch
+
+from .. import accelerated
+from ..accelerated.cpu import library
+from ..registry import Device, Selection, Spec, UnsupportedError, resolve, warn_once
+from ..registry import why_unavailable as _why_unavailable
+from ..registry.selection import check_backend_name
+from . import interfaces, selfcheck
+
+KERNELS = (*accelerated.KERNELS, *interfaces.KERNELS)
+OPS = tuple(kernel.op for kernel in interfaces.KERNELS)
+CPU = torch.device("cpu")
+
+
+@functools.cache
+def describe(device: torch.device = CPU) -> Device:
+    """One of this machine's devices."""
+    return library.installed().describe_cpu() if device.type == "cpu" else Device(device.type)
+
+
+def select(
+    spec: Spec, device: torch.device = CPU, backend: str = "auto", *, or_below: bool = False
+) -> Selection:
+    """The selection for a call here. It has a winner, or this raises `UnsupportedError`.
+
+    "auto" stands for `VERIKERN_BACKEND` and the tiers below it, where that is set.
+    """
+    if backend == "auto":
+        backend, or_below = default_backend(), True
+    described = describe(device)
+    if backend != "auto" and or_below and (why := why_backend_unavailable(backend, described)):
+        raise UnsupportedError(f"backend {backend!r} is not available: {why}")
+    while True:
+        selection = resolve(KERNELS, spec, described, backend, or_below=or_below)
+        kernel = selection.require()
+        if kernel.evidence == "hardware" or not (why := selfcheck.failure(kernel, spec, device)):
+            break
+        warn_once(f"The {kernel.name} kernel for {kernel.op} is not used: {why}.")
+        described = replace(described, unavailable={**described.unavailable, kernel.id: why})
+    if kernel.backend == "reference" and backend != "reference":
+        _warn_of_reference(selection, described)
+    return selection
+
+
+def default_backend() -> str:
+    backend = os.environ.get("VERIKERN_BACKEND") or "auto"
+    try:
+        check_backend_name(backend)
+    except ValueError as error:
+        raise ValueError(f"VERIKERN_BACKEND: {error}") from None
+    return backend
+
+
+def why_backend_unavailable(backend: str, device: Device) -> str | None:
+    """Why none of the backend's kernels can run on `device`; None if one can."""
+    check_backend_name(backend)
+    reasons = [_why_unavailable(k, device) for k in KERNELS if k.backend == backend]
+    if not reasons:
+        return "this version has no kernels for it"
+    return "; ".join(min(reasons, key=len)) or None
+
+
+def _warn_of_reference(selection: Selection, device: Device) -> None:
+    """The message names the cause and not the op, so that one cause gives one warning."""
+    rivals = [loser for loser in selection.losers if loser.kernel.device_type == device.type]
+    if rivals:
+        cause = rivals[-1].reasons[0].text
+    else:
+        cause = f"there is no kernel for {device.type} tensors"
+    warn_once(f"Running on the PyTorch reference, which is much slower: {cause}.")

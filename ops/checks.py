@@ -1,0 +1,94 @@
+"""Validation of what users pass to the public ops."""
+
+from collections.abc import Sequence
+from numbers import Integral
+
+import torch
+from torch import Tensor
+
+from ..registry import UnsupportedError
+
+FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_INDEX_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+
+#: A size, or the name of a dimension that may have any size.
+Shape = Sequence[int | str]
+Indices = Tensor | Sequence[int] | Sequence[Sequence[int]]
+
+
+def positive_int(name: str, value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
+        raise ValueError(f"{name} must be a positive integer, not {value!r}")
+    return int(value)
+
+
+def float_dtype(dtype: object) -> torch.dtype:
+    if not isinstance(dtype, torch.dtype) or dtype not in FLOAT_DTYPES:
+        raise ValueError(f"dtype must be one of {list(FLOAT_DTYPES)}, not {dtype!r}")
+    return dtype
+
+
+def no_quantization(quantization: object) -> None:
+    if quantization in ("int8", "fp8", "mxfp4", "int4"):
+        raise UnsupportedError(f"quantization={quantization!r} is not implemented; use None")
+    if quantization is not None:
+        raise ValueError(f"unknown quantization {quantization!r}; use None")
+
+
+def floats(
+    name: str,
+    value: object,
+    shape: Shape | None,
+    device: torch.device | None = None,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """Checks a floating-point tensor, and returns it detached."""
+    if not isinstance(value, Tensor) or value.layout != torch.strided:
+        raise ValueError(f"{name} must be a dense tensor, not {type(value).__name__}")
+    if value.dtype not in ((dtype,) if dtype else FLOAT_DTYPES):
+        raise ValueError(f"{name} must be {dtype or 'bf16, fp16, fp32 or fp64'}, not {value.dtype}")
+    if device is not None and value.device != device:
+        raise ValueError(f"{name} must be on {device}, not on {value.device}")
+    if shape is not None:
+        _check_shape(name, value, shape)
+    return value.detach().resolve_neg()
+
+
+def indices(
+    name: str, value: Indices, shape: Shape, device: torch.device, low: int, high: int
+) -> Tensor:
+    """Checks integers in low..high, given as a tensor or a list. Returns contiguous int64."""
+    try:
+        tensor = torch.as_tensor(value, device=device)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ValueError(f"{name} must be an array of integers: {error}") from None
+    if tensor.numel() and tensor.dtype not in _INDEX_DTYPES:
+        raise ValueError(f"{name} must be integers, not {tensor.dtype}")
+    _check_shape(name, tensor, shape)
+    tensor = tensor.long().contiguous()
+    if tensor.numel():
+        for extreme in map(int, tensor.aminmax()):
+            if not low <= extreme <= high:
+                raise ValueError(f"{name} must be from {low} to {high}, but has {extreme}")
+    return tensor
+
+
+def converted(name: str, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """`weight` in `dtype`, unless that would turn a finite value into infinity."""
+    result = weight.to(dtype)
+    narrower = torch.finfo(dtype).max < torch.finfo(weight.dtype).max
+    if narrower and (result.isinf() & weight.isfinite()).any():
+        raise ValueError(f"{name} has values too large for {dtype}")
+    return result
+
+
+def with_dense_rows(tensor: Tensor) -> Tensor:
+    """Kernels take any stride between rows, so a slice of a fused projection is not copied."""
+    return tensor if tensor[:1].is_contiguous() else tensor.contiguous()
+
+
+def _check_shape(name: str, tensor: Tensor, shape: Shape) -> None:
+    sizes = zip(tensor.shape, shape, strict=False)
+    if tensor.ndim != len(shape) or any(isinstance(n, int) and n != size for size, n in sizes):
+        wanted = ", ".join(map(str, shape))
+        raise ValueError(f"{name} must have shape [{wanted}], not {list(tensor.shape)}")

@@ -1,0 +1,152 @@
+"""What every kernel of an op provides, and the reference's implementation of it.
+
+`Kernel.factory(spec, device)` makes one of these. `load` takes weights a piece at a time, so that
+a checkpoint never has to be in memory twice. `bind` returns a call that can be replayed after the
+tensors' contents change; it writes its result into the tensors it was given. Rows may be strided,
+and everything else is contiguous. The reference functions say what each op computes.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ..reference.attention import AttentionSpec, KvWriteSpec, paged_attention
+from ..reference.experts import ExpertsSpec, experts
+from ..reference.linear import LinearSpec, linear
+from ..reference.rms_norm import RmsNormSpec, rms_norm
+from ..reference.rope import RopeSpec, rope
+from ..reference.route import RouteSpec, route
+from ..registry import Kernel
+
+Bound = Callable[[], object]
+
+
+class LinearKernel:
+    def __init__(self, spec: LinearSpec, device: torch.device) -> None:
+        self.spec = spec
+        shape = spec.out_features, spec.in_features
+        self._weight = torch.empty(shape, dtype=spec.dtype, device=device)
+        self._bias: Tensor | None = None
+
+    def load(self, weight: Tensor, first: int = 0) -> None:
+        """Takes the weight's rows from row `first` on."""
+        self._weight[first : first + len(weight)] = weight
+
+    def load_bias(self, bias: Tensor) -> None:
+        self._bias = bias.clone()
+
+    def rows(self, ids: Tensor) -> Tensor:
+        """These rows of the weight: a tied embedding needs no second copy."""
+        return self._weight[ids]
+
+    def bind(self, x: Tensor, out: Tensor, scale: float = 1.0) -> Bound:
+        """`out` has the spec's dtype, or is fp32."""
+        return lambda: out.copy_(linear(x, self._weight, self._bias, scale))
+
+
+class ExpertsKernel:
+    def __init__(self, spec: ExpertsSpec, device: torch.device) -> None:
+        self.spec = spec
+        e, h, i = spec.experts, spec.hidden, spec.intermediate
+        self._gate_up = torch.empty(e, 2 * i, h, dtype=spec.dtype, device=device)
+        self._down = torch.empty(e, h, i, dtype=spec.dtype, device=device)
+        self._biases: list[Tensor | None] = []
+
+    def load(self, expert: int, part: str, weight: Tensor) -> None:
+        """Takes one expert's "gate" or "up" [I, H], or its "down" [H, I]."""
+        gate, up = self._gate_up[expert].chunk(2)
+        {"gate": gate, "up": up, "down": self._down[expert]}[part].copy_(weight)
+
+    def load_bias(self, gate_up: Tensor | None, down: Tensor | None) -> None:
+        self._biases = [None if bias is None else bias.clone() for bias in (gate_up, down)]
+
+    def dequantized(self) -> tuple[Tensor, Tensor]:
+        return self._gate_up.clone(), self._down.clone()
+
+    def bind(self, x: Tensor, ids: Tensor, weights: Tensor, out: Tensor) -> Bound:
+        """ids are int32, and weights fp32."""
+        return lambda: out.copy_(experts(x, ids, weights, self._gate_up, self._down, *self._biases))
+
+
+class RouteKernel:
+    def __init__(self, spec: RouteSpec, device: torch.device) -> None:
+        self.spec = spec
+
+    def bind(self, logits: Tensor, ids: Tensor, weights: Tensor) -> Bound:
+        """Fills int32 `ids` and fp32 `weights` from fp32 `logits`."""
+
+        def call() -> None:
+            ids[:], weights[:] = route(logits, self.spec.top_k, self.spec.renormalize)
+
+        return call
+
+
+class RmsNormKernel:
+    def __init__(self, spec: RmsNormSpec, device: torch.device) -> None:
+        self.spec = spec
+
+    def bind(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        out: Tensor,
+        residual: Tensor | None = None,
+        scale: float = 1.0,
+    ) -> Bound:
+        """`weight` and `residual` are fp32. `out` may be `x`."""
+        return lambda: out.copy_(rms_norm(x, weight, self.spec.eps, residual, scale))
+
+
+class RopeKernel:
+    def __init__(self, spec: RopeSpec, device: torch.device) -> None:
+        self.spec = spec
+
+    def bind(self, x: Tensor, positions: Tensor, table: Tensor) -> Bound:
+        """Rotates `x` in place. positions are int32, and the table fp32."""
+        return lambda: x.copy_(rope(x, positions, table))
+
+
+class KvWriteKernel:
+    def __init__(self, spec: KvWriteSpec, device: torch.device) -> None:
+        self.spec = spec
+
+    def bind(self, key: Tensor, value: Tensor, slots: Tensor, pages: Tensor) -> Bound:
+        """slots are int64."""
+        return lambda: self.spec.layout.write(pages, key, value, slots)
+
+
+class AttentionKernel:
+    def __init__(self, spec: AttentionSpec, device: torch.device) -> None:
+        self.spec = spec
+
+    def bind(
+        self,
+        query: Tensor,
+        pages: Tensor,
+        block_tables: Tensor,
+        seq_lens: Tensor,
+        query_lens: Tensor,
+        out: Tensor,
+        scale: float,
+        window: int | None = None,
+        sinks: Tensor | None = None,
+    ) -> Bound:
+        """Tables and lengths are int32, and sinks fp32."""
+        cache = self.spec.layout, pages, block_tables, seq_lens, query_lens
+        return lambda: out.copy_(paged_attention(query, *cache, scale, window, sinks))
+
+
+_CLASSES: dict[str, Callable[..., object]] = {
+    "linear": LinearKernel,
+    "experts": ExpertsKernel,
+    "route": RouteKernel,
+    "rms_norm": RmsNormKernel,
+    "rope": RopeKernel,
+    "kv_write": KvWriteKernel,
+    "attention": AttentionKernel,
+}
+KERNELS = tuple(
+    Kernel(op, "reference", "reference", factory, evidence="hardware")
+    for op, factory in _CLASSES.items()
+)

@@ -1,0 +1,158 @@
+"""The paged KV cache, and attention over it."""
+
+import math
+from numbers import Real
+
+import torch
+from torch import Tensor
+
+from ..accelerated.cpu.memory import lazy_zeros
+from ..reference.attention import AttentionSpec, KvWriteSpec
+from ..reference.kv_layout import KvLayout
+from ..registry import UnsupportedError
+from . import checks
+from .catalog import select
+from .checks import Indices
+from .interfaces import AttentionKernel, KvWriteKernel
+
+_INT32_MAX = 2**31 - 1
+
+
+def check_kv_cache_dtype(name: object) -> None:
+    if name != "auto":
+        raise UnsupportedError(f"kv_cache_dtype {name!r} is not implemented; use 'auto'")
+
+
+def allocate_pages(layout: KvLayout, num_blocks: int, device: torch.device) -> Tensor:
+    """Zeroed pages. On the CPU they take up no memory until they are written."""
+    if device.type == "cpu":
+        return lazy_zeros(num_blocks * layout.page_bytes).view(num_blocks, layout.page_bytes)
+    return torch.zeros(num_blocks, layout.page_bytes, dtype=torch.uint8, device=device)
+
+
+class PagedKVCache:
+    """One layer's keys and values, in `num_blocks` blocks of `block_size` tokens.
+
+    Slot s is token s % block_size of block s // block_size. `backend` runs or raises; afterwards
+    the attribute `backend` names the one that `paged_attention` uses on this cache.
+    """
+
+    def __init__(
+        self,
+        num_blocks: int,
+        block_size: int,
+        num_kv_heads: int,
+        head_dim: int,
+        kv_cache_dtype: str = "auto",
+        dtype: torch.dtype = torch.bfloat16,
+        device: str | torch.device = "cpu",
+        backend: str = "auto",
+    ) -> None:
+        check_kv_cache_dtype(kv_cache_dtype)
+        num_blocks = checks.positive_int("num_blocks", num_blocks)
+        self._layout = layout = KvLayout(
+            checks.positive_int("block_size", block_size),
+            checks.positive_int("num_kv_heads", num_kv_heads),
+            checks.positive_int("head_dim", head_dim),
+            checks.float_dtype(dtype),
+        )
+        device = torch.device(device)
+        write = select(KvWriteSpec(layout), device, backend).require()
+        attention = select(AttentionSpec(layout), device, backend).require()
+        self.backend = attention.backend
+        self._write: KvWriteKernel = write.factory(KvWriteSpec(layout), device)
+        self._attention: AttentionKernel = attention.factory(AttentionSpec(layout), device)
+        self._pages = allocate_pages(layout, num_blocks, device)
+
+    @property
+    def nbytes(self) -> int:
+        return self._pages.nbytes
+
+    def write(self, key: Tensor, value: Tensor, slots: Indices) -> None:
+        """Stores key and value, [tokens, num_kv_heads, head_dim]. A slot of -1 is skipped."""
+        layout, device = self._layout, self._pages.device
+        shape = "tokens", layout.kv_heads, layout.head_dim
+        key = checks.floats("key", key, shape, device, layout.dtype)
+        value = checks.floats("value", value, key.shape, device, layout.dtype)
+        slots = checks.indices("slots", slots, (len(key),), device, -1, self._last_slot)
+        used = slots[slots >= 0]
+        if len(used.unique()) < len(used):
+            raise ValueError("slots must not repeat")
+        key, value = checks.with_dense_rows(key), checks.with_dense_rows(value)
+        self._write.bind(key, value, slots, self._pages)()
+
+    def read(self, slots: Indices) -> tuple[Tensor, Tensor]:
+        """The (key, value) in `slots`. A slot that was never written reads as zeros."""
+        slots = checks.indices("slots", slots, ("tokens",), self._pages.device, 0, self._last_slot)
+        return self._layout.read(self._pages, slots)
+
+    @property
+    def _last_slot(self) -> int:
+        return len(self._pages) * self._layout.block_size - 1
+
+
+def paged_attention(
+    query: Tensor,
+    cache: PagedKVCache,
+    block_tables: Indices,
+    seq_lens: Indices,
+    query_lens: Indices | None = None,
+    *,
+    scale: float | None = None,
+    window: int | None = None,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    """Causal attention of each sequence's last `query_lens` tokens (default 1) over the cache.
+
+    query is [tokens, heads, head_dim], sequence after sequence, and its tokens' keys and values
+    must already be written. block_tables is [seqs, blocks]; entries that no query sees may hold
+    any 32-bit value. `scale` defaults to head_dim ** -0.5. With `window`, a token sees itself and
+    the window - 1 before it. sinks, [heads], are scores that join each softmax and have no value.
+    """
+    if not isinstance(cache, PagedKVCache):
+        raise ValueError(f"cache must be a PagedKVCache, not {type(cache).__name__}")
+    layout, pages, device = cache._layout, cache._pages, cache._pages.device
+    query = checks.floats(
+        "query", query, ("tokens", "heads", layout.head_dim), device, layout.dtype
+    )
+    heads = query.shape[1]
+    if not heads or heads % layout.kv_heads:
+        raise ValueError(f"query has {heads} heads, not a multiple of {layout.kv_heads} KV heads")
+    if scale is None:
+        scale = layout.head_dim**-0.5
+    if not isinstance(scale, Real) or not math.isfinite(scale):
+        raise ValueError(f"scale must be a finite number, not {scale!r}")
+    if window is not None:
+        window = min(checks.positive_int("window", window), _INT32_MAX)
+    if sinks is not None:
+        sinks = checks.floats("sinks", sinks, (heads,), device)
+        sinks = (sinks if layout.dtype == torch.float64 else sinks.float()).contiguous()
+
+    shape = "seqs", "blocks"
+    tables = checks.indices("block_tables", block_tables, shape, device, ~_INT32_MAX, _INT32_MAX)
+    longest = min(tables.shape[1] * layout.block_size, _INT32_MAX)
+    lengths = checks.indices("seq_lens", seq_lens, (len(tables),), device, 0, longest)
+    if query_lens is None:
+        query_lens = torch.ones_like(lengths)
+    queries = checks.indices("query_lens", query_lens, (len(tables),), device, 0, longest)
+    if (queries > lengths).any():
+        raise ValueError("query_lens (1 by default) must not exceed seq_lens")
+    if (total := int(queries.sum())) != len(query):
+        raise ValueError(f"query has {len(query)} tokens, but query_lens add up to {total}")
+    seen = _blocks_seen(tables, lengths, queries, layout.block_size, window)
+    checks.indices("the block_tables in use", seen, ("blocks",), device, 0, len(pages) - 1)
+
+    out = query.new_empty(query.shape)
+    cached = pages, tables.int(), lengths.int(), queries.int()
+    cache._attention.bind(checks.with_dense_rows(query), *cached, out, scale, window, sinks)()
+    return out
+
+
+def _blocks_seen(
+    tables: Tensor, lengths: Tensor, queries: Tensor, block_size: int, window: int | None
+) -> Tensor:
+    starts = torch.arange(tables.shape[1], device=tables.device) * block_size
+    seen = (starts < lengths[:, None]) & (queries[:, None] > 0)
+    if window:
+        seen &= starts + block_size > (lengths - queries + 1 - window)[:, None]
+    return tables[seen]

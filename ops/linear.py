@@ -1,0 +1,55 @@
+import torch
+from torch import Tensor
+
+from ..reference.linear import LinearSpec
+from . import checks
+from .catalog import select
+from .interfaces import LinearKernel
+
+
+class Linear:
+    """x Wᵀ + bias, with the weight [out_features, in_features] copied and packed once.
+
+    `dtype` is that of the activations, and by default the weight's. `backend` runs or raises;
+    afterwards the attribute `backend` names the one that was chosen.
+    """
+
+    def __init__(
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        *,
+        quantization: str | None = None,
+        dtype: torch.dtype | None = None,
+        backend: str = "auto",
+    ) -> None:
+        checks.no_quantization(quantization)
+        weight = checks.floats("weight", weight, ("out_features", "in_features"))
+        out_features = checks.positive_int("out_features", weight.shape[0])
+        in_features = checks.positive_int("in_features", weight.shape[1])
+        self._device = weight.device
+        if bias is not None:
+            bias = checks.floats("bias", bias, (out_features,), self._device)
+        dtype = checks.float_dtype(weight.dtype if dtype is None else dtype)
+        spec = LinearSpec(in_features, out_features, dtype)
+        chosen = select(spec, self._device, backend).require()
+        self.backend = chosen.backend
+        self._kernel: LinearKernel = chosen.factory(spec, self._device)
+        self._kernel.load(checks.converted("weight", weight, dtype))
+        if bias is not None:
+            self._kernel.load_bias(bias)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """[..., in_features] to [..., out_features]."""
+        spec = self._kernel.spec
+        x = checks.floats("x", x, None, self._device, spec.dtype)
+        if x.shape[-1:] != (spec.in_features,):
+            raise ValueError(f"x must have shape [..., {spec.in_features}], not {list(x.shape)}")
+        rows = checks.with_dense_rows(x.reshape(-1, spec.in_features))
+        out = x.new_empty(len(rows), spec.out_features)
+        self._kernel.bind(rows, out)()
+        return out.view(*x.shape[:-1], spec.out_features)
+
+    def dequantized(self) -> Tensor:
+        """A copy of the weight, as the kernel sees it."""
+        return self._kernel.rows(torch.arange(self._kernel.spec.out_features, device=self._device))

@@ -1,0 +1,39 @@
+"""Maps the root folders into the `verikern` package, and builds the native library."""
+
+import runpy
+from pathlib import Path
+
+from setuptools import Extension, find_packages, setup
+from setuptools.command.build_ext import build_ext
+
+FOLDERS = ["reference", "registry", "accelerated", "ops", "conformance", "engine", "bench", "cli"]
+PACKAGE_DIR = {"verikern": "api"} | {f"verikern.{folder}": folder for folder in FOLDERS}
+SUBPACKAGES = [f"verikern.{folder}.{sub}" for folder in FOLDERS for sub in find_packages(folder)]
+
+
+class BuildNative(build_ext):
+    """Builds a plain shared library, which needs neither Python's headers nor torch."""
+
+    def run(self):
+        root = Path() if self.inplace else Path(self.build_lib, "verikern")
+        runpy.run_path("accelerated/cpu/build.py")["build"](root / "accelerated/cpu/lib")
+
+    def get_outputs(self):
+        return []
+
+    def get_output_mapping(self):
+        return {}
+
+
+setup(
+    packages=[*PACKAGE_DIR, *SUBPACKAGES],
+    package_dir=PACKAGE_DIR,
+    include_package_data=False,
+    package_data={
+        "verikern": ["py.typed"],
+        # The loader reads the argument structs from the sources, and checks their hash.
+        "verikern.accelerated.cpu": ["csrc/*.h", "csrc/*.cpp", "csrc/*/*.h"],
+    },
+    ext_modules=[Extension("verikern.accelerated.cpu.native", sources=[])],
+    cmdclass={"build_ext": BuildNative},
+)

@@ -6,7 +6,7 @@ tensors' contents change; it writes its result into the tensors it was given. Ro
 and everything else is contiguous. The reference functions say what each op computes.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -17,6 +17,8 @@ from ..reference.linear import LinearSpec, linear
 from ..reference.rms_norm import RmsNormSpec, rms_norm
 from ..reference.rope import RopeSpec, rope
 from ..reference.route import RouteSpec, route
+from ..reference.sample import Logprob, SampleOutput, SampleSpec, logprobs, sample
+from ..reference.sample_row import SampleRow
 from ..registry import Kernel
 
 Bound = Callable[[], object]
@@ -137,6 +139,19 @@ class AttentionKernel:
         return lambda: out.copy_(paged_attention(query, *cache, scale, window, sinks))
 
 
+class SampleKernel:
+    """Its work differs from step to step, so it is called and not bound."""
+
+    def __init__(self, spec: SampleSpec, device: torch.device) -> None:
+        self.spec = spec
+
+    def sample(self, logits: Tensor, rows: Sequence[SampleRow]) -> SampleOutput:
+        return sample(logits, rows)
+
+    def logprobs(self, logits: Tensor, tokens: Sequence[int], top: int) -> list[dict[int, Logprob]]:
+        return [logprobs(row, token, top) for row, token in zip(logits, tokens, strict=True)]
+
+
 _CLASSES: dict[str, Callable[..., object]] = {
     "linear": LinearKernel,
     "experts": ExpertsKernel,
@@ -145,6 +160,7 @@ _CLASSES: dict[str, Callable[..., object]] = {
     "rope": RopeKernel,
     "kv_write": KvWriteKernel,
     "attention": AttentionKernel,
+    "sample": SampleKernel,
 }
 KERNELS = tuple(
     Kernel(op, "reference", "reference", factory, evidence="hardware")

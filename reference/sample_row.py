@@ -1,0 +1,121 @@
+"""What the sampler remembers of one completion."""
+
+import math
+from collections.abc import Collection, Sequence
+
+import torch
+
+from . import noise
+from .sampling_params import SamplingParams, integer, normal_fp32, token_ids
+from .token_edits import Terms, TokenEdits
+
+
+def draw_seeds(count: int) -> list[int]:
+    """Seeds for unseeded requests, from torch's CPU generator."""
+    return torch.randint(2**63 - 1, (count,), device="cpu").tolist()
+
+
+class SampleRow:
+    """One completion's parameters, seed and history. Token ids are checked as they come in.
+
+    `index` tells a request's completions apart. The seed is `seed`, else that of `params`, else
+    drawn from torch's generator. `bad_word_ids` is `params.bad_words`, tokenized.
+
+    The reference works from the history. The fused kernels read `edits`, which `append` keeps up
+    to date, and which is None if no parameter singles out tokens.
+    """
+
+    def __init__(
+        self,
+        params: SamplingParams,
+        vocab_size: int,
+        prompt_token_ids: Sequence[int] = (),
+        *,
+        index: int = 0,
+        seed: int | None = None,
+        eos_token_ids: Collection[int] = (),
+        bad_word_ids: Sequence[Sequence[int]] = (),
+    ) -> None:
+        if not isinstance(params, SamplingParams):
+            raise ValueError(f"params must be SamplingParams, not {type(params).__name__}")
+        if params.bad_words and not bad_word_ids:
+            raise ValueError("bad_words needs a tokenizer; use LLM, or ban ids with logit_bias")
+        self.params, self.vocab_size = params, vocab_size
+        if seed is None:
+            seed = draw_seeds(1)[0] if params.seed is None else params.seed
+        self.seed = integer("seed", seed, -(2**63), 2**64 - 1)
+        self._completion_key = noise.completion_key(self.seed, index)
+        #: Selects the noise of the next draw. `append` advances it.
+        self.position = 0
+        self.output: list[int] = []
+
+        self.prompt = self._ids("prompt_token_ids", prompt_token_ids)
+        self.allowed = self._ids("allowed_token_ids", params.allowed_token_ids)
+        self.stop_ids = self._ids("stop_token_ids", params.stop_token_ids)
+        self.stop_ids |= self._ids("eos_token_ids", eos_token_ids)
+        self.bad_words = [token_ids("bad_words", word, vocab_size) for word in bad_word_ids]
+        if not all(self.bad_words):
+            raise ValueError("bad_words has a word with no tokens")
+
+        self.edits: TokenEdits | None = None
+        self._penalizes = bool(
+            params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
+        )
+        bans = self.allowed or self.bad_words or params.min_tokens
+        if bans or self._penalizes or params.logit_bias:
+            self._start_edits()
+
+    @property
+    def key(self) -> int:
+        """The 64-bit key of the next draw's noise."""
+        return noise.derive(self._completion_key, self.position)
+
+    def append(self, token_id: int) -> None:
+        """Records the completion's next token."""
+        token = integer("each token id in output_token_ids", token_id, 0, self.vocab_size - 1)
+        self.output.append(token)
+        self.position += 1
+        if self.edits is None:
+            return
+        before, self._banned = self._banned, self._banned_now()
+        changed = before ^ self._banned
+        if self._penalizes:
+            self._counts[token] = self._counts.get(token, 0) + 1
+            changed.add(token)
+        for edited in changed & self.allowed if self.allowed else changed:
+            self.edits.set(edited, self._terms(edited))
+
+    def _ids(self, name: str, ids: Collection[int] | None) -> frozenset[int]:
+        absent = ids is None or (type(ids) is tuple and not ids)
+        return frozenset(() if absent else token_ids(name, ids, self.vocab_size))
+
+    def _start_edits(self) -> None:
+        self._counts: dict[int, int] = {}
+        self._bias = dict(self.params.logit_bias or {})
+        self._repetition = normal_fp32(self.params.repetition_penalty)
+        self._endings: dict[tuple[int, ...], list[int]] = {}
+        for word in self.bad_words:
+            self._endings.setdefault(word[:-1], []).append(word[-1])
+        self._prefix_lengths = set(map(len, self._endings))
+        self._banned = self._banned_now()
+        tokens = self._banned | self._ids("logit_bias", list(self._bias))
+        if self._repetition != 1:
+            tokens |= self.prompt
+        # With allowed_token_ids the table lists exactly those, and the kernels ban the rest.
+        self.edits = TokenEdits(self.allowed or tokens, self._terms)
+
+    def _banned_now(self) -> set[int]:
+        done = len(self.output)
+        banned = set(self.stop_ids) if done < self.params.min_tokens else set()
+        for length in self._prefix_lengths:
+            if length <= done:
+                banned.update(self._endings.get(tuple(self.output[done - length :]), ()))
+        return banned
+
+    def _terms(self, token: int) -> Terms:
+        params, count = self.params, self._counts.get(token, 0)
+        return (
+            -math.inf if token in self._banned else self._bias.get(token, 0.0),
+            self._repetition if count or token in self.prompt else 1.0,
+            params.frequency_penalty * count + params.presence_penalty if count else 0.0,
+        )

@@ -1,16 +1,30 @@
 """How many threads the CPU kernels use."""
 
+import contextlib
 import functools
 import os
+from collections.abc import Iterator
 
 import torch
 
 from .cgroup import cpu_quota
 
+_forced: list[int] = []
+
 
 def thread_count() -> int:
     """torch's thread count, held to the process's affinity and its container's CPU quota."""
-    return min(torch.get_num_threads(), _host_limit())
+    return _forced[-1] if _forced else min(torch.get_num_threads(), _host_limit())
+
+
+@contextlib.contextmanager
+def forced_threads(count: int) -> Iterator[None]:
+    """Sets `thread_count()` whatever the host has, so that any machine can check invariance."""
+    _forced.append(count)
+    try:
+        yield
+    finally:
+        _forced.pop()
 
 
 def thread_limit(cpus: int, quota: float | None) -> int:

@@ -30,7 +30,7 @@ FEATURES = {
 
 
 def describe_x86(cpuid: Cpuid, xcr0: int, request_amx: Callable[[], bool]) -> Device:
-    """Describes a CPU. `request_amx` asks for tile permission; it is called only if AMX is there."""
+    """Describes a CPU. `request_amx` asks for tile permission, and only if AMX is there."""
     features, blocked = set(), {}
     for name, (leaf, subleaf, register, bit, state) in FEATURES.items():
         if not cpuid(leaf, subleaf)[register] >> bit & 1:

@@ -1,0 +1,93 @@
+"""The tensors of one call, laid out so that a stray read or write shows."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .budget import same_bits
+
+#: As bytes of any float this is NaN, and of any signed integer -1.
+POISON = 0xFF
+GUARD_BYTES = 256
+_ROW_GAP = 3  # elements
+
+
+@dataclass(frozen=True)
+class _Buffer:
+    name: str
+    storage: Tensor
+    tensor: Tensor
+    contents: Tensor | None
+    written: bool
+
+
+class Buffers:
+    """Hands out tensors with poison before, after and between their rows.
+
+    They hold only poison until `fill`, which comes after binding: a bound call must read its
+    inputs when it runs. `rows=True` marks a tensor whose rows a kernel must take at any stride.
+    """
+
+    def __init__(self, device: torch.device, strided: bool, guard_bytes: int = GUARD_BYTES) -> None:
+        self._device, self._strided, self._guard_bytes = device, strided, guard_bytes
+        self._buffers: list[_Buffer] = []
+
+    def input(self, name: str, contents: Tensor, *, rows: bool = False) -> Tensor:
+        return self._add(name, contents.shape, contents.dtype, rows, contents, written=False)
+
+    def weight(self, name: str, contents: Tensor) -> Tensor:
+        """An input that is filled at once, for a kernel's `load`."""
+        return self.input(name, contents, rows=True).copy_(contents)
+
+    def updated(self, name: str, contents: Tensor, *, rows: bool = False) -> Tensor:
+        """An input that is also an output."""
+        return self._add(name, contents.shape, contents.dtype, rows, contents, written=True)
+
+    def output(
+        self, name: str, shape: Sequence[int], dtype: torch.dtype, *, rows: bool = False
+    ) -> Tensor:
+        return self._add(name, shape, dtype, rows, None, written=True)
+
+    def fill(self) -> None:
+        for buffer in self._buffers:
+            if buffer.contents is not None:
+                buffer.tensor.copy_(buffer.contents)
+
+    def outputs(self) -> dict[str, Tensor]:
+        return {b.name: b.tensor.to("cpu", copy=True) for b in self._buffers if b.written}
+
+    def damage(self) -> Iterator[str]:
+        """What the call changed that it should not have. This poisons the tensors again."""
+        for buffer in self._buffers:
+            kept = None if buffer.written else buffer.contents
+            if kept is not None and not same_bits(buffer.tensor.cpu(), kept).all():
+                yield f"the input {buffer.name} was changed"
+            poison = buffer.storage.new_full((buffer.tensor.itemsize,), POISON)
+            buffer.tensor.copy_(poison.view(buffer.tensor.dtype)[0])
+            if (buffer.storage != POISON).any():
+                yield f"bytes outside {buffer.name} were written"
+
+    def _add(
+        self,
+        name: str,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        rows: bool,
+        contents: Tensor | None,
+        *,
+        written: bool,
+    ) -> Tensor:
+        width = math.prod(shape[1:])
+        stride = width + (_ROW_GAP if rows and self._strided else 0)
+        # Raw bytes, such as pages, hold wider values and are always allocated aligned.
+        misaligned = self._strided and dtype.itemsize > 1
+        start = self._guard_bytes // dtype.itemsize + misaligned
+        end = start + max(0, (shape[0] - 1) * stride + width)
+        nbytes = max(end, 1) * dtype.itemsize + self._guard_bytes
+        storage = torch.full((nbytes,), POISON, dtype=torch.uint8, device=self._device)
+        tensor = storage.view(dtype).as_strided((shape[0], width), (stride, 1), start).view(*shape)
+        self._buffers.append(_Buffer(name, storage, tensor, contents, written))
+        return tensor

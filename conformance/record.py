@@ -1,0 +1,79 @@
+"""What conformance needs to know about an op."""
+
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, fields, is_dataclass
+from typing import Any, ClassVar, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from ..ops.interfaces import Bound
+from ..registry import Spec
+from ..registry.kernel import show
+from .budget import Expected
+from .buffers import Buffers
+
+Tensors = Mapping[str, Tensor]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    """One call, as plain data. Its fields give its id, and its id seeds its inputs."""
+
+    #: Whether tensors start one element off alignment and, where they may, have gaps between rows.
+    strided: bool = False
+
+    @property
+    def id(self) -> str:
+        return ",".join(_settings(self))
+
+    def generator(self) -> torch.Generator:
+        return torch.Generator().manual_seed(zlib.crc32(self.id.encode()))
+
+
+def _settings(item: Any) -> Iterator[str]:
+    for field in fields(item):
+        value = getattr(item, field.name)
+        if is_dataclass(value):
+            yield from _settings(value)
+        elif value != field.default:
+            parts = value if isinstance(value, tuple) else (value,)
+            yield f"{field.name}={'+'.join(map(show, parts))}"
+
+
+C = TypeVar("C", bound=Case)
+
+
+class Record(ABC, Generic[C]):
+    """An op's cases, oracle and error budget. Every kernel of the op is held to the same record."""
+
+    op: ClassVar[str]
+    #: The inputs that have a row for each token.
+    per_token: ClassVar[tuple[str, ...]] = ()
+
+    @abstractmethod
+    def cases(self) -> Iterable[C]: ...
+
+    @abstractmethod
+    def spec(self, case: C) -> Spec: ...
+
+    @abstractmethod
+    def inputs(self, case: C, rng: torch.Generator) -> Tensors:
+        """CPU tensors, with weights as they are before packing."""
+
+    @abstractmethod
+    def bind(self, kernel: Any, case: C, inputs: Tensors, buffers: Buffers) -> Bound:
+        """Loads the weights, and binds the call to tensors that all come from `buffers`."""
+
+    @abstractmethod
+    def expected(self, case: C, inputs: Tensors) -> Mapping[str, Expected]:
+        """The oracle: what each output, by its name in `buffers`, should be."""
+
+    def parts(self, case: C, inputs: Tensors) -> Iterator[tuple[Tensors, slice]]:
+        """Smaller calls, each with the output rows that an invariant kernel must repeat exactly."""
+        tokens = len(inputs[self.per_token[0]]) if self.per_token else 0
+        if tokens > 1:
+            for rows in (slice(0, 1), slice(tokens - 1, tokens), slice(1, tokens // 2 + 2)):
+                yield {**inputs, **{name: inputs[name][rows] for name in self.per_token}}, rows

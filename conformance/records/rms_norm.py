@@ -1,0 +1,95 @@
+"""RMSNorm.
+
+Budget: the new residual is rounded once, after the scale and its product with x have each been
+rounded to fp32. The output inherits that error. It also loses half the relative error of the sum
+of squares, which for n positive terms is sqrt(n) U32; then 4 U32 for the mean, the root, its
+reciprocal and two products; and one rounding to the dtype.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from ...ops.interfaces import Bound, RmsNormKernel
+from ...reference.rms_norm import RmsNormSpec
+from ..budget import U32, Expected, rounded_once
+from ..buffers import Buffers
+from ..record import Case, Record, Tensors
+from ..values import DTYPES, LANES, activations, around, normal
+
+
+@dataclass(frozen=True)
+class RmsNormCase(Case):
+    dtype: torch.dtype
+    tokens: int
+    width: int
+    groups: int = 1
+    eps: float = 1e-6
+    #: What x is multiplied by as it joins a residual; None for no residual.
+    scale: float | None = None
+    in_place: bool = False
+    extreme: bool = False
+
+
+class RmsNormRecord(Record[RmsNormCase]):
+    op = "rms_norm"
+    per_token = ("x", "residual")
+
+    def cases(self) -> Iterator[RmsNormCase]:
+        for dtype in DTYPES:
+            case = partial(RmsNormCase, dtype)
+            for tokens in (0, 1, 33):  # the last is enough to be shared between threads
+                yield case(tokens, 576, scale=1.0)
+            for width in around(*LANES):
+                yield case(3, width, groups=2, strided=True)
+                yield case(3, width, scale=0.22, in_place=width % 2 == 0, strided=True)
+            yield case(5, 64, groups=3, in_place=True, strided=True)
+            yield case(5, 70, groups=3, scale=-2.0)
+            yield case(2, 4099, eps=0.5)
+            yield case(12, 100, extreme=True)
+            yield case(12, 100, scale=0.22, extreme=True)
+
+    def spec(self, case: RmsNormCase) -> RmsNormSpec:
+        return RmsNormSpec(case.width, case.eps, case.dtype)
+
+    def inputs(self, case: RmsNormCase, rng: torch.Generator) -> Tensors:
+        shape = case.tokens, case.groups, case.width
+        return {
+            "x": activations(rng, case.dtype, *shape, extreme=case.extreme),
+            # With `extreme` it passes fp16's range, as the residuals of real models do.
+            "residual": normal(rng, torch.float32, *shape, std=1e5 if case.extreme else 1.0),
+            "weight": normal(rng, torch.float32, case.width),
+        }
+
+    def bind(
+        self, kernel: RmsNormKernel, case: RmsNormCase, inputs: Tensors, buffers: Buffers
+    ) -> Bound:
+        if case.in_place:
+            x = out = buffers.updated("out", inputs["x"], rows=True)
+        else:
+            x = buffers.input("x", inputs["x"], rows=True)
+            out = buffers.output("out", x.shape, x.dtype, rows=True)
+        weight = buffers.input("weight", inputs["weight"])
+        if case.scale is None:
+            return kernel.bind(x, weight, out)
+        residual = buffers.updated("residual", inputs["residual"])
+        return kernel.bind(x, weight, out, residual, case.scale)
+
+    def expected(self, case: RmsNormCase, inputs: Tensors) -> dict[str, Expected]:
+        x, expected = inputs["x"].double(), {}
+        inherited = torch.zeros_like(x)
+        if case.scale is not None:
+            added = x * case.scale
+            x = inputs["residual"].double() + added
+            expected["residual"] = rounded_once(x, torch.float32, 2 * U32 * added.abs())
+            inherited = U32 * (x.abs() + 2 * added.abs())
+        factor = inputs["weight"].double() / (x.square().mean(-1, keepdim=True) + case.eps).sqrt()
+        own = (math.sqrt(case.width) / 2 + 4) * U32 * x.abs()
+        error = (inherited + own) * factor.abs()
+        return expected | {"out": rounded_once(x * factor, case.dtype, error)}
+
+
+RECORD = RmsNormRecord()

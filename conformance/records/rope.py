@@ -1,0 +1,74 @@
+"""RoPE.
+
+Budget: an output is the sum of two products. Each product and the sum may be rounded to fp32, and
+the result is rounded to the dtype.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from ...ops.interfaces import Bound, RopeKernel
+from ...reference.rope import RopeSpec
+from ..budget import U32, Expected, rounded_once
+from ..buffers import Buffers
+from ..record import Case, Record, Tensors
+from ..values import DTYPES, LANES, activations, around
+
+_TABLE_ROWS = 50
+
+
+@dataclass(frozen=True)
+class RopeCase(Case):
+    dtype: torch.dtype
+    tokens: int
+    heads: int
+    head_dim: int
+    extreme: bool = False
+
+
+class RopeRecord(Record[RopeCase]):
+    op = "rope"
+    per_token = ("x", "positions")
+
+    def cases(self) -> Iterator[RopeCase]:
+        for dtype in DTYPES:
+            case = partial(RopeCase, dtype)
+            for tokens in (0, 1, 37):  # the last is enough to be shared between threads
+                yield case(tokens, 8, 64)
+            for half in (*around(*LANES), 40, 64):
+                yield case(4, 3, 2 * half, strided=True)
+            yield case(12, 1, 80, extreme=True)
+
+    def spec(self, case: RopeCase) -> RopeSpec:
+        return RopeSpec(case.head_dim, case.dtype)
+
+    def inputs(self, case: RopeCase, rng: torch.Generator) -> Tensors:
+        shape = case.tokens, case.heads, case.head_dim
+        positions = torch.randint(_TABLE_ROWS, (case.tokens,), generator=rng, dtype=torch.int32)
+        positions[:1], positions[-1:] = 0, _TABLE_ROWS - 1
+        angles = torch.rand(_TABLE_ROWS, case.head_dim // 2, generator=rng) * 2 * torch.pi
+        return {
+            "x": activations(rng, case.dtype, *shape, extreme=case.extreme),
+            "positions": positions,
+            # Not of unit length, as under YaRN.
+            "table": torch.cat([angles.cos(), angles.sin()], dim=1) * 1.1,
+        }
+
+    def bind(self, kernel: RopeKernel, case: RopeCase, inputs: Tensors, buffers: Buffers) -> Bound:
+        positions, table = (buffers.input(name, inputs[name]) for name in ("positions", "table"))
+        return kernel.bind(buffers.updated("x", inputs["x"], rows=True), positions, table)
+
+    def expected(self, case: RopeCase, inputs: Tensors) -> dict[str, Expected]:
+        x = inputs["x"].double()
+        cos, sin = inputs["table"].double()[inputs["positions"], None].chunk(2, dim=-1)
+        straight = x * torch.cat([cos, cos], dim=-1)
+        crossed = x.roll(case.head_dim // 2, dims=-1) * torch.cat([-sin, sin], dim=-1)
+        exact = straight + crossed
+        error = U32 * (straight.abs() + crossed.abs() + exact.abs())
+        return {"x": rounded_once(exact, case.dtype, error)}
+
+
+RECORD = RopeRecord()

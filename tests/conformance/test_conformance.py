@@ -1,0 +1,27 @@
+"""Every kernel in the catalog, against its op's record."""
+
+import pytest
+
+from verikern.conformance.records import RECORDS
+from verikern.conformance.runner import check_kernel, why_not_here
+from verikern.ops.catalog import KERNELS
+
+
+def test_every_op_has_a_record():
+    assert {kernel.op for kernel in KERNELS} == set(RECORDS)
+
+
+@pytest.mark.parametrize("op", RECORDS)
+def test_an_id_names_one_case(op):
+    ids = [case.id for case in RECORDS[op].cases()]
+    assert len(set(ids)) == len(ids)
+
+
+@pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.id)
+def test_kernel_conforms(kernel):
+    if why := why_not_here(kernel):
+        pytest.skip(f"{kernel.id}: {why}")
+    results = list(check_kernel(kernel))
+    if failures := [str(result) for result in results if result.status == "failed"]:
+        pytest.fail("\n".join(failures), pytrace=False)
+    assert any(result.status == "passed" for result in results), "it refused every case"

@@ -1,0 +1,28 @@
+import os
+
+# Workers outnumber the cores that are left for OpenMP, so its threads must sleep and not spin.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+import importlib
+
+import pytest
+import torch
+
+_notices = importlib.import_module("verikern.registry.notices")
+_THREADS = 1 if "PYTEST_XDIST_WORKER" in os.environ else torch.get_num_threads()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _session_defaults():
+    """The same defaults for fixtures of a wider scope, which are set up before `_isolated`."""
+    os.environ.pop("VERIKERN_BACKEND", None)
+    torch.set_num_threads(_THREADS)
+
+
+@pytest.fixture(autouse=True)
+def _isolated():
+    """A test starts with no notices. It may call `torch.set_num_threads`, which is undone."""
+    _notices._issued.clear()
+    yield
+    torch.set_num_threads(_THREADS)

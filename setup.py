@@ -25,15 +25,16 @@ class BuildNative(build_ext):
         return {}
 
 
-setup(
-    packages=[*PACKAGE_DIR, *SUBPACKAGES],
-    package_dir=PACKAGE_DIR,
-    include_package_data=False,
-    package_data={
-        "verikern": ["py.typed"],
-        # The loader reads the argument structs from the sources, and checks their hash.
-        "verikern.accelerated.cpu": ["csrc/*.h", "csrc/*.cpp", "csrc/*/*.h"],
-    },
-    ext_modules=[Extension("verikern.accelerated.cpu.native", sources=[])],
-    cmdclass={"build_ext": BuildNative},
-)
+if __name__ == "__main__":  # noxfile.py reads PACKAGE_DIR
+    setup(
+        packages=[*PACKAGE_DIR, *SUBPACKAGES],
+        package_dir=PACKAGE_DIR,
+        include_package_data=False,
+        package_data={
+            "verikern": ["py.typed"],
+            # The loader reads the argument structs from the sources, and checks their hash.
+            "verikern.accelerated.cpu": ["csrc/*.h", "csrc/*.cpp", "csrc/*/*.h"],
+        },
+        ext_modules=[Extension("verikern.accelerated.cpu.native", sources=[])],
+        cmdclass={"build_ext": BuildNative},
+    )

@@ -59,4 +59,4 @@ def installed() -> Library:
 
 def _request_amx() -> bool:
     arguments = map(ctypes.c_long, (_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _TILE_DATA))
-    return sys.platform == "linux" and ctypes.CDLL(None).syscall(*arguments) == 0
+    return sys.platform == "linux" and not ctypes.CDLL(None).syscall(*arguments)

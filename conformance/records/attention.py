@@ -10,6 +10,7 @@ positions, and add as a root sum of squares. To them come the `sum_error` of the
 which covers the total too, and one rounding of the result.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -52,7 +53,8 @@ class AttentionCase(Case):
 
     @property
     def scale(self) -> float:
-        return {"peaked": 40.0, "equal": 0.0}.get(self.scores, 1.0) / self.layout.head_dim**0.5
+        factor = {"peaked": 40.0, "equal": 0.0}.get(self.scores, 1.0)
+        return factor / math.sqrt(self.layout.head_dim)
 
     def seen(self, length: int, queries: int) -> Tensor:
         """The positions that any of a sequence's queries sees."""
@@ -83,8 +85,8 @@ class AttentionRecord(Record[AttentionCase]):
         odd = (1, 1, 1), (5, 3, 7), (15, 1, 16), (17, 2, 33), (16, 1, 15), (16, 1, 17)
         for geometry in (*odd, (32, 2, 64), (48, 1, 80), (16, 1, 96), (512, 1, 128)):
             for layout in layouts(*geometry):
-                window = 270 if layout.head_dim % 3 == 0 else None
-                yield AttentionCase(layout, (290, 261), (1, 11), window=window, strided=True)
+                limit = 270 if layout.head_dim % 3 == 0 else None
+                yield AttentionCase(layout, (290, 261), (1, 11), window=limit, strided=True)
 
     def spec(self, case: AttentionCase) -> AttentionSpec:
         return AttentionSpec(case.layout)

@@ -1,11 +1,11 @@
 """The fused MoE layer.
 
-Budget: the oracle rounds nothing, so an activation a = silu(gate) * up may be off by one rounding
-to the dtype, plus the `sum_error` of gate and of up carried through the product, plus 8 U32 for
-exp and the division. These errors are independent, with a standard deviation of about 0.42 of
-their bound, so through the down projection and the routing weights they add as a root sum of
-squares; twice that is 4.8 deviations, and a strict bound for up to four terms. To it come the
-`sum_error` of the down projection and of the combination, and one rounding of the result.
+Budget: the oracle rounds nothing, so an activation a = silu(gate) * up may be off by its rounding
+to the dtype, by the `sum_error` of gate and of up carried through the product, and by 8 U32 for exp
+and the division. A rounding's standard deviation is about 0.42 of its bound, so it counts twice:
+that is 4.8 deviations, and a strict bound for up to four terms. These errors are independent of
+each other and of the `sum_error` of the down projection and of the combination, so all add as a
+root sum of squares. The result is then rounded once.
 """
 
 from collections.abc import Iterator
@@ -24,7 +24,6 @@ from ..values import DTYPES, ROW_TILES, activations, around, normal
 from .linear import affine
 
 _GATE_WIDTH, _PANEL, _TOKENS_PER_PASS = 16, 32, 1024
-_STEEPEST_SILU = 1.1
 
 
 @dataclass(frozen=True)
@@ -98,7 +97,7 @@ class ExpertsRecord(Record[ExpertsCase]):
 
     def expected(self, case: ExpertsCase, inputs: Tensors) -> dict[str, Expected]:
         wide = {name: tensor.double() for name, tensor in inputs.items()}
-        total, squares, variance, sums = torch.zeros(4, *wide["x"].shape, dtype=torch.float64)
+        total, squares, errors = torch.zeros(3, *wide["x"].shape, dtype=torch.float64)
         for e in range(case.experts):
             chosen = inputs["ids"] == e
             tokens = chosen.any(1)
@@ -108,14 +107,15 @@ class ExpertsRecord(Record[ExpertsCase]):
             up, up_error = affine(wide["x"][tokens], wide["up"][e], up_bias)
             silu = gate * gate.sigmoid()
             a = silu * up
-            a_error = rounding_error(a, case.dtype) + 8 * U32 * a.abs()
-            a_error += _STEEPEST_SILU * gate_error * up.abs() + up_error * silu.abs()
+            slope = gate.sigmoid() * (1 + gate - silu)
+            a_errors = (2 * rounding_error(a, case.dtype)).square() + (8 * U32 * a).square()
+            a_errors += (gate_error * slope * up).square() + (up_error * silu).square()
             y, y_error = affine(a, wide["down"][e], wide["down_bias"][e])
             total[tokens] += weight * y
             squares[tokens] += (weight * y).square()
-            variance[tokens] += (weight * a_error).square() @ wide["down"][e].square().T
-            sums[tokens] += (weight * y_error).square()
-        error = 2 * variance.sqrt() + sums.sqrt() + sum_error(case.top_k, squares, total)
+            y_errors = a_errors @ wide["down"][e].square().T + y_error.square()
+            errors[tokens] += weight.square() * y_errors
+        error = errors.sqrt().hypot(sum_error(case.top_k, squares, total))
         return {"out": rounded_once(total, case.dtype, error)}
 
 

@@ -41,7 +41,7 @@ def _failure(kernel: Kernel, dtype: torch.dtype, device: torch.device) -> str | 
 
 def _random(dtype: torch.dtype, device: torch.device, *shape: int) -> Tensor:
     generator = torch.Generator().manual_seed(sum(shape))
-    return (torch.randn(shape, generator=generator) / 4).to(device, dtype)
+    return (torch.randn(shape, generator=generator, device="cpu") / 4).to(device, dtype)
 
 
 def _linear(factory: Factory, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -1,3 +1,5 @@
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -26,16 +28,16 @@ class Experts(Native):
             self._gate_up.write(expert, weight, {"gate": 0, "up": _GATE_WIDTH}[part], _GATE_WIDTH)
 
     def load_bias(self, gate_up: Tensor | None, down: Tensor | None) -> None:
-        experts = self.spec.experts
+        zeros = partial(torch.zeros, self.spec.experts, dtype=torch.float32, device="cpu")
         if gate_up is not None:
-            self._gate_up_bias = torch.zeros(experts, self._gate_up.features, dtype=torch.float32)
+            self._gate_up_bias = zeros(self._gate_up.features)
             self._gate_up_bias[:, self._gate_up_features()] = gate_up.float()
         if down is not None:
-            self._down_bias = torch.zeros(experts, self._down.features, dtype=torch.float32)
+            self._down_bias = zeros(self._down.features)
             self._down_bias[:, : self.spec.hidden] = down
 
     def dequantized(self) -> tuple[Tensor, Tensor]:
-        gate_up, down = self._gate_up_features(), torch.arange(self.spec.hidden)
+        gate_up, down = self._gate_up_features(), torch.arange(self.spec.hidden, device="cpu")
         return (
             torch.stack([self._gate_up.read(e, gate_up) for e in range(self.spec.experts)]),
             torch.stack([self._down.read(e, down) for e in range(self.spec.experts)]),
@@ -65,6 +67,6 @@ class Experts(Native):
 
     def _gate_up_features(self) -> Tensor:
         """The packed feature of each gate row, then of each up row."""
-        row = torch.arange(self.spec.intermediate)
+        row = torch.arange(self.spec.intermediate, device="cpu")
         gate = row // _GATE_WIDTH * WIDTH + row % _GATE_WIDTH
         return torch.cat([gate, gate + _GATE_WIDTH])

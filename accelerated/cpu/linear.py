@@ -18,7 +18,7 @@ class Linear(Native):
         self._weight.write(0, weight, first)
 
     def load_bias(self, bias: Tensor) -> None:
-        self._bias = torch.zeros(self._weight.features, dtype=torch.float32)
+        self._bias = torch.zeros(self._weight.features, dtype=torch.float32, device="cpu")
         self._bias[: self.spec.out_features] = bias
 
     def rows(self, ids: Tensor) -> Tensor:

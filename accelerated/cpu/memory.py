@@ -12,7 +12,7 @@ _HUGE_PAGE = 2 << 20
 def lazy_zeros(nbytes: int) -> Tensor:
     """Zeroed bytes that take up memory only once touched, in huge pages where Linux gives them."""
     if nbytes < _HUGE_PAGE // 8:
-        return torch.zeros(nbytes, dtype=torch.uint8)
+        return torch.zeros(nbytes, dtype=torch.uint8, device="cpu")
     try:
         region = mmap.mmap(-1, nbytes + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
     except (OSError, OverflowError) as error:

@@ -28,6 +28,18 @@ def float_dtype(dtype: object) -> torch.dtype:
     return dtype
 
 
+def usable_device(name: str | torch.device) -> torch.device:
+    try:
+        device = torch.device(name)
+    except (TypeError, RuntimeError):
+        raise ValueError(f"unknown device {name!r}; use one such as 'cpu' or 'cuda:0'") from None
+    try:
+        return torch.empty(0, device=device).device
+    except (AssertionError, ImportError, RuntimeError) as error:  # it varies with torch's build
+        cause = str(error).partition("\n")[0]
+        raise UnsupportedError(f"device {str(device)!r} is not available: {cause}") from None
+
+
 def no_quantization(quantization: object) -> None:
     if quantization in ("int8", "fp8", "mxfp4", "int4"):
         raise UnsupportedError(f"quantization={quantization!r} is not implemented; use None")

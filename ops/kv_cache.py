@@ -56,7 +56,7 @@ class PagedKVCache:
             checks.positive_int("head_dim", head_dim),
             checks.float_dtype(dtype),
         )
-        device = torch.device(device)
+        device = checks.usable_device(device)
         write = select(KvWriteSpec(layout), device, backend).require()
         attention = select(AttentionSpec(layout), device, backend).require()
         self.backend = attention.backend

@@ -26,7 +26,7 @@ class Library:
         try:
             self.missing = json.loads((folder / build.REPORT).read_text())
             dll = ctypes.CDLL(str(folder / build.LIBRARY))
-        except OSError as error:
+        except (OSError, json.JSONDecodeError) as error:
             self._refuse(f"the C++ library did not load ({error}); reinstall verikern")
             return
         dll.vk_source_hash.restype = ctypes.c_char_p

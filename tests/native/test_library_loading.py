@@ -1,0 +1,74 @@
+"""A library that is missing, stale or damaged is never called, and the reason is kept."""
+
+import shutil
+import subprocess
+
+import pytest
+import torch
+
+import verikern as vk
+from verikern.accelerated.cpu import build, library
+from verikern.ops import catalog
+
+WEIGHT = torch.eye(8, dtype=torch.bfloat16)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return shutil.copytree(build.IN_PLACE, tmp_path / "lib")
+
+
+@pytest.fixture
+def assert_falls_back(monkeypatch):
+    def check(folder, why):
+        loaded = library.Library(folder)
+        assert loaded.dll is None
+        monkeypatch.setattr(library, "installed", lambda: loaded)
+        monkeypatch.setattr(catalog, "describe", lambda _=None: loaded.describe_cpu())
+        assert torch.equal(vk.Linear(WEIGHT)(WEIGHT), WEIGHT)
+        assert vk.PagedKVCache(1, 16, 1, 8).backend == "reference"
+        (notice,) = vk.notices()
+        assert why in notice and "reinstall verikern" in notice
+        with pytest.raises(vk.UnsupportedError, match=why):
+            vk.Linear(WEIGHT, backend="portable")
+
+    return check
+
+
+def test_an_intact_copy_loads(folder):
+    assert library.Library(folder).dll is not None
+
+
+def test_a_missing_folder(tmp_path, assert_falls_back):
+    assert_falls_back(tmp_path / "nothing", "did not load")
+
+
+@pytest.mark.parametrize("name", [build.LIBRARY, build.REPORT])
+def test_a_damaged_file(folder, name, assert_falls_back):
+    (folder / name).write_text("{")
+    assert_falls_back(folder, "did not load")
+
+
+def test_a_library_older_than_a_header(folder, tmp_path, monkeypatch, assert_falls_back):
+    sources = shutil.copytree(build.SOURCES, tmp_path / "csrc")
+    monkeypatch.setattr(build, "SOURCES", sources)
+    assert library.Library(folder).dll is not None
+    with (sources / "core/tile.h").open("a") as header:
+        header.write("\n")
+    assert_falls_back(folder, "older than its sources")
+
+
+@pytest.mark.parametrize(
+    ("compiler", "why"), [("no-such-compiler", "was found"), ("false", "could not build it")]
+)
+def test_a_build_without_a_working_compiler(folder, monkeypatch, assert_falls_back, compiler, why):
+    monkeypatch.setenv("CXX", compiler)
+    build.build(folder)
+    assert not (folder / build.LIBRARY).exists()
+    assert_falls_back(folder, why)
+
+
+def test_an_error_in_our_own_code_fails_the_build(tmp_path):
+    broken = build.TIERS[0]._replace(header="isa/no_such_header.h")
+    with pytest.raises(subprocess.CalledProcessError):
+        build.build(tmp_path, [broken], ["-fsyntax-only"])

@@ -15,13 +15,14 @@ def cpu_quota(root: Path = Path("/")) -> float | None:
 
 
 def memory_headroom(root: Path = Path("/")) -> int | None:
-    """The bytes left under the tightest memory limit. The page cache counts as free."""
+    """The bytes left under the tightest memory limit. Only cached files count as free."""
     headrooms = []
     for group in _groups(root, "memory"):
         limit = _read(group, "memory.max", "memory.limit_in_bytes").strip()
         if limit.isdigit():
             stats = dict(line.split() for line in _read(group, "memory.stat").splitlines())
-            headrooms.append(max(0, int(limit) - int(stats.get("anon", stats.get("total_rss", 0)))))
+            names = ("anon", "shmem") if "anon" in stats else ("total_rss", "total_shmem")
+            headrooms.append(max(0, int(limit) - sum(int(stats.get(name, 0)) for name in names)))
     return min(headrooms, default=None)
 
 

@@ -35,7 +35,8 @@ def thread_limit(cpus: int, quota: float | None) -> int:
 @functools.cache
 def _host_limit() -> int:
     # OpenMP pins the main thread when it is told to bind, so the affinity then reads as one CPU.
-    bound = any(name in os.environ for name in ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY"))
+    asked = any(map(os.environ.get, ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY")))
+    bound = asked and os.environ.get("OMP_PROC_BIND", "").lower() != "false"
     if bound or not hasattr(os, "sched_getaffinity"):
         return thread_limit(os.cpu_count() or 1, cpu_quota())
     return thread_limit(len(os.sched_getaffinity(0)), cpu_quota())

@@ -1,0 +1,139 @@
+"""Selection on this host: named backends, the default, warnings and self-checks."""
+
+import logging
+from dataclasses import replace
+
+import pytest
+import torch
+
+import verikern as vk
+from verikern.ops import catalog, interfaces, selfcheck
+from verikern.reference.linear import LinearSpec
+from verikern.registry import BACKENDS, Device
+
+WEIGHT = torch.eye(8, dtype=torch.bfloat16)
+REFERENCE = {kernel.op: kernel for kernel in interfaces.KERNELS}
+
+
+def pretend(monkeypatch, device):
+    monkeypatch.setattr(catalog, "describe", lambda _=None: device)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_named_backend_runs_or_raises(backend):
+    if catalog.why_backend_unavailable(backend, catalog.describe()):
+        with pytest.raises(vk.UnsupportedError, match=backend):
+            vk.Linear(WEIGHT, backend=backend)
+    else:
+        layer = vk.Linear(WEIGHT, backend=backend)
+        assert layer.backend == backend
+        assert torch.equal(layer(WEIGHT), WEIGHT)
+    assert vk.notices() == []
+
+
+def test_a_named_backend_does_not_fall_to_the_reference():
+    with pytest.raises(vk.UnsupportedError, match="dtype is float32; use bfloat16 or float16"):
+        vk.Linear(WEIGHT.float(), backend="portable")
+
+
+@pytest.mark.parametrize("backend", ["portable", "reference"])
+def test_the_environment_sets_the_default(monkeypatch, backend):
+    monkeypatch.setenv("VERIKERN_BACKEND", backend)
+    assert vk.Linear(WEIGHT).backend == backend
+    assert vk.notices() == []
+
+
+def test_an_argument_overrides_the_environment(monkeypatch):
+    monkeypatch.setenv("VERIKERN_BACKEND", "reference")
+    assert vk.Linear(WEIGHT, backend="portable").backend == "portable"
+
+
+def test_a_bad_default_is_blamed_on_the_environment(monkeypatch):
+    monkeypatch.setenv("VERIKERN_BACKEND", "fastest")
+    with pytest.raises(ValueError, match="VERIKERN_BACKEND: unknown backend 'fastest'"):
+        vk.Linear(WEIGHT)
+
+
+def test_a_default_that_this_cpu_lacks_is_refused(monkeypatch):
+    pretend(monkeypatch, Device("cpu"))
+    monkeypatch.setenv("VERIKERN_BACKEND", "avx2")
+    with pytest.raises(vk.UnsupportedError, match=r"'avx2' is not available.*this CPU lacks it"):
+        vk.Linear(WEIGHT)
+
+
+def test_falling_to_the_reference_warns_once_for_all_ops(caplog):
+    with caplog.at_level(logging.WARNING, logger="verikern"):
+        layers = [
+            vk.Linear(torch.ones(2, 3)),
+            vk.Linear(torch.ones(4, 5)),
+            vk.Experts(torch.ones(1, 4, 3), torch.ones(1, 3, 2)),
+            vk.PagedKVCache(1, 16, 1, 8, dtype=torch.float32),
+        ]
+    assert {layer.backend for layer in layers} == {"reference"}
+    (notice,) = vk.notices()
+    assert "reference" in notice and "dtype is float32" in notice
+    assert caplog.messages == [notice]
+
+
+class OffByOne(interfaces.LinearKernel):
+    def load(self, weight, first=0):
+        super().load(weight.roll(1, 1), first)
+
+
+class GivesNan(interfaces.LinearKernel):
+    def bind(self, x, out, scale=1.0):
+        return lambda: out.fill_(torch.nan)
+
+
+class Raises(interfaces.LinearKernel):
+    def bind(self, x, out, scale=1.0):
+        raise OSError("no such instruction")
+
+
+def add_untried_kernel(monkeypatch, factory):
+    kernel = replace(
+        REFERENCE["linear"], backend="amx", name="untried", factory=factory, evidence="emulated"
+    )
+    monkeypatch.setattr(catalog, "KERNELS", (kernel, *catalog.KERNELS))
+
+
+@pytest.mark.parametrize(
+    ("factory", "why"),
+    [(OffByOne, "relative error"), (GivesNan, "error nan"), (Raises, "no such instruction")],
+)
+def test_a_kernel_that_fails_its_self_check_is_demoted(monkeypatch, factory, why):
+    spec = LinearSpec(8, 8, torch.bfloat16)
+    usual = catalog.select(spec).winner
+    add_untried_kernel(monkeypatch, factory)
+    selection = catalog.select(spec)
+    assert selection.winner == usual
+    assert why in str(selection.losers[0])
+    assert torch.equal(vk.Linear(WEIGHT)(WEIGHT), WEIGHT)
+    (notice,) = vk.notices()
+    assert "untried" in notice and why in notice
+    with pytest.raises(vk.UnsupportedError, match=why):
+        vk.Linear(WEIGHT, backend="amx")
+
+
+def test_a_kernel_that_passes_its_self_check_is_used_and_checked_once(monkeypatch):
+    built = []
+
+    def factory(spec, device):
+        built.append(spec)
+        return interfaces.LinearKernel(spec, device)
+
+    add_untried_kernel(monkeypatch, factory)
+    assert [vk.Linear(WEIGHT).backend for _ in range(2)] == ["amx", "amx"]
+    assert len(built) == 3
+    assert vk.notices() == []
+
+
+def test_every_kernel_that_has_not_run_on_hardware_has_a_self_check():
+    assert {k.op for k in catalog.KERNELS if k.evidence != "hardware"} <= set(selfcheck.TRIALS)
+
+
+@pytest.mark.parametrize("op", ["linear", "experts"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_sound_cpp_kernel_passes_the_self_check(op, dtype):
+    kernel = next(k for k in catalog.KERNELS if k.id == f"{op}/portable")
+    assert selfcheck.failure(kernel, LinearSpec(1, 1, dtype), catalog.CPU) is None

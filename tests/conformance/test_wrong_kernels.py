@@ -1,0 +1,197 @@
+"""The checks can fail: each kernel here is the reference with one fault."""
+
+import shlex
+from dataclasses import replace
+
+import pytest
+import torch
+
+from verikern.conformance import __main__ as command_line
+from verikern.conformance.records import RECORDS
+from verikern.conformance.runner import check_kernel
+from verikern.ops import interfaces
+from verikern.registry import Kernel, OneOf, thread_count
+
+REFERENCE = {kernel.op: kernel for kernel in interfaces.KERNELS}
+INACCURATE = "error budget|is wrong"
+FAULTS = {}
+
+
+def fault(op, symptom, invariant=False):
+    """Enrols `body(right, *arguments of bind)`, where `right` runs the reference on arguments."""
+
+    def enrol(body):
+        def factory(spec, device):
+            kernel = REFERENCE[op].factory(spec, device)
+            bind = kernel.bind
+            kernel.bind = lambda *args: lambda: body(lambda *changed: bind(*changed)(), *args)
+            return kernel
+
+        limits = () if op == "route" else (OneOf("dtype", (torch.bfloat16,)),)
+        wrong = Kernel(op, "portable", body.__name__, factory, limits=limits, invariant=invariant)
+        FAULTS[body.__name__] = wrong, symptom
+        return body
+
+    return enrol
+
+
+@fault("linear", INACCURATE)
+def drops_the_odd_last_depth(right, x, out, scale):
+    x = x.clone()
+    x[:, x.shape[1] // 2 * 2 :] = 0
+    right(x, out, scale)
+
+
+@fault("linear", INACCURATE)
+def skips_the_row_after_a_block(right, x, out, scale):
+    right(x[:48], out[:48], scale)
+    right(x[49:], out[49:], scale)
+
+
+@fault("linear", "error budget")
+def truncates(right, x, out, scale):
+    wide = torch.empty(out.shape)
+    right(x, wide, scale)
+    if out.dtype != torch.float32:
+        wide.view(torch.int32).bitwise_and_(-1 << 16)
+    out.copy_(wide)
+
+
+@fault("linear", "error budget")
+def rounds_an_fp32_result(right, x, out, scale):
+    right(x, out, scale)
+    out.copy_(out.half())
+
+
+@fault("linear", "bytes outside out")
+def writes_past_the_end(right, x, out, scale):
+    right(x, out, scale)
+    out.as_strided((1,), (1,), out.storage_offset() + len(out) * out.stride(0)).zero_()
+
+
+@fault("linear", "input x was changed")
+def scribbles_on_its_input(right, x, out, scale):
+    right(x, out, scale)
+    x.neg_()
+
+
+@fault("linear", "is wrong")
+def ignores_the_row_stride(right, x, out, scale):
+    right(x.as_strided(x.shape, (x.shape[1], 1)), out, scale)
+
+
+@fault("linear", "is wrong")
+def adds_to_its_output(right, x, out, scale):
+    before = out.clone()
+    right(x, out, scale)
+    out += 0 * before
+
+
+@fault("linear", "raised")
+def cannot_take_no_tokens(right, x, out, scale):
+    x.max()
+    right(x, out, scale)
+
+
+@fault("experts", INACCURATE)
+def takes_id_minus_one_for_zero(right, x, ids, weights, out):
+    right(x, ids.clamp(min=0), weights.nan_to_num(1.0), out)
+
+
+@fault("experts", "error budget")
+def is_two_percent_high(right, x, ids, weights, out):
+    right(x, ids, weights * 1.02, out)
+
+
+@fault("route", "of ids is wrong")
+def gives_ties_to_the_highest_id(right, logits, ids, weights):
+    right(logits.flip(1), ids, weights)
+    ids.copy_(logits.shape[1] - 1 - ids)
+
+
+@fault("rms_norm", INACCURATE)
+def keeps_the_residual_in_bf16(right, x, weight, out, residual=None, scale=1.0):
+    right(x, weight, out, residual, scale)
+    if residual is not None:
+        residual.copy_(residual.bfloat16())
+
+
+@fault("rope", "error budget")
+def rounds_its_table(right, x, positions, table):
+    right(x, positions, table.to(x.dtype))
+
+
+@fault("kv_write", "of pages is wrong")
+def writes_slot_minus_one(right, key, value, slots, pages):
+    right(key, value, slots.clamp(min=0), pages)
+
+
+@fault("attention", INACCURATE)
+def has_a_short_window(right, *args):
+    *tensors, scale, window, sinks = args
+    right(*tensors, scale, window and max(1, window - 1), sinks)
+
+
+@fault("attention", INACCURATE)
+def forgets_the_sinks(right, *args):
+    right(*args[:-1], None)
+
+
+def rope_with_signed_zeros(right, x, positions, table, negative):
+    """The values are right either way, so only a comparison of bits can object."""
+    for token in range(len(x)):
+        right(x[token : token + 1], positions[token : token + 1], table)
+    x[x == 0] = -0.0 if negative else 0.0
+
+
+@fault("rope", "differs between 1 and", invariant=True)
+def varies_with_the_threads(right, x, positions, table):
+    rope_with_signed_zeros(right, x, positions, table, thread_count() > 1)
+
+
+@fault("rope", "apart from the batch", invariant=True)
+def varies_with_the_batch(right, x, positions, table):
+    rope_with_signed_zeros(right, x, positions, table, len(x) > 10)
+
+
+def first_failure(kernel):
+    return next((result for result in check_kernel(kernel) if result.status == "failed"), None)
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_the_fault_is_caught(name):
+    kernel, symptom = FAULTS[name]
+    failure = first_failure(kernel)
+    assert failure is not None
+    assert any(words in failure.reason for words in symptom.split("|")), failure.reason
+
+
+def test_a_kernel_that_reads_its_input_when_bound_is_caught():
+    class Eager(interfaces.RopeKernel):
+        def bind(self, x, positions, table):
+            return super().bind(x, positions, table.clone())
+
+    assert "is wrong" in first_failure(replace(REFERENCE["rope"], factory=Eager)).reason
+
+
+def test_the_printed_command_repeats_just_that_failure(monkeypatch, capsys):
+    kernel, _ = FAULTS["has_a_short_window"]
+    monkeypatch.setattr(command_line, "KERNELS", (*interfaces.KERNELS, kernel))
+    failure = first_failure(kernel)
+    command = shlex.split(str(failure).partition("repeat with: ")[2])
+    assert command[:3] == ["python", "-m", "verikern.conformance"]
+    assert command_line.main(command[3:]) == 1
+    assert capsys.readouterr().out.startswith(f"{failure}\n{kernel.id}: 1 failed;")
+
+
+def test_running_no_case_is_not_a_success():
+    assert command_line.main(["linear/reference", "--case", "no such case"]) == 2
+
+
+@pytest.mark.parametrize("op", ["linear", "experts", "route", "rms_norm", "rope", "attention"])
+def test_no_budget_is_over_four_times_what_the_reference_loses(op):
+    worst = {}
+    for result in check_kernel(REFERENCE[op]):
+        dtype = getattr(RECORDS[op].spec(result.case), "dtype", torch.float32)
+        worst[dtype] = max(worst.get(dtype, 0), result.used)
+    assert min(worst.values()) >= 1 / 4, worst

@@ -63,7 +63,8 @@ def why_backend_unavailable(backend: str, device: Device) -> str | None:
     reasons = [_why_unavailable(k, device) for k in KERNELS if k.backend == backend]
     if not reasons:
         return "this version has no kernels for it"
-    return "; ".join(min(reasons, key=len)) or None
+    fewest = min(reasons, key=len)
+    return "; ".join(fewest) or None
 
 
 def _warn_of_reference(selection: Selection, device: Device) -> None:

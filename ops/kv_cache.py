@@ -120,8 +120,9 @@ def paged_attention(
         raise ValueError(f"query has {heads} heads, not a multiple of {layout.kv_heads} KV heads")
     if scale is None:
         scale = layout.head_dim**-0.5
-    if not isinstance(scale, Real) or not math.isfinite(scale):
+    if not isinstance(scale, float | Real) or not math.isfinite(scale):
         raise ValueError(f"scale must be a finite number, not {scale!r}")
+    scale = float(scale)
     if window is not None:
         window = min(checks.positive_int("window", window), _INT32_MAX)
     if sinks is not None:

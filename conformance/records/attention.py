@@ -7,7 +7,8 @@ Budget: a softmax weight p has a relative error of its score's `sum_error`, plus
 for the subtraction, plus 4 U32 for exp. That moves the output by p (value - output) times as much.
 A kernel may also round p to the dtype, as matrix units need. Both errors are independent between
 positions, and add as a root sum of squares. To them come the `sum_error` of the weighted values,
-which covers the total too, and one rounding of the result.
+which covers the total too, and one rounding of the result. Last, a weight near the bottom of fp32's
+range may be flushed to zero, which shows only where a sink leaves all of them that small.
 """
 
 import math
@@ -31,6 +32,7 @@ from ..values import around, normal
 
 _STRIP, _SEGMENT = 16, 256  # positions
 _TILE_ROWS, _ITEM_ROWS = 6, 48  # a row is one head of one token
+_FLUSHED_WEIGHT = 2.0**-125
 _NO_BLOCK = 2**31 - 1
 
 
@@ -82,6 +84,7 @@ class AttentionRecord(Record[AttentionCase]):
                 yield case((300, 9), (1, 5), group=group)
             for scores in ("peaked", "offset", "equal"):
                 yield case((520, 262), (1, 12), sinks=scores == "peaked", scores=scores)
+            yield case((40,), (40,), group=8, window=10, sinks=True, scores="offset")
         odd = (1, 1, 1), (5, 3, 7), (15, 1, 16), (17, 2, 33), (16, 1, 15), (16, 1, 17)
         for geometry in (*odd, (32, 2, 64), (48, 1, 80), (16, 1, 96), (512, 1, 128)):
             for layout in layouts(*geometry):
@@ -191,6 +194,7 @@ def _attend(
     moved += out.square() * slip.sum(-1, keepdim=True)
     squares = mix(p.square(), value.square())
     error = moved.clamp(min=0).sqrt() + roundoff(dtype) * squares.sqrt()
+    error += mix(p * (p < _FLUSHED_WEIGHT), value.abs())
     return out, error + sum_error(visible.sum(-1, keepdim=True) + 2, squares, out)
 
 

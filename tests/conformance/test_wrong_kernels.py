@@ -1,7 +1,9 @@
 """The checks can fail: each kernel here is the reference with one fault."""
 
 import shlex
+from collections import defaultdict
 from dataclasses import replace
+from statistics import median
 
 import pytest
 import torch
@@ -190,8 +192,11 @@ def test_running_no_case_is_not_a_success():
 
 @pytest.mark.parametrize("op", ["linear", "experts", "route", "rms_norm", "rope", "attention"])
 def test_no_budget_is_over_four_times_what_the_reference_loses(op):
-    worst = {}
+    used = defaultdict(list)
     for result in check_kernel(REFERENCE[op]):
         dtype = getattr(RECORDS[op].spec(result.case), "dtype", torch.float32)
-        worst[dtype] = max(worst.get(dtype, 0), result.used)
-    assert min(worst.values()) >= 1 / 4, worst
+        used[dtype].append(result.used)
+    for dtype, shares in used.items():
+        # In fp32 the budget must hold any order of summation, and the reference's is a kind one.
+        typical = max if dtype == torch.float32 else median
+        assert typical(shares) >= 1 / 4, dtype

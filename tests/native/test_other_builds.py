@@ -46,32 +46,39 @@ def require_tier(name):
         pytest.skip(f"{name}: {why}")
 
 
-def test_bf16_kernels_conform_on_a_model_of_their_instruction(tmp_path):
+def runnable(name):
+    """The tier as this host can run it, and the features that it then models in software."""
+    if name != "avx512_bf16":
+        require_tier(name)
+        return TIERS[name], ""
     require_tier("avx512")
-    modelled = TIERS["avx512_bf16"]._replace(
-        header=str(HERE / "avx512_bf16_model.h"), features=TIERS["avx512"].features
-    )
-    build.build(tmp_path, [modelled])
-    report = conform(tmp_path, "*/avx512_bf16", modelled="avx512_bf16")
+    header = str(HERE / "avx512_bf16_model.h")
+    return TIERS[name]._replace(header=header, features=TIERS["avx512"].features), "avx512_bf16"
+
+
+def test_bf16_kernels_conform_on_a_model_of_their_instruction(tmp_path):
+    tier, modelled = runnable("avx512_bf16")
+    build.build(tmp_path, [tier])
+    report = conform(tmp_path, "*/avx512_bf16", modelled=modelled)
     assert passed(report) == kernels_of("avx512_bf16")
 
 
-@pytest.mark.parametrize("tier", TIERS)
-def test_no_sanitizer_objects(tier, tmp_path):
-    require_tier(tier)
+@pytest.mark.parametrize("name", TIERS)
+def test_the_sanitizers_find_nothing(name, tmp_path):
+    tier, modelled = runnable(name)
     # libstdc++ comes early too, or ASan finds no __cxa_throw to wrap when torch raises.
     runtimes = [
-        run(*COMPILER, f"-print-file-name={name}").strip()
-        for name in ("libasan.so", "libstdc++.so")
+        run(*COMPILER, f"-print-file-name={file}").strip()
+        for file in ("libasan.so", "libstdc++.so")
     ]
     if not all(map(os.path.isabs, runtimes)):
         pytest.skip("the compiler has no shared AddressSanitizer runtime")
     flags = "-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"
-    build.build(tmp_path, [TIERS[tier]], flags)
+    build.build(tmp_path, [tier], flags)
     assert b"__asan_report_store" in (tmp_path / build.LIBRARY).read_bytes()
     sanitized = {"LD_PRELOAD": ":".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
-    report = conform(tmp_path, f"*/{tier}", "--no-guards", **sanitized)
-    assert passed(report) == kernels_of(tier)
+    report = conform(tmp_path, f"*/{name}", "--no-guards", modelled=modelled, **sanitized)
+    assert passed(report) == kernels_of(name)
 
 
 @pytest.mark.skipif(

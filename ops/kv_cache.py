@@ -8,26 +8,24 @@ from torch import Tensor
 
 from ..accelerated.cpu.memory import lazy_zeros
 from ..reference.attention import AttentionSpec, KvWriteSpec
+from ..reference.kv_formats import kv_format
 from ..reference.kv_layout import KvLayout
-from ..registry import UnsupportedError
+from ..registry import warn_once
 from . import checks
 from .catalog import select
 from .checks import Indices
 from .interfaces import AttentionKernel, KvWriteKernel
 
 _INT32_MAX = 2**31 - 1
+_KEYS_TO_JUDGE = 8
+_HARMFUL_OFFSET = 3  # times the keys' spread: it costs them more than a bit and a half
 
 
-def check_kv_cache_dtype(name: object) -> None:
-    if name != "auto":
-        raise UnsupportedError(f"kv_cache_dtype {name!r} is not implemented; use 'auto'")
-
-
-def allocate_pages(layout: KvLayout, num_blocks: int, device: torch.device) -> Tensor:
+def allocate_pages(num_blocks: int, page_bytes: int, device: torch.device) -> Tensor:
     """Zeroed pages. On the CPU they take up no memory until they are written."""
     if device.type == "cpu":
-        return lazy_zeros(num_blocks * layout.page_bytes).view(num_blocks, layout.page_bytes)
-    return torch.zeros(num_blocks, layout.page_bytes, dtype=torch.uint8, device=device)
+        return lazy_zeros(num_blocks * page_bytes).view(num_blocks, page_bytes)
+    return torch.zeros(num_blocks, page_bytes, dtype=torch.uint8, device=device)
 
 
 class PagedKVCache:
@@ -48,13 +46,13 @@ class PagedKVCache:
         device: str | torch.device = "cpu",
         backend: str = "auto",
     ) -> None:
-        check_kv_cache_dtype(kv_cache_dtype)
         num_blocks = checks.positive_int("num_blocks", num_blocks)
         self._layout = layout = KvLayout(
             checks.positive_int("block_size", block_size),
             checks.positive_int("num_kv_heads", num_kv_heads),
             checks.positive_int("head_dim", head_dim),
             checks.float_dtype(dtype),
+            kv_format(kv_cache_dtype),
         )
         device = checks.usable_device(device)
         write = select(KvWriteSpec(layout), device, backend).require()
@@ -62,7 +60,8 @@ class PagedKVCache:
         self.backend = attention.backend
         self._write: KvWriteKernel = write.factory(KvWriteSpec(layout), device)
         self._attention: AttentionKernel = attention.factory(AttentionSpec(layout), device)
-        self._pages = allocate_pages(layout, num_blocks, device)
+        self._pages = allocate_pages(num_blocks, layout.page_bytes, device)
+        self._keys_unseen = layout.format.quantized
 
     @property
     def nbytes(self) -> int:
@@ -78,13 +77,21 @@ class PagedKVCache:
         used = slots[slots >= 0]
         if len(used.unique()) < len(used):
             raise ValueError("slots must not repeat")
+        if self._keys_unseen and len(used) >= _KEYS_TO_JUDGE:
+            self._keys_unseen = False
+            _warn_of_shared_offset(key[slots >= 0], layout)
         key, value = checks.with_dense_rows(key), checks.with_dense_rows(value)
         self._write.bind(key, value, slots, self._pages)()
 
     def read(self, slots: Indices) -> tuple[Tensor, Tensor]:
         """The (key, value) in `slots`. A slot that was never written reads as zeros."""
         slots = checks.indices("slots", slots, ("tokens",), self._pages.device, 0, self._last_slot)
-        return self._layout.read(self._pages, slots)
+        key, value = self._layout.read(self._pages, slots)
+        if not self._layout.format.quantized:
+            return key, value
+        dtype = self._layout.dtype
+        largest = torch.finfo(dtype).max
+        return key.clamp(-largest, largest).to(dtype), value.clamp(-largest, largest).to(dtype)
 
     @property
     def _last_slot(self) -> int:
@@ -157,3 +164,14 @@ def _blocks_seen(
     if window:
         seen &= starts + block_size > (lengths - queries + 1 - window)[:, None]
     return tables[seen]
+
+
+def _warn_of_shared_offset(key: Tensor, layout: KvLayout) -> None:
+    offset = key.double().mean(0)
+    spread = (key - offset).square().mean(0).sum(-1).sqrt()
+    if (offset.norm(dim=-1) > _HARMFUL_OFFSET * spread).any():
+        warn_once(
+            f"These keys share a large offset, which uses up the precision of {layout.format.name}."
+            " Subtract it before writing (softmax ignores it), or skip this layer: give it"
+            " kv_cache_dtype='auto'."
+        )

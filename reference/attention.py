@@ -18,6 +18,14 @@ class _KvSpec:
     def dtype(self) -> torch.dtype:
         return self.layout.dtype
 
+    @property
+    def format(self) -> str:
+        return self.layout.format.name
+
+    @property
+    def head_dim(self) -> int:
+        return self.layout.head_dim
+
 
 @dataclass(frozen=True)
 class KvWriteSpec(_KvSpec):

@@ -19,11 +19,16 @@ def _fields(body: str) -> Iterator[tuple[str, Any]]:
         yield name, ctypes.c_void_p if kind.endswith("*") else _SCALARS[kind]
 
 
+def _structs() -> dict[str, Any]:
+    structs: dict[str, Any] = {}
+    for name, base, body in re.findall(r"struct (\w+)(?: : (\w+))? \{([^}]*)\}", _HEADER):
+        fields = [*(structs[base]._fields_ if base else ()), *_fields(body)]
+        structs[name] = type(name, (ctypes.Structure,), {"_fields_": fields})
+    return structs
+
+
 CONSTANTS = {name: int(n) for name, n in re.findall(r"constexpr int64_t (\w+) = (\d+);", _HEADER)}
-STRUCTS: dict[str, Any] = {
-    name: type(name, (ctypes.Structure,), {"_fields_": list(_fields(body))})
-    for name, body in re.findall(r"struct (\w+) \{(.*?)\};", _HEADER, re.DOTALL)
-}
+STRUCTS = _structs()
 DTYPES = {
     torch.bfloat16: CONSTANTS["kBf16"],
     torch.float16: CONSTANTS["kFp16"],

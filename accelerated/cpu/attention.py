@@ -1,11 +1,27 @@
 """The ops on a paged KV cache."""
 
+import functools
+
 import torch
 from torch import Tensor
 
 from ...reference.attention import AttentionSpec, KvWriteSpec
+from ...reference.kv_codecs import Rotated
 from ...reference.kv_layout import KvLayout
+from ...reference.turboquant import centroids, rotation
+from .abi import CONSTANTS
 from .call import Call, Native, dense, rows
+
+_CODECS = {
+    "bfloat16": "kBf16",
+    "float16": "kFp16",
+    "float8_e4m3fn": "kE4M3",
+    "float8_e5m2": "kE5M2",
+    "uniform4": "kUniform4",
+    "uniform3": "kUniform3",
+    "rotated4": "kRotated4",
+    "rotated3": "kRotated3",
+}
 
 
 class KvWrite(Native):
@@ -22,7 +38,7 @@ class KvWrite(Native):
             tokens=len(key),
             key_stride=key.stride(0),
             value_stride=value.stride(0),
-            **_page_fields(layout, pages),
+            **_cache_fields(layout, pages),
         )
 
 
@@ -63,17 +79,31 @@ class Attention(Native):
             query_stride=query.stride(0),
             out_stride=out.stride(0),
             window=min(window or 0, table_width * layout.block_size),
-            dtype=layout.dtype,
             scale=scale,
-            **_page_fields(layout, pages),
+            **_cache_fields(layout, pages),
         )
 
 
-def _page_fields(layout: KvLayout, pages: Tensor) -> dict[str, object]:
+def _cache_fields(layout: KvLayout, pages: Tensor) -> dict[str, object]:
+    key, value = layout.key, layout.value
+    rotated = isinstance(key, Rotated)
     return {
-        "pages": dense("pages", pages, torch.uint8, len(pages), layout.page_bytes),
+        "pages": rows("pages", pages, torch.uint8, len(pages), layout.page_bytes),
+        "rotation": _rotation(layout.head_dim) if rotated else None,
+        "centroids": centroids(key.bits).repeat(16 >> key.bits) if rotated else None,
         "num_blocks": len(pages),
+        "page_stride": pages.stride(0),
         "block_size": layout.block_size,
         "kv_heads": layout.kv_heads,
         "head_dim": layout.head_dim,
+        "key_codec": CONSTANTS[_CODECS[key.name]],
+        "value_codec": CONSTANTS[_CODECS[value.name]],
+        "dtype": layout.dtype,
+        "key_scale": key.scale,
+        "value_scale": value.scale,
     }
+
+
+@functools.cache
+def _rotation(dim: int) -> Tensor:
+    return rotation(dim).float()

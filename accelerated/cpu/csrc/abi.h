@@ -111,25 +111,42 @@ struct RopeArgs {
   int64_t dtype;
 };
 
-// Pages are [num_blocks][kv_heads] of keys [head_dim][block_size], then values
-// [block_size][head_dim].
-struct KvWriteArgs {
+// The codecs of reference/kv_codecs.py, beside kBf16 and kFp16.
+constexpr int64_t kE4M3 = 3;
+constexpr int64_t kE5M2 = 4;
+constexpr int64_t kUniform4 = 5;
+constexpr int64_t kUniform3 = 6;
+constexpr int64_t kRotated4 = 7;
+constexpr int64_t kRotated3 = 8;
+
+// One layer's cache. reference/kv_layout.py describes a page.
+struct CacheArgs {
+  uint8_t* pages;
+  const float* rotation;   // [head_dim][head_dim], for rotated keys; otherwise null
+  const float* centroids;  // [16]: the levels of rotated keys, repeated if there are fewer
+  int64_t num_blocks;
+  int64_t page_stride;
+  int64_t block_size;
+  int64_t kv_heads;
+  int64_t head_dim;
+  int64_t key_codec;
+  int64_t value_codec;
+  int64_t dtype;
+  double key_scale;
+  double value_scale;
+};
+
+struct KvWriteArgs : CacheArgs {
   const void* key;
   const void* value;
   const int64_t* slots;
-  void* pages;
   int64_t tokens;
-  int64_t kv_heads;
-  int64_t head_dim;
-  int64_t block_size;
-  int64_t num_blocks;
   int64_t key_stride;
   int64_t value_stride;
 };
 
-struct AttentionArgs {
+struct AttentionArgs : CacheArgs {
   const void* query;
-  const void* pages;
   const int32_t* block_tables;
   const int32_t* seq_lens;
   const int32_t* query_lens;
@@ -138,15 +155,10 @@ struct AttentionArgs {
   int64_t seqs;
   int64_t tokens;
   int64_t heads;
-  int64_t kv_heads;
-  int64_t head_dim;
-  int64_t block_size;
-  int64_t num_blocks;
   int64_t table_width;
   int64_t query_stride;
   int64_t out_stride;
   int64_t window;  // 0: unlimited
-  int64_t dtype;
   double scale;
 };
 

@@ -40,10 +40,7 @@ VK_ENTRY(rope, RopeArgs) {
 
 VK_ENTRY(kv_write, KvWriteArgs) { return kv_write(*a, threads); }
 
-VK_ENTRY(attention, AttentionArgs) {
-  return with_half_type(a->dtype,
-                        [&](auto t) { return Attention<decltype(t)>(*a, threads).run(); });
-}
+VK_ENTRY(attention, AttentionArgs) { return Attention(*a, threads).run(); }
 
 #endif
 

@@ -65,9 +65,8 @@ VK_INLINE void multiply_columns(const typename W::Staged* x, const char* w, int6
 
 // One tile of R rows times one panel. Few rows take more columns at once, to hide FMA latency.
 template <class W, int R>
-__attribute__((noinline)) void multiply_tile(const typename W::Staged* x, const char* w,
-                                             int64_t depth, float* sums, bool resume,
-                                             Lookahead& ahead) {
+VK_OUTLINE void multiply_tile(const typename W::Staged* x, const char* w, int64_t depth,
+                              float* sums, bool resume, Lookahead& ahead) {
   constexpr int C = R <= 2 ? min(4, kPanelVectors) : 2;
 #pragma GCC unroll 1
   for (int64_t column = 0; column < kPanelWidth; column += C * kLanes)

@@ -61,13 +61,6 @@ VK_INLINE f32v round_to(f32v x) {
   return load(rounded);
 }
 
-VK_INLINE i32v lane_indices() {
-  i32v indices = {};
-  VK_UNROLL
-  for (int i = 0; i < kLanes; ++i) indices[i] = i;
-  return indices;
-}
-
 // Gives b where either is NaN.
 VK_INLINE f32v max(f32v a, f32v b) { return a > b ? a : b; }
 

@@ -21,4 +21,25 @@ VK_INLINE u16v narrow(u32v x) {
 VK_INLINE f32v from_fp16(u16v x) { return _mm256_cvtph_ps((__m128i)x); }
 VK_INLINE u16v to_fp16(f32v x) { return (u16v)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
 
+VK_INLINE u32v load_bytes(const uint8_t* p) {
+  return (u32v)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(read<int64_t>(p)));
+}
+
+VK_INLINE u16v load_signed_bytes(const uint8_t* p) {
+  return (u16v)_mm_cvtepi8_epi16(_mm_cvtsi64_si128(read<int64_t>(p)));
+}
+
+template <int kBits>
+VK_INLINE u32v load_codes(const uint8_t* codes, uint64_t first) {
+  return splat_bits(read<uint32_t>(codes + first / 8 * kBits)) >> (u32v)(lane_indices() * kBits);
+}
+
+template <int kBits>
+VK_INLINE f32v look_up(const float* table, u32v index) {
+  const f32v low = _mm256_permutevar8x32_ps(read<f32v>(table), (__m256i)index);
+  if (kBits <= 3) return low;
+  const f32v high = _mm256_permutevar8x32_ps(read<f32v>(table + kLanes), (__m256i)index);
+  return _mm256_blendv_ps(low, high, (f32v)(index << 28));
+}
+
 }  // namespace vk::VK_TIER

@@ -20,6 +20,25 @@ VK_INLINE u16v narrow(u32v x) { return (u16v)_mm512_cvtepi32_epi16((__m512i)x); 
 VK_INLINE f32v from_fp16(u16v x) { return _mm512_cvtph_ps((__m256i)x); }
 VK_INLINE u16v to_fp16(f32v x) { return (u16v)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
 
+VK_INLINE u32v load_bytes(const uint8_t* p) { return (u32v)_mm512_cvtepu8_epi32(read<__m128i>(p)); }
+
+VK_INLINE u16v load_signed_bytes(const uint8_t* p) {
+  return (u16v)_mm256_cvtepi8_epi16(read<__m128i>(p));
+}
+
+// Gives each lane the two bytes that its code lies in, and shifts the code down.
+template <int kBits>
+VK_INLINE u32v load_codes(const uint8_t* codes, uint64_t first) {
+  const u32v bit = (u32v)lane_indices() * kBits;
+  const __m512i all = _mm512_set1_epi64(read<int64_t>(codes + first / 8 * kBits));
+  return (u32v)_mm512_shuffle_epi8(all, (__m512i)(bit / 8 * 0x0101 + 0x0100)) >> bit % 8;
+}
+
+template <int kBits>
+VK_INLINE f32v look_up(const float* table, u32v index) {
+  return _mm512_permutexvar_ps((__m512i)index, read<f32v>(table));
+}
+
 #ifdef VK_BF16_DOT
 // Each lane of a and b is a pair of bf16; adds both products to the lane of sum.
 VK_INLINE f32v dot_bf16(u32v a, u32v b, f32v sum) {

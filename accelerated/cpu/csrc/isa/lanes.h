@@ -6,6 +6,7 @@
 #include <cstring>
 
 #define VK_INLINE inline __attribute__((always_inline))
+#define VK_OUTLINE __attribute__((noinline))
 #define VK_UNROLL _Pragma("GCC unroll 16")
 
 namespace vk::VK_TIER {
@@ -33,5 +34,12 @@ VK_INLINE void write(void* to, T value) {
 // Subtracting +0 changes no value, -0 included, so the compiler emits just a broadcast.
 VK_INLINE f32v splat(float x) { return x - f32v{}; }
 VK_INLINE u32v splat_bits(uint32_t x) { return x + u32v{}; }
+
+VK_INLINE i32v lane_indices() {
+  i32v indices = {};
+  VK_UNROLL
+  for (int i = 0; i < kLanes; ++i) indices[i] = i;
+  return indices;
+}
 
 }  // namespace vk::VK_TIER

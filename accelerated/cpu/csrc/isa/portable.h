@@ -34,4 +34,31 @@ VK_INLINE u16v to_fp16(f32v x) {
   return narrow(half | ((u32v)x >> 16 & 0x8000));
 }
 
+// One byte a lane, zero-extended and sign-extended.
+VK_INLINE u32v load_bytes(const uint8_t* p) {
+  u32v lanes = {};
+  for (int i = 0; i < kLanes; ++i) lanes[i] = p[i];
+  return lanes;
+}
+
+VK_INLINE u16v load_signed_bytes(const uint8_t* p) { return (narrow(load_bytes(p)) ^ 0x80) - 0x80; }
+
+// Packed codes from number `first` on, a multiple of kLanes, each in the low bits of its lane. The
+// bits above a code are arbitrary. Every tier may read 8 bytes from where the first code starts.
+template <int kBits>
+VK_INLINE u32v load_codes(const uint8_t* codes, uint64_t first) {
+  u32v lanes = {};
+  for (int i = 0; i < kLanes; ++i)
+    lanes[i] = read<uint16_t>(codes + (first + i) * kBits / 8) >> (first + i) * kBits % 8;
+  return lanes;
+}
+
+// table[index % 2^kBits] in each lane. The table has 16 entries, and repeats if it needs fewer.
+template <int kBits>
+VK_INLINE f32v look_up(const float* table, u32v index) {
+  f32v lanes = {};
+  for (int i = 0; i < kLanes; ++i) lanes[i] = table[index[i] % 16];
+  return lanes;
+}
+
 }  // namespace vk::VK_TIER

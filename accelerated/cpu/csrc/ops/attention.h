@@ -10,7 +10,6 @@
 
 namespace vk::VK_TIER {
 
-template <class T>
 class Attention {
  public:
   Attention(const AttentionArgs& args, int threads)
@@ -18,7 +17,9 @@ class Attention {
         threads_(threads),
         group_(a_.heads / a_.kv_heads),
         padded_(round_up(a_.head_dim, kStrip)),
-        item_tokens_(max(1, kItemRows / group_)) {}
+        item_tokens_(max(1, kItemRows / group_)),
+        pages_(args),
+        kernels_(args) {}
 
   int64_t run() {
     if (!indices_are_valid()) return kBadIndex;
@@ -32,9 +33,9 @@ class Attention {
     TaskQueue queue(scratch, threads_);
     Item* items = scratch.take<Item>(count);
     stored_ = scratch.take<float>(splits * a_.heads * size);
-    queries_ = scratch.take_per_thread<float>(rows * padded_, threads_);
+    queries_ = scratch.take_per_thread<float>((rows + 1) * padded_, threads_);
     partials_ = scratch.take_per_thread<float>((rows + kQueryRows) * size, threads_);
-    copies_ = scratch.take_per_thread<T>(Pages<T>::copy_elements(a_), threads_);
+    copies_ = scratch.take_per_thread<uint8_t>(pages_.copy_bytes(), threads_);
     if (!scratch.ok()) return kNoMemory;
 
     count = 0;
@@ -111,6 +112,20 @@ class Attention {
     return {partials + row * Partial::size(padded_), padded_};
   }
 
+  // Leaves the query in the keys' basis and scale. The row after `query` is used as scratch.
+  void load_query(float* query, int64_t token, int64_t head) const {
+    const auto* from =
+        static_cast<const uint16_t*>(a_.query) + token * a_.query_stride + head * a_.head_dim;
+    load_vector(query, padded_, from, a_.head_dim, a_.dtype);
+    const float* source = query;
+    if (a_.rotation) {
+      rotate(query + padded_, query, a_.rotation, a_.head_dim);
+      source += padded_;
+    }
+    const float scale = a_.scale * a_.key_scale * key_shape(a_).gain;
+    for (int64_t d = 0; d < a_.head_dim; d += kLanes) store(query + d, load(source + d) * scale);
+  }
+
   void attend(int thread, const Item& item, int64_t kv_head, const Item& next_item,
               int64_t next_head) const {
     const int64_t rows = item.tokens * group_, first_head = kv_head * group_;
@@ -118,25 +133,19 @@ class Attention {
     float* fresh = partials_[thread];
     float* merged = item.split < 0 ? partial(fresh, kQueryRows).sums
                                    : partial(stored_, item.split * a_.heads + first_head).sums;
-    const float scale = a_.scale;
     for (int64_t r = 0; r < rows; ++r) {
-      const T* query = static_cast<const T*>(a_.query) +
-                       (item.token + r / group_) * a_.query_stride +
-                       (first_head + r % group_) * a_.head_dim;
-      for (int64_t d = 0; d < padded_; d += kLanes)
-        store(queries + r * padded_ + d, load(query + d, a_.head_dim - d) * scale);
+      load_query(queries + r * padded_, item.token + r / group_, first_head + r % group_);
       partial(merged, r).clear();
     }
 
-    const Pages<T> pages(a_, item.seq);
-    Segment<T> segment;
+    Segment segment;
     for (int64_t s = item.keys.begin / kSegment; s * kSegment < item.keys.end; ++s) {
-      pages.open(segment, kv_head, s, item.keys, copies_[thread]);
+      pages_.open(segment, item.seq, kv_head, s, item.keys, copies_[thread]);
       if ((s + 1) * kSegment < item.keys.end) {
-        pages.look_ahead(segment, kv_head, s + 1, item.keys);
+        pages_.look_ahead(segment, item.seq, kv_head, s + 1, item.keys);
       } else {
-        Pages<T>(a_, next_item.seq)
-            .look_ahead(segment, next_head, next_item.keys.begin / kSegment, next_item.keys);
+        pages_.look_ahead(segment, next_item.seq, next_head, next_item.keys.begin / kSegment,
+                          next_item.keys);
       }
       for (int64_t first = 0; first < rows; first += kQueryRows) {
         const int64_t count = min(kQueryRows, rows - first);
@@ -144,10 +153,8 @@ class Attention {
         for (int64_t r = 0; r < count; ++r)
           spans[r] = clip(visible(item.position + (first + r) / group_), s);
         if (Span{spans[0].begin, spans[count - 1].end}.empty()) continue;
-        with_constant<kQueryRows>(count, [&](auto r) {
-          attend_tile<T, decltype(r)::value>(queries + first * padded_, a_.head_dim, padded_,
-                                             segment, spans, fresh);
-        });
+        attend_tile(kernels_, count, queries + first * padded_, padded_, segment, spans,
+                    a_.centroids, fresh);
         for (int64_t r = 0; r < count; ++r) partial(merged, first + r).merge(partial(fresh, r));
       }
     }
@@ -174,17 +181,23 @@ class Attention {
       kept = exp_nonpositive(row.peak() - top);
       total = total * kept + exp_nonpositive(sink - top);
     }
-    T* out = static_cast<T*>(a_.out) + token * a_.out_stride + head * a_.head_dim;
-    for (int64_t d = 0; d < a_.head_dim; d += kLanes)
-      store(out + d, load(row.sums + d) * (kept / total), a_.head_dim - d);
+    const float factor = kept / total * static_cast<float>(a_.value_scale * value_shape(a_).gain);
+    with_half_type(a_.dtype, [&](auto t) {
+      auto* out = static_cast<decltype(t)*>(a_.out) + token * a_.out_stride + head * a_.head_dim;
+      for (int64_t d = 0; d < a_.head_dim; d += kLanes)
+        store(out + d, load(row.sums + d) * factor, a_.head_dim - d);
+      return kOk;
+    });
   }
 
   const AttentionArgs& a_;
   const int threads_;
   const int64_t group_, padded_, item_tokens_;
+  const Pages pages_;
+  const TileKernels kernels_;
   float* stored_ = nullptr;
   PerThread<float> queries_{}, partials_{};
-  PerThread<T> copies_{};
+  PerThread<uint8_t> copies_{};
 };
 
 }  // namespace vk::VK_TIER

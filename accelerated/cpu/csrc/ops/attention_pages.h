@@ -1,7 +1,8 @@
 // How attention finds the keys and values of one segment in the paged cache.
 #pragma once
 
-#include "core/vec.h"
+#include "kv/codecs.h"
+#include "runtime.h"
 
 namespace vk::VK_TIER {
 
@@ -22,84 +23,95 @@ inline Span clip(Span positions, int64_t segment) {
   return {max(positions.begin - start, 0), min(positions.end - start, kSegment)};
 }
 
-template <class T>
+// Pointers to each strip's first token, and strides in bytes.
 struct Segment {
-  const T* keys[kStrips];    // [head_dim][key_stride], a position in each column
-  const T* values[kStrips];  // [kStrip][value_stride]
-  const T* ahead[kStrips];   // as many bytes as a strip of values, to prefetch while reading it
-  int64_t key_stride, value_stride;
+  const uint8_t* keys[kStrips];        // rows key_stride apart, with a token in each column
+  const uint8_t* values[kStrips];      // tokens value_stride apart
+  const uint8_t* parameters[kStrips];  // rows parameter_stride apart, with a token in each column
+  const uint8_t* ahead[kStrips];       // keys to prefetch while reading this strip's values
+  int64_t key_stride, value_stride, parameter_stride;
+  int64_t value_parameters;  // where the values' own start, after the keys'
+  int64_t value_pace;        // bytes of a strip's values to prefetch for each dimension of its keys
+  int64_t key_pace;          // bytes of `ahead` to prefetch for each byte of values
 };
 
-// One sequence's pages.
-template <class T>
 class Pages {
  public:
-  Pages(const AttentionArgs& a, int64_t seq)
-      : a_(a), table_(a.block_tables + seq * a.table_width) {}
+  explicit Pages(const AttentionArgs& a)
+      : a_(a),
+        key_(key_shape(a)),
+        value_(value_shape(a)),
+        in_place_(a.block_size % kStrip == 0 && a.head_dim % kStrip == 0),
+        stored_(a.block_size, a.head_dim, key_, value_),
+        read_(in_place_ ? a.block_size : kStrip, round_up(a.head_dim, kStrip), key_, value_) {}
 
-  // Whether the kernels can read pages where they lie. Otherwise open() needs `copy`.
-  static bool in_place(const AttentionArgs& a) {
-    return a.block_size % kStrip == 0 && a.head_dim % kStrip == 0;
-  }
-
-  static int64_t copy_elements(const AttentionArgs& a) {
-    return in_place(a) ? 0 : 2 * kSegment * round_up(a.head_dim, kStrip);
-  }
+  // Where the kernels cannot read pages as they lie, open() copies a segment's codes into padded
+  // pages of one strip each.
+  int64_t copy_bytes() const { return in_place_ ? 0 : kStrips * read_.bytes(); }
 
   // Points at the strips that hold `positions`; the other entries are left as they were.
-  void open(Segment<T>& s, int64_t head, int64_t segment, Span positions, T* copy) const {
+  void open(Segment& s, int64_t seq, int64_t head, int64_t segment, Span positions,
+            uint8_t* copy) const {
     const Span span = clip(positions, segment);
-    if (!in_place(a_)) return open_copy(s, head, segment, span, copy);
-    s.key_stride = a_.block_size;
-    s.value_stride = a_.head_dim;
+    s.key_stride = read_.size * read_.unit;
+    s.value_stride = read_.value_bytes;
+    s.parameter_stride = read_.size * kParameterBytes;
+    s.value_parameters = key_.parameters * s.parameter_stride;
+    s.value_pace = kStrip * value_.bits / 8;
+    s.key_pace = ceil_div(key_.bits, value_.bits);
+    const int64_t start = segment * kSegment;
     for (int64_t i = span.begin / kStrip; i * kStrip < span.end; ++i) {
-      const int64_t position = segment * kSegment + i * kStrip, offset = position % a_.block_size;
-      const T* page = page_at(head, position);
-      s.keys[i] = page + offset;
-      s.ahead[i] = s.values[i] = page + (a_.block_size + offset) * a_.head_dim;
+      const int64_t position = start + i * kStrip;
+      const Span held{max(position, start + span.begin), min(position + kStrip, start + span.end)};
+      const Token first = in_place_ ? token_at(seq, head, position)
+                                    : copy_strip(copy + i * read_.bytes(), seq, head, held);
+      s.ahead[i] = s.keys[i] = first.key;
+      s.values[i] = first.value;
+      s.parameters[i] = first.parameters;
     }
   }
 
   // Aims the prefetches of `s` at the keys of another segment.
-  void look_ahead(Segment<T>& s, int64_t head, int64_t segment, Span positions) const {
-    if (!in_place(a_)) return;
+  void look_ahead(Segment& s, int64_t seq, int64_t head, int64_t segment, Span positions) const {
+    if (!in_place_) return;
     const Span span = clip(positions, segment);
     for (int64_t i = span.begin / kStrip; i * kStrip < span.end; ++i) {
-      const int64_t position = segment * kSegment + i * kStrip;
-      s.ahead[i] = page_at(head, position) + position % a_.block_size * a_.head_dim;
+      const Place at = place(seq, head, segment * kSegment + i * kStrip);
+      s.ahead[i] = at.page + at.token * stored_.key_bytes;
+      for (int64_t p = 0; p < stored_.parameters; ++p)
+        __builtin_prefetch(at.page + stored_.parameter(p, at.token), 0, 2);
     }
   }
 
  private:
-  const T* page_at(int64_t head, int64_t position) const {
-    const int64_t block = table_[position / a_.block_size];
-    return static_cast<const T*>(a_.pages) +
-           (block * a_.kv_heads + head) * 2 * a_.block_size * a_.head_dim;
+  struct Place {
+    const uint8_t* page;
+    int64_t token;
+  };
+
+  // Positions fit in 32 bits, where division is several times faster on older CPUs.
+  Place place(int64_t seq, int64_t head, uint32_t position) const {
+    const uint32_t size = min(stored_.size, UINT32_MAX);
+    const int32_t block = a_.block_tables[seq * a_.table_width + position / size];
+    return {stored_.page(a_, block, head), position % size};
   }
 
-  void open_copy(Segment<T>& s, int64_t head, int64_t segment, Span span, T* copy) const {
-    const int64_t dim = a_.head_dim, padded = round_up(dim, kStrip);
-    s.key_stride = kStrip;
-    s.value_stride = padded;
-    for (int64_t i = span.begin / kStrip; i * kStrip < span.end; ++i) {
-      T* keys = copy + 2 * i * kStrip * padded;
-      T* values = keys + kStrip * padded;
-      std::memset(keys, 0, 2 * kStrip * padded * sizeof(T));
-      for (int64_t t = max(span.begin, i * kStrip); t < min(span.end, (i + 1) * kStrip); ++t) {
-        const int64_t position = segment * kSegment + t, offset = position % a_.block_size;
-        const T* page = page_at(head, position);
-        for (int64_t d = 0; d < dim; ++d)
-          keys[d * kStrip + t % kStrip] = page[d * a_.block_size + offset];
-        std::memcpy(values + t % kStrip * padded, page + (a_.block_size + offset) * dim,
-                    dim * sizeof(T));
-      }
-      s.keys[i] = keys;
-      s.ahead[i] = s.values[i] = values;
-    }
+  Token token_at(int64_t seq, int64_t head, int64_t position) const {
+    const Place at = place(seq, head, position);
+    return stored_.get(at.page, at.token);
+  }
+
+  Token copy_strip(uint8_t* copy, int64_t seq, int64_t head, Span positions) const {
+    std::memset(copy, 0, read_.bytes());
+    for (int64_t position = positions.begin; position < positions.end; ++position)
+      read_.put(copy, position % kStrip, token_at(seq, head, position), stored_);
+    return read_.get(copy, 0);
   }
 
   const AttentionArgs& a_;
-  const int32_t* table_;
+  const CodecShape key_, value_;
+  const bool in_place_;
+  const PageShape stored_, read_;
 };
 
 }  // namespace vk::VK_TIER

@@ -43,44 +43,55 @@ struct Partial {
 };
 
 // scores[r][t] = queries[r] . key[t], for at least the positions in `span`.
-template <class T, int R>
-void score_keys(const float* queries, int64_t dim, int64_t padded, const Segment<T>& s, Span span,
-                float* scores) {
+template <class K, int R>
+VK_OUTLINE void score_keys(const float* queries, int64_t padded, const Segment& s, Span span,
+                           const float* centroids, float* scores) {
   constexpr int C = vectors_for(R);
-  const int64_t last = (span.end - 1) / kLanes * kLanes, stride = s.key_stride;
+  const int64_t last = (span.end - 1) / kLanes * kLanes;
+  const int64_t stride = s.key_stride, pace = s.value_pace;
   for (int64_t first = span.begin / kStrip * kStrip; first < span.end; first += C * kLanes) {
-    const T *keys[C], *values[C];
+    const uint8_t *keys[C], *values[C], *factors[C];
     VK_UNROLL
     for (int c = 0; c < C; ++c) {
       const int64_t t = min(first + c * kLanes, last);
-      keys[c] = s.keys[t / kStrip] + t % kStrip;
+      keys[c] = s.keys[t / kStrip] + t % kStrip * unit_bytes(K::kBits);
       values[c] = s.values[t / kStrip];
+      factors[c] = s.parameters[t / kStrip] + t % kStrip * kParameterBytes;
     }
     f32v tile[R][C] = {};
-    for (int64_t d = 0; d < dim; ++d) {
-      f32v key[C];
+    for (int64_t d = 0, at = 0; d < padded; d += K::kGroup, at += K::kRows * stride) {
+      decltype(K::fetch(nullptr, 0)) group[C];
       VK_UNROLL
       for (int c = 0; c < C; ++c) {
-        if (c * kLanes % kStrip == 0) __builtin_prefetch(values[c] + d * kStrip, 0, 2);
-        key[c] = load(keys[c] + d * stride);
+        if (c * kLanes % kStrip == 0) __builtin_prefetch(values[c] + d * pace, 0, 2);
+        group[c] = K::fetch(keys[c] + at, stride);
       }
       VK_UNROLL
-      for (int r = 0; r < R; ++r) {
-        const f32v query = splat(queries[r * padded + d]);
+      for (int i = 0; i < K::kGroup; ++i) {
+        f32v key[C];
         VK_UNROLL
-        for (int c = 0; c < C; ++c) tile[r][c] = fma(query, key[c], tile[r][c]);
+        for (int c = 0; c < C; ++c) key[c] = K::pick(group[c], i, centroids);
+        VK_UNROLL
+        for (int r = 0; r < R; ++r) {
+          const f32v query = splat(queries[r * padded + d + i]);
+          VK_UNROLL
+          for (int c = 0; c < C; ++c) tile[r][c] = fma(query, key[c], tile[r][c]);
+        }
       }
     }
     VK_UNROLL
     for (int r = 0; r < R; ++r) {
       VK_UNROLL
-      for (int c = 0; c < C; ++c) store(scores + r * kScoreStride + first + c * kLanes, tile[r][c]);
+      for (int c = 0; c < C; ++c) {
+        if (K::kParameters) tile[r][c] *= Plain<Bf16>::decode(factors[c]);
+        store(scores + r * kScoreStride + first + c * kLanes, tile[r][c]);
+      }
     }
   }
 }
 
 // Turns one row's scores in `span` into weights, and records their peak and total.
-inline void weigh_scores(float* scores, Span span, const Partial& partial) {
+VK_OUTLINE inline void weigh_scores(float* scores, Span span, const Partial& partial) {
   const int64_t begin = span.begin / kLanes * kLanes, end = round_up(span.end, kLanes);
   for (int64_t t = begin; t < span.begin; ++t) scores[t] = -kInfinity;
   for (int64_t t = span.end; t < end; ++t) scores[t] = -kInfinity;
@@ -97,11 +108,11 @@ inline void weigh_scores(float* scores, Span span, const Partial& partial) {
 }
 
 // Adds weights[r][t] * value[t] over `span` to R consecutive partials, from `column` on.
-template <class T, int R, int C = vectors_for(R)>
-void add_values(const float* weights, const Segment<T>& s, Span span, float* partials,
-                int64_t padded, int64_t column = 0) {
-  constexpr int kPerLine = kCacheLine / sizeof(T);
-  const int64_t row_stride = Partial::size(padded), stride = s.value_stride;
+template <class V, int R, int C = vectors_for(R)>
+VK_OUTLINE void add_values(const float* weights, const Segment& s, Span span, float* partials,
+                           int64_t padded, int64_t column) {
+  constexpr int kPerLine = kCacheLine / unit_bytes(V::kBits);
+  const int64_t row_stride = Partial::size(padded), stride = s.value_stride, pace = s.key_pace;
   for (; column + C * kLanes <= padded; column += C * kLanes) {
     f32v tile[R][C];
     VK_UNROLL
@@ -112,13 +123,19 @@ void add_values(const float* weights, const Segment<T>& s, Span span, float* par
     }
     for (int64_t t = span.begin; t < span.end;) {
       const int64_t strip = t / kStrip, end = min(span.end, (strip + 1) * kStrip);
-      const T *values = s.values[strip], *ahead = s.ahead[strip];
-      for (int64_t at = t % kStrip * stride + column; t < end; ++t, at += stride) {
+      const uint8_t* values = s.values[strip] + t % kStrip * stride;
+      const uint8_t* step = s.parameters[strip] + s.value_parameters + t % kStrip * kParameterBytes;
+      const uint8_t* ahead = s.ahead[strip] + (t % kStrip * stride + column * V::kBits / 8) * pace;
+      for (; t < end; ++t, values += stride, step += kParameterBytes, ahead += stride * pace) {
         f32v value[C];
         VK_UNROLL
         for (int c = 0; c < C; ++c) {
-          if (c * kLanes % kPerLine == 0) __builtin_prefetch(ahead + at + c * kLanes, 0, 2);
-          value[c] = load(values + at + c * kLanes);
+          if (c * kLanes % kPerLine == 0)
+            __builtin_prefetch(ahead + c * kLanes / kPerLine * kCacheLine, 0, 2);
+          value[c] = V::along(values, column + c * kLanes);
+          if (V::kParameters)
+            value[c] =
+                fma(value[c], splat(read_bf16(step)), splat(read_bf16(step + s.parameter_stride)));
         }
         VK_UNROLL
         for (int r = 0; r < R; ++r) {
@@ -136,23 +153,40 @@ void add_values(const float* weights, const Segment<T>& s, Span span, float* par
     }
   }
   if constexpr (C > 1)
-    if (column < padded) add_values<T, R, C / 2>(weights, s, span, partials, padded, column);
+    if (column < padded) add_values<V, R, C / 2>(weights, s, span, partials, padded, column);
 }
 
-// Fills R consecutive partials with the rows' softmax over their spans of one segment. Both ends
-// of the spans rise with the row.
-template <class T, int R>
-void attend_tile(const float* queries, int64_t dim, int64_t padded, const Segment<T>& s,
-                 const Span* spans, float* partials) {
-  alignas(kCacheLine) float scores[R * kScoreStride];
-  score_keys<T, R>(queries, dim, padded, s, {spans[0].begin, spans[R - 1].end}, scores);
+// The inner loops for one cache's codecs, by the number of rows less one.
+struct TileKernels {
+  decltype(&score_keys<E4M3, 1>) score[kQueryRows];
+  decltype(&add_values<E4M3, 1>) add[kQueryRows];
+
+  explicit TileKernels(const CacheArgs& a) {
+    for (int i = 0; i < kQueryRows; ++i) {
+      with_constant<kQueryRows>(i + 1, [&](auto rows) {
+        constexpr int R = decltype(rows)::value;
+        score[i] = with_key_codec(a, [](auto k) { return &score_keys<decltype(k), R>; });
+        add[i] = with_value_codec(a, [](auto v) { return &add_values<decltype(v), R>; });
+      });
+    }
+  }
+};
+
+// Fills consecutive partials with the rows' softmax over their spans of one segment. Both ends of
+// the spans rise with the row.
+inline void attend_tile(const TileKernels& kernels, int rows, const float* queries, int64_t padded,
+                        const Segment& s, const Span* spans, const float* centroids,
+                        float* partials) {
+  alignas(kCacheLine) float scores[kQueryRows * kScoreStride];
+  const int last = rows - 1;
+  kernels.score[last](queries, padded, s, {spans[0].begin, spans[last].end}, centroids, scores);
   const auto add_for_row = [&](int r, Span span) {
     if (span.empty()) return;
-    add_values<T, 1>(scores + r * kScoreStride, s, span, partials + r * Partial::size(padded),
-                     padded);
+    kernels.add[0](scores + r * kScoreStride, s, span, partials + r * Partial::size(padded), padded,
+                   0);
   };
-  const Span shared{spans[R - 1].begin, spans[0].end};
-  for (int r = 0; r < R; ++r) {
+  const Span shared{spans[last].begin, spans[0].end};
+  for (int r = 0; r < rows; ++r) {
     const Partial partial{partials + r * Partial::size(padded), padded};
     partial.clear();
     if (spans[r].empty()) continue;
@@ -160,8 +194,8 @@ void attend_tile(const float* queries, int64_t dim, int64_t padded, const Segmen
     add_for_row(r, shared.empty() ? spans[r] : Span{spans[r].begin, shared.begin});
   }
   if (shared.empty()) return;
-  add_values<T, R>(scores, s, shared, partials, padded);
-  for (int r = 0; r < R; ++r) add_for_row(r, {shared.end, spans[r].end});
+  kernels.add[last](scores, s, shared, partials, padded, 0);
+  for (int r = 0; r < rows; ++r) add_for_row(r, {shared.end, spans[r].end});
 }
 
 }  // namespace vk::VK_TIER

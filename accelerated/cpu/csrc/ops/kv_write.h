@@ -1,24 +1,58 @@
-// Scatters keys and values into their pages (abi.h has the layout).
+// Quantizes keys and values, and scatters them into their pages.
 #pragma once
 
 #include "core/threads.h"
+#include "kv/encoders.h"
+#include "kv/page.h"
 
 namespace vk::VK_TIER {
+
+constexpr int kMostParameters = 3;  // of a key and its value
+
+// Returns the vector's codes: in `packed`, or where they already are if it is stored as it is.
+template <class Codec>
+const uint8_t* codes_of(const uint16_t* vector, const Encoding& e, uint8_t* packed) {
+  if constexpr (Codec::kBits == 16) {
+    return reinterpret_cast<const uint8_t*>(vector);
+  } else {
+    load_vector(e.x, round_up(e.dim, kLanes), vector, e.dim, e.cache.dtype);
+    encode(Codec{}, e);
+    pack_codes<Codec::kBits>(packed, e.codes, e.dim);
+    return packed;
+  }
+}
 
 inline int64_t kv_write(const KvWriteArgs& a, int threads) {
   for (int64_t t = 0; t < a.tokens; ++t)
     if (a.slots[t] < -1 || a.slots[t] >= a.num_blocks * a.block_size) return kBadIndex;
-  const int64_t dim = a.head_dim, size = a.block_size;
+  const int64_t dim = a.head_dim, padded = round_up(dim, kLanes);
+  const PageShape shape(a.block_size, dim, key_shape(a), value_shape(a));
+  const auto encoder = [](auto codec) { return &codes_of<decltype(codec)>; };
+  const auto encode_key = with_key_codec(a, encoder), encode_value = with_value_codec(a, encoder);
+  Scratch scratch;
+  const auto floats = scratch.take_per_thread<float>(2 * padded, threads);
+  const auto codes = scratch.take_per_thread<uint32_t>(padded, threads);
+  const auto packed = scratch.take_per_thread<uint8_t>(2 * padded, threads);
+  if (!scratch.ok()) return kNoMemory;
+
   // Split by head: neighbouring tokens share the cache lines of a transposed key page.
   parallel_for(a.kv_heads, 2 * a.tokens * dim, threads, [&](int64_t head) {
+    const int thread = omp_get_thread_num() % threads;  // the caller may be in a team of its own
+    Bf16 parameters[kMostParameters] = {};
+    const auto encoding = [&](float scale, Bf16* own) {
+      return Encoding{a, dim, scale, floats[thread], floats[thread] + padded, codes[thread], own};
+    };
+    const Encoding keys = encoding(a.key_scale, parameters);
+    const Encoding values = encoding(a.value_scale, parameters + key_shape(a).parameters);
     for (int64_t t = 0; t < a.tokens; ++t) {
       if (a.slots[t] < 0) continue;
-      const int64_t block = a.slots[t] / size, offset = a.slots[t] % size;
       const auto* key = static_cast<const uint16_t*>(a.key) + t * a.key_stride + head * dim;
       const auto* value = static_cast<const uint16_t*>(a.value) + t * a.value_stride + head * dim;
-      auto* page = static_cast<uint16_t*>(a.pages) + (block * a.kv_heads + head) * 2 * size * dim;
-      for (int64_t i = 0; i < dim; ++i) page[i * size + offset] = key[i];
-      std::memcpy(page + (size + offset) * dim, value, dim * sizeof(uint16_t));
+      const Token token{encode_key(key, keys, packed[thread]),
+                        encode_value(value, values, packed[thread] + padded),
+                        reinterpret_cast<uint8_t*>(parameters), shape.unit, kParameterBytes};
+      shape.put(shape.page(a, a.slots[t] / a.block_size, head), a.slots[t] % a.block_size, token,
+                shape);
     }
   });
   return kOk;

@@ -1,0 +1,140 @@
+// The codecs of the KV cache: how attention reads them. reference/kv_codecs.py defines them.
+//
+// Keys are read across tokens: fetch() takes kGroup dimensions of kLanes tokens from kRows rows of
+// the transposed page, and pick() decodes one of those dimensions. Values are read along one token.
+// What either returns is still to be multiplied by kGain and the layer's scale.
+#pragma once
+
+#include "kv/page.h"
+
+namespace vk::VK_TIER {
+
+VK_INLINE float read_bf16(const uint8_t* p) {
+  const uint32_t bits = uint32_t{read<uint16_t>(p)} << 16;
+  return read<float>(&bits);
+}
+
+// Codes of whole bytes, which Self::decode reads from consecutive addresses.
+template <class Self, int kWidth>
+struct ElementCodec {
+  static constexpr int kBits = kWidth, kParameters = 0, kGroup = 1, kRows = 1;
+  static constexpr float kGain = 1;
+  static VK_INLINE f32v fetch(const uint8_t* at, int64_t) { return Self::decode(at); }
+  static VK_INLINE f32v pick(f32v group, int, const float*) { return group; }
+  static VK_INLINE f32v along(const uint8_t* codes, int64_t first) {
+    return Self::decode(codes + first * (kBits / 8));
+  }
+};
+
+template <class T>
+struct Plain : ElementCodec<Plain<T>, 16> {
+  static VK_INLINE f32v decode(const uint8_t* p) { return load(reinterpret_cast<const T*>(p)); }
+};
+
+struct E5M2 : ElementCodec<E5M2, 8> {
+  static constexpr int kMantissa = 2, kBias = 15;
+  static constexpr float kLargest = 57344;
+  static VK_INLINE f32v decode(const uint8_t* p) { return from_fp16(load_signed_bytes(p) << 8); }
+};
+
+struct E4M3 : ElementCodec<E4M3, 8> {
+  static constexpr int kMantissa = 3, kBias = 7;
+  static constexpr float kLargest = 448;
+  static constexpr float kGain = 256;  // a code is read as fp16, whose exponent bias is 8 more
+
+  // The shift leaves a copy of the sign in fp16's top exponent bit. Adding one to the code carries
+  // into that bit only for NaN, so the XOR clears it for numbers and sets it for NaN.
+  static VK_INLINE f32v decode(const uint8_t* p) {
+    const u16v half = load_signed_bytes(p) << 7;
+    return from_fp16(half ^ ((half + 0x80) & 0x4000));
+  }
+};
+
+// For keys. The parameter multiplies a token's score.
+template <int kWidth>
+struct Rotated {
+  static constexpr int kBits = kWidth, kParameters = 1;
+  static constexpr int kGroup = kBits == 4 ? 2 : 8, kRows = kGroup * kBits / 8;
+  static constexpr float kGain = 1;
+
+  static VK_INLINE u32v fetch(const uint8_t* at, int64_t stride) {
+    u32v codes = {};
+    VK_UNROLL
+    for (int row = 0; row < kRows; ++row) codes |= load_bytes(at + row * stride) << 8 * row;
+    return codes;
+  }
+
+  static VK_INLINE f32v pick(u32v group, int i, const float* centroids) {
+    return look_up<kBits>(centroids, group >> i * kBits);
+  }
+};
+
+// For values, which are code * step + low.
+template <int kWidth>
+struct Uniform {
+  static constexpr int kBits = kWidth, kParameters = 2;
+  static constexpr float kGain = 1;
+
+  static VK_INLINE f32v along(const uint8_t* codes, int64_t first) {
+    const u32v code = load_codes<kBits>(codes, first) & ((1 << kBits) - 1);
+    return __builtin_convertvector((i32v)code, f32v);
+  }
+};
+
+// Calls body with the codec that `id` names, if it is one that keys and values share.
+template <class Body>
+auto with_element_codec(int64_t id, Body body) {
+  if (id == kBf16) return body(Plain<Bf16>{});
+  if (id == kFp16) return body(Plain<Fp16>{});
+  return id == kE4M3 ? body(E4M3{}) : body(E5M2{});
+}
+
+template <class Body>
+auto with_key_codec(const CacheArgs& a, Body body) {
+  if (a.key_codec == kRotated4) return body(Rotated<4>{});
+  return a.key_codec == kRotated3 ? body(Rotated<3>{}) : with_element_codec(a.key_codec, body);
+}
+
+template <class Body>
+auto with_value_codec(const CacheArgs& a, Body body) {
+  if (a.value_codec == kUniform4) return body(Uniform<4>{});
+  return a.value_codec == kUniform3 ? body(Uniform<3>{}) : with_element_codec(a.value_codec, body);
+}
+
+inline CodecShape key_shape(const CacheArgs& a) {
+  return with_key_codec(a, [](auto codec) { return CodecShape::of(codec); });
+}
+
+inline CodecShape value_shape(const CacheArgs& a) {
+  return with_value_codec(a, [](auto codec) { return CodecShape::of(codec); });
+}
+
+// Loads `dim` 16-bit elements as floats, with zeros up to `padded`.
+VK_OUTLINE inline void load_vector(float* to, int64_t padded, const void* from, int64_t dim,
+                                   int64_t dtype) {
+  with_half_type(dtype, [&](auto t) {
+    for (int64_t d = 0; d < padded; d += kLanes)
+      store(to + d, load(static_cast<const decltype(t)*>(from) + d, dim - d));
+    return kOk;
+  });
+}
+
+// out = x @ rotation. `out` is filled to a whole number of vectors.
+VK_OUTLINE inline void rotate(float* out, const float* x, const float* rotation, int64_t dim) {
+  constexpr int kChains = 4;  // independent sums, to hide the latency of each
+  for (int64_t first = 0; first < dim; first += kChains * kLanes) {
+    f32v sums[kChains] = {};
+    for (int64_t i = 0; i < dim; ++i) {
+      VK_UNROLL
+      for (int c = 0; c < kChains; ++c) {
+        const int64_t column = first + c * kLanes;
+        if (column < dim)
+          sums[c] = fma(splat(x[i]), load(rotation + i * dim + column, dim - column), sums[c]);
+      }
+    }
+    for (int c = 0; c < kChains && first + c * kLanes < dim; ++c)
+      store(out + first + c * kLanes, sums[c]);
+  }
+}
+
+}  // namespace vk::VK_TIER

@@ -1,15 +1,57 @@
 """LLM inference kernels that are checked against a PyTorch reference, and a small engine."""
 
-from .ops.experts import Experts
-from .ops.kv_cache import PagedKVCache, paged_attention
-from .ops.linear import Linear
-from .registry import UnsupportedError, notices
+from importlib import import_module
+from typing import TYPE_CHECKING
 
 __all__ = [
+    "LLM",
+    "CompletionOutput",
     "Experts",
     "Linear",
+    "Logprob",
     "PagedKVCache",
+    "RequestOutput",
+    "SamplingParams",
     "UnsupportedError",
     "notices",
     "paged_attention",
+    "sample",
 ]
+
+if TYPE_CHECKING:
+    from .engine.llm import LLM
+    from .engine.outputs import CompletionOutput, RequestOutput
+    from .ops.experts import Experts
+    from .ops.kv_cache import PagedKVCache, paged_attention
+    from .ops.linear import Linear
+    from .ops.sample import sample
+    from .reference.sample import Logprob
+    from .reference.sampling_params import SamplingParams
+    from .registry import UnsupportedError, notices
+
+# Imported on first use, so that the command can print help or take Ctrl-C before torch has loaded.
+_HOMES = {
+    "LLM": ".engine.llm",
+    "CompletionOutput": ".engine.outputs",
+    "Experts": ".ops.experts",
+    "Linear": ".ops.linear",
+    "Logprob": ".reference.sample",
+    "PagedKVCache": ".ops.kv_cache",
+    "RequestOutput": ".engine.outputs",
+    "SamplingParams": ".reference.sampling_params",
+    "UnsupportedError": ".registry",
+    "notices": ".registry",
+    "paged_attention": ".ops.kv_cache",
+    "sample": ".ops.sample",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = value = getattr(import_module(_HOMES[name], __name__), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -15,3 +15,8 @@ class Device:
     blocked: Mapping[str, str] = field(default_factory=dict)
     #: Why kernels cannot be loaded or trusted, by `Kernel.name` or, for one op, `Kernel.id`.
     unavailable: Mapping[str, str] = field(default_factory=dict)
+
+
+def device_label(device_type: str) -> str:
+    """What logs call a type of device."""
+    return "GPU" if device_type == "cuda" else device_type.upper()

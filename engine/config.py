@@ -1,0 +1,159 @@
+"""A model's config.json, reduced to what the decoder needs. What it cannot honour is refused."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..ops.checks import positive_int
+from ..registry import UnsupportedError
+from .families import Family, family_of
+from .rotary import Rotary, read_rotary
+
+LAYER_TYPES = ("full_attention", "sliding_attention")
+_MAX_LAYERS = 4096
+
+
+@dataclass(frozen=True)
+class LayerConfig:
+    #: How many tokens a token sees, itself included; None is all before it.
+    window: int | None
+    #: A dense layer is one expert with no router.
+    routed: bool
+    experts: int
+    top_k: int
+    width: int
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    model_type: str
+    family: Family
+    #: transformers' own config, which its tokenizers ask for.
+    parsed: Any
+    layers: tuple[LayerConfig, ...]
+    vocab_size: int
+    hidden: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    max_positions: int
+    eps: float
+    rotary: Rotary
+    dtype: torch.dtype | None
+    tied: bool
+    qkv_bias: bool
+    out_bias: bool
+    mlp_bias: bool
+    renormalize: bool
+    attention_scale: float
+    embedding_scale: float
+    residual_scale: float
+    logits_scale: float
+
+    @property
+    def qkv_width(self) -> int:
+        return (self.heads + 2 * self.kv_heads) * self.head_dim
+
+
+def read_config(raw: dict[str, Any]) -> ModelConfig:
+    family = family_of(raw)
+    _refuse_quantized(raw.get("quantization_config"))
+    if positive_int("config.json: num_hidden_layers", raw.get("num_hidden_layers")) > _MAX_LAYERS:
+        raise UnsupportedError(f"config.json: num_hidden_layers must be at most {_MAX_LAYERS}")
+    from transformers import AutoConfig  # slow, so after the checks that do not need it
+
+    try:
+        return _reduce(AutoConfig.for_model(**raw), family)
+    except UnsupportedError:
+        raise
+    except Exception as error:  # transformers reports bad fields with many types
+        cause = (
+            f"{error} is missing" if isinstance(error, KeyError) else " ".join(str(error).split())
+        )
+        raise ValueError(f"config.json: {cause}") from None
+
+
+def _reduce(parsed: Any, family: Family) -> ModelConfig:
+    def size(name: str) -> int:
+        return positive_int(name, getattr(parsed, name))
+
+    def multiplier(name: str, otherwise: float) -> float:
+        value = getattr(parsed, name) if family.multipliers else otherwise
+        if not isinstance(value, int | float) or not 0 < value < math.inf:
+            raise ValueError(f"{name} must be a positive number, not {value!r}")
+        return value
+
+    if parsed.hidden_act not in ("silu", "swish"):
+        raise UnsupportedError(f"config.json: hidden_act {parsed.hidden_act!r} is not implemented")
+    if not getattr(parsed, "is_causal", True):
+        raise UnsupportedError("config.json: is_causal=false is not implemented")
+    hidden, heads, kv_heads = map(
+        size, ("hidden_size", "num_attention_heads", "num_key_value_heads")
+    )
+    head_dim = positive_int("head_dim", getattr(parsed, "head_dim", None) or hidden // heads)
+    if heads % kv_heads:
+        raise ValueError(f"{heads} attention heads cannot share {kv_heads} key-value heads")
+    if not 0 <= parsed.rms_norm_eps < math.inf:
+        raise ValueError(f"rms_norm_eps must not be {parsed.rms_norm_eps}")
+    rotary = read_rotary(parsed.rope_parameters, head_dim, size("max_position_embeddings"))
+    return ModelConfig(
+        model_type=parsed.model_type,
+        family=family,
+        parsed=parsed,
+        layers=tuple(_layer(parsed, family, i) for i in range(parsed.num_hidden_layers)),
+        vocab_size=size("vocab_size"),
+        hidden=hidden,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        max_positions=rotary.max_positions,
+        eps=parsed.rms_norm_eps,
+        rotary=rotary,
+        dtype=parsed.dtype,
+        tied=bool(parsed.tie_word_embeddings),
+        qkv_bias=family.qkv_bias(parsed),
+        out_bias=family.out_bias(parsed),
+        mlp_bias=family.mlp_bias(parsed),
+        renormalize=family.renormalize(parsed),
+        attention_scale=multiplier("attention_multiplier", head_dim**-0.5),
+        embedding_scale=multiplier("embedding_multiplier", 1),
+        residual_scale=multiplier("residual_multiplier", 1),
+        logits_scale=1 / multiplier("logits_scaling", 1),
+    )
+
+
+def _layer(parsed: Any, family: Family, index: int) -> LayerConfig:
+    window = parsed.sliding_window if family.sliding else None
+    if layer_types := getattr(parsed, "layer_types", None):
+        if layer_types[index] not in LAYER_TYPES:
+            raise UnsupportedError(
+                f"config.json: layer type {layer_types[index]!r} is not implemented"
+            )
+        slides = layer_types[index] == "sliding_attention"
+        window = positive_int("sliding_window", window) if slides else None
+    elif window is not None:
+        window = positive_int("sliding_window", window)
+    if not family.is_moe_layer(parsed, index):
+        width = positive_int("intermediate_size", parsed.intermediate_size)
+        return LayerConfig(window, False, 1, 1, width)
+    experts = positive_int("the number of experts", parsed.num_local_experts)
+    top_k = positive_int("num_experts_per_tok", parsed.num_experts_per_tok)
+    if top_k > experts:
+        raise ValueError(f"num_experts_per_tok is {top_k}, but there are {experts} experts")
+    width = positive_int("the experts' intermediate size", family.expert_width(parsed))
+    return LayerConfig(window, True, experts, top_k, width)
+
+
+def _refuse_quantized(quantization: Any) -> None:
+    """A checkpoint that only adds KV cache scales has plain weights, and is accepted."""
+    if not quantization:
+        return
+    method = quantization.get("quant_method") if isinstance(quantization, dict) else quantization
+    changes_weights = "config_groups", "sparsity_config", "transform_config"
+    if method != "compressed-tensors" or any(map(quantization.get, changes_weights)):
+        raise UnsupportedError(
+            f"config.json: quantization_config ({method}) is not implemented; "
+            "use the unquantized checkpoint"
+        )

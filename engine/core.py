@@ -1,0 +1,141 @@
+"""The engine's loop: schedule, run the model, sample, and hand tokens to their requests."""
+
+import threading
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+from ..reference.sampling_params import SamplingParams
+from .decoder import Decoder
+from .kv_plan import BLOCK_SIZE
+from .pages import PageManager
+from .plan import Plan
+from .prompts import EncodedPrompt, PromptEncoder
+from .request import Completion, Request
+from .runner import Runner
+from .scheduler import Scheduler
+from .specs import Kernels
+from .tokenizer import Tokenizer
+
+
+class Engine:
+    """Any thread may call it. Whoever steps it advances every request."""
+
+    def __init__(
+        self, plan: Plan, decoder: Decoder, kernels: Kernels, tokenizer: Tokenizer
+    ) -> None:
+        self.plan, self.decoder = plan, decoder
+        self.prompts = PromptEncoder(tokenizer, plan.config.vocab_size, plan.max_model_len)
+        self.runner = Runner(
+            decoder,
+            kernels,
+            plan.kv,
+            num_blocks=plan.num_blocks,
+            tokens=plan.options.max_num_batched_tokens,
+            seqs=plan.options.max_num_seqs,
+            positions=plan.max_model_len,
+        )
+        self.scheduler = self._new_scheduler()
+        self._lock = threading.Lock()
+        self._live: set[Request] = set()
+        self._aborted: deque[Request] = deque()
+        self._torn = False
+
+    def request(self, prompt: EncodedPrompt, params: SamplingParams | None) -> Request:
+        """Checks and prepares a request, without queueing it."""
+        params = SamplingParams() if params is None else params
+        prompts = self.prompts
+        return Request(prompt, params, prompts.tokenizer, prompts.vocab_size, prompts.max_model_len)
+
+    def add(self, requests: Iterable[Request]) -> None:
+        with self._lock, self._changing():
+            for request in requests:
+                self._live.add(request)
+                for completion in request.completions:
+                    self.scheduler.add(completion)
+
+    def abort(self, requests: Iterable[Request]) -> None:
+        """Frees what they hold: now, or after the step in progress. A finalizer may call this."""
+        self._aborted.extend(requests)
+        if self._lock.acquire(blocking=False):
+            try:
+                with self._changing():
+                    pass
+            finally:
+                self._lock.release()
+
+    def step(self) -> int:
+        """Runs one batch, and returns how many tokens it computed."""
+        with self._lock, self._changing():
+            batch = self.scheduler.schedule()
+            if batch:
+                self.runner.forward(batch)
+                self._sample(self._advance(batch))
+            return sum(batch.values())
+
+    def paused(self) -> AbstractContextManager[object]:
+        """While held, no other thread changes any request."""
+        return self._lock
+
+    def _advance(self, batch: dict[Completion, int]) -> dict[Completion, int]:
+        """Returns the sequences that need a next token, each with the row of its last one."""
+        ready, row = {}, 0
+        for seq, count in batch.items():
+            if seq.cached_tokens is None:
+                seq.cached_tokens = seq.computed
+            self._score_prompt(seq, row - seq.computed, seq.computed + count)
+            self.scheduler.pages.advance(seq, count)
+            row += count
+            if seq.computed == len(seq.tokens):
+                ready[seq] = row - 1
+        return ready
+
+    def _score_prompt(self, seq: Completion, row_of_start: int, end: int) -> None:
+        at_once, top = self.plan.options.max_num_seqs, seq.params.prompt_logprobs or 0
+        while positions := range(seq.unscored.start, min(seq.unscored.stop, end))[:at_once]:
+            logits = self.runner.logits([row_of_start + position for position in positions])
+            following = [seq.tokens[position + 1] for position in positions]
+            seq.add_prompt_logprobs(self.decoder.sampler.logprobs(logits, following, top))
+
+    def _sample(self, ready: dict[Completion, int]) -> None:
+        if not ready:
+            return
+        logits = self.runner.logits(list(ready.values()))
+        drawn = self.decoder.sampler.sample(logits, [seq.row for seq in ready])
+        for seq, token, logprobs in zip(
+            ready, drawn.token_ids.tolist(), drawn.logprobs, strict=True
+        ):
+            seq.accept(token, logprobs)
+            if seq.finish_reason:
+                self.scheduler.remove(seq)
+                if seq.request.finished:
+                    self._live.discard(seq.request)
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        """Brackets each change. Ctrl-C can land anywhere in one, so after a change that did not
+        finish nothing is trusted: the requests are dropped, and the cache starts empty."""
+        if self._torn:
+            for request in self._live:
+                request.lost = True
+            self._live = set()
+            self.scheduler = self._new_scheduler()
+        self._torn = True
+        self._drop_aborted()
+        yield
+        self._drop_aborted()
+        self._torn = False
+
+    def _drop_aborted(self) -> None:
+        while self._aborted:
+            request = self._aborted.popleft()
+            if request in self._live:
+                self._live.remove(request)
+                for completion in request.completions:
+                    self.scheduler.remove(completion)
+
+    def _new_scheduler(self) -> Scheduler[Completion]:
+        plan, options = self.plan, self.plan.options
+        windows = [group.window for group in plan.kv.groups]
+        pages = PageManager(plan.num_blocks, BLOCK_SIZE, windows, options.enable_prefix_caching)
+        return Scheduler(pages, options.max_num_batched_tokens, options.max_num_seqs)

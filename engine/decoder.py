@@ -1,0 +1,126 @@
+"""The one decoder. A forward pass is a list of calls, bound once to a step's buffers.
+
+The residual stream is fp32. Each norm first adds the previous block's output to it, and the
+router's and the LM head's logits are fp32 too.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..ops.interfaces import (
+    AttentionKernel,
+    Bound,
+    ExpertsKernel,
+    KvWriteKernel,
+    LinearKernel,
+    RmsNormKernel,
+    RopeKernel,
+    RouteKernel,
+    SampleKernel,
+)
+from .buffers import Step
+from .config import LayerConfig, ModelConfig
+from .specs import Kernels, layer_specs, model_specs
+
+
+@dataclass(frozen=True)
+class LayerCache:
+    """One layer's pages, the kernels for their layout, and which block table addresses them."""
+
+    pages: Tensor
+    group: int
+    write: KvWriteKernel
+    attention: AttentionKernel
+
+
+class Layer:
+    def __init__(
+        self, config: ModelConfig, own: LayerConfig, dtype: torch.dtype, kernels: Kernels
+    ) -> None:
+        self.config, self.own = config, own
+        built = kernels.build(layer_specs(config, own, dtype))
+        self.norm: RmsNormKernel = built["norm"]
+        self.qk_norm: RmsNormKernel | None = built.get("qk_norm")
+        self.rope: RopeKernel = built["rope"]
+        self.route: RouteKernel | None = built.get("route")
+        self.experts: ExpertsKernel = built["experts"]
+        self.linears: dict[str, LinearKernel] = {
+            role: built[role] for role in ("qkv", "out", "router") if role in built
+        }
+        sizes = {"attention_norm": config.hidden, "experts_norm": config.hidden}
+        if self.qk_norm:
+            sizes |= {"q_norm": config.head_dim, "k_norm": config.head_dim}
+        if config.qkv_bias:
+            sizes["qkv_bias"] = config.qkv_width
+        if config.out_bias:
+            sizes["out_bias"] = config.hidden
+        if config.mlp_bias:
+            sizes |= {"gate_bias": own.width, "up_bias": own.width, "down_bias": config.hidden}
+        self.vectors = {role: torch.empty(n, dtype=torch.float32) for role, n in sizes.items()}
+
+    def project(self, s: Step, incoming_scale: float) -> Iterator[Bound]:
+        """From the previous block's output to the rotated queries and keys, and the values."""
+        yield s.add_and_norm(self.norm, self.vectors["attention_norm"], incoming_scale)
+        yield self.linears["qkv"].bind(s.normed, s.qkv)
+        if self.qk_norm:
+            yield self.qk_norm.bind(s.query, self.vectors["q_norm"], s.query)
+            yield self.qk_norm.bind(s.key, self.vectors["k_norm"], s.key)
+        yield self.rope.bind(s.query_and_key, s.positions, s.rotary_table)
+
+    def attend(self, s: Step, cache: LayerCache) -> Iterator[Bound]:
+        yield cache.write.bind(s.key, s.value, s.slots[cache.group], cache.pages)
+        yield cache.attention.bind(
+            s.query,
+            cache.pages,
+            s.block_tables[cache.group],
+            s.seq_lens,
+            s.query_lens,
+            s.attended,
+            self.config.attention_scale,
+            self.own.window,
+        )
+        yield self.linears["out"].bind(s.attended.flatten(1), s.output)
+
+    def feed_forward(self, s: Step) -> Iterator[Bound]:
+        yield s.add_and_norm(self.norm, self.vectors["experts_norm"], self.config.residual_scale)
+        if self.route:
+            yield self.linears["router"].bind(s.normed, s.router_logits)
+            yield self.route.bind(s.router_logits, *s.routed)
+        yield self.experts.bind(s.normed, *(s.routed if self.route else s.unrouted), s.output)
+
+
+class Decoder:
+    """Its weights are undefined until the loader has filled them."""
+
+    def __init__(self, config: ModelConfig, dtype: torch.dtype, kernels: Kernels) -> None:
+        self.config, self.dtype = config, dtype
+        self.layers = [Layer(config, own, dtype, kernels) for own in config.layers]
+        built = kernels.build(model_specs(config, dtype))
+        self.norm: RmsNormKernel = built["norm"]
+        self.sampler: SampleKernel = built["sampler"]
+        self.linears: dict[str, LinearKernel] = {"head": built["head"]}
+        self.vectors = {"final_norm": torch.empty(config.hidden, dtype=torch.float32)}
+        rows = 0 if config.tied else config.vocab_size
+        self.embedding = torch.empty(rows, config.hidden, dtype=dtype)
+
+    def embed(self, s: Step) -> None:
+        ids = s.token_ids
+        s.output.copy_(self.linears["head"].rows(ids) if self.config.tied else self.embedding[ids])
+        s.residual.zero_()
+
+    def bind(self, s: Step, caches: Sequence[LayerCache]) -> Iterator[Bound]:
+        """From `s.token_ids` to the final hidden states, in `s.normed`."""
+        yield lambda: self.embed(s)
+        scale = self.config.embedding_scale
+        for layer, cache in zip(self.layers, caches, strict=True):
+            yield from layer.project(s, scale)
+            yield from layer.attend(s, cache)
+            yield from layer.feed_forward(s)
+            scale = self.config.residual_scale
+        yield s.add_and_norm(self.norm, self.vectors["final_norm"], scale)
+
+    def bind_head(self, hidden: Tensor, logits: Tensor) -> Bound:
+        return self.linears["head"].bind(hidden, logits, self.config.logits_scale)

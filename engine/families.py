@@ -1,0 +1,107 @@
+"""The model families. One decoder serves them all; a family says only how it differs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ..registry import UnsupportedError
+
+#: Reads a setting from the family's transformers config.
+Setting = Callable[[Any], Any]
+
+
+@dataclass(frozen=True)
+class MoeNames:
+    """One way that checkpoints name an MoE block's tensors, below the layer."""
+
+    router: str
+    #: Either (gate_up, down), each with all experts, or (gate, up, down) with "{}" for the expert.
+    experts: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Family:
+    qkv_bias: Setting = lambda config: False
+    out_bias: Setting = lambda config: False
+    mlp_bias: Setting = lambda config: False
+    qk_norm: bool = False
+    #: Whether `sliding_window` applies: to the layers that `layer_types` marks, or else to all.
+    sliding: bool = False
+    #: Whether Granite's four multipliers apply.
+    multipliers: bool = False
+    moe_names: tuple[MoeNames, ...] = ()
+    is_moe_layer: Callable[[Any, int], bool] = lambda config, layer: False
+    expert_width: Setting = lambda config: config.intermediate_size
+    renormalize: Setting = lambda config: True
+
+
+def _attention_bias(config: Any) -> bool:
+    return bool(config.attention_bias)
+
+
+def _names(block: str, router: str, *experts: str) -> MoeNames:
+    return MoeNames(f"{block}.{router}.weight", tuple(f"{block}.{name}" for name in experts))
+
+
+def _each(*parts: str) -> list[str]:
+    return [f"experts.{{}}.{part}.weight" for part in parts]
+
+
+_STACKED = "experts.gate_up_proj", "experts.down_proj"
+
+FAMILIES = {
+    "llama": Family(_attention_bias, _attention_bias, mlp_bias=lambda config: config.mlp_bias),
+    "mistral": Family(sliding=True),
+    "qwen2": Family(qkv_bias=lambda config: True, sliding=True),
+    "qwen3": Family(_attention_bias, _attention_bias, qk_norm=True, sliding=True),
+    "qwen3_moe": Family(
+        _attention_bias,
+        _attention_bias,
+        qk_norm=True,
+        sliding=True,
+        moe_names=(
+            _names("mlp", "gate", *_each("gate_proj", "up_proj", "down_proj")),
+            _names("mlp", "gate", *_STACKED),
+        ),
+        is_moe_layer=lambda config, layer: (
+            config.num_local_experts > 0
+            and layer not in config.mlp_only_layers
+            and (layer + 1) % config.decoder_sparse_step == 0
+        ),
+        expert_width=lambda config: config.moe_intermediate_size,
+        renormalize=lambda config: config.norm_topk_prob,
+    ),
+    "mixtral": Family(
+        sliding=True,
+        moe_names=(
+            _names("block_sparse_moe", "gate", *_each("w1", "w3", "w2")),
+            _names("mlp", "gate", *_STACKED),
+        ),
+        is_moe_layer=lambda config, layer: True,
+    ),
+    "granitemoe": Family(
+        _attention_bias,
+        _attention_bias,
+        multipliers=True,
+        moe_names=(
+            _names(
+                "block_sparse_moe", "router.layer", "input_linear.weight", "output_linear.weight"
+            ),
+            _names("block_sparse_moe", "router", *_STACKED),
+        ),
+        is_moe_layer=lambda config, layer: True,
+    ),
+}
+
+
+def family_of(raw_config: dict[str, Any]) -> Family:
+    model_type, architectures = raw_config.get("model_type"), raw_config.get("architectures") or []
+    if not isinstance(model_type, str):
+        raise ValueError("config.json has no model_type")
+    causal = not architectures or any(str(name).endswith("ForCausalLM") for name in architectures)
+    if model_type not in FAMILIES or not causal:
+        raise UnsupportedError(
+            f"architecture {', '.join(map(str, architectures)) or model_type} (model_type "
+            f"{model_type!r}) is not supported; these causal LMs are: {', '.join(FAMILIES)}"
+        )
+    return FAMILIES[model_type]

@@ -1,0 +1,60 @@
+"""Opening a model: the quick checks first, the downloads next, and the weights last."""
+
+import functools
+import os
+
+import torch
+
+from ..reference.kv_formats import kv_format
+from ..registry import thread_count
+from . import report
+from .checkpoint import Checkpoint
+from .config import read_config
+from .core import Engine
+from .decoder import Decoder
+from .loader import load_weights
+from .manifest import kv_scales, reconcile
+from .options import Options
+from .plan import make_plan
+from .prompts import PromptEncoder
+from .source import Source
+from .specs import Kernels
+from .tokenizer import Tokenizer
+
+
+class Model:
+    """A model whose config has been read and planned for. No weights have been fetched yet."""
+
+    def __init__(self, model: str | os.PathLike[str], options: Options) -> None:
+        self._kernels = Kernels(options.backend, options.op_backends)
+        self._source = Source(model)
+        config = read_config(self._source.read_json("config.json"))
+        self.plan = make_plan(self._source.name, config, options, self._kernels)
+
+    def prompts(self) -> PromptEncoder:
+        """Lets a prompt be checked before the weights load."""
+        plan = self.plan
+        return PromptEncoder(self._tokenizer, plan.config.vocab_size, plan.max_model_len)
+
+    def load(self) -> Engine:
+        self.plan.check_memory()
+        tokenizer, options = self._tokenizer, self.plan.options
+        checkpoint = Checkpoint(self._source)
+        config = reconcile(self.plan.config, checkpoint)
+        scales = None
+        if kv_format(options.kv_cache_dtype).quantized:
+            scales = [kv_scales(checkpoint, layer) for layer in range(len(config.layers))]
+        self.plan = plan = make_plan(self._source.name, config, options, self._kernels, scales)
+        plan.check_memory()
+        # torch counts the machine's cores, and its idle threads would spend a container's quota.
+        if thread_count() < torch.get_num_threads():
+            torch.set_num_threads(thread_count())
+        report.log_start(plan)
+        with torch.inference_mode(False), torch.device("cpu"):
+            decoder = Decoder(config, plan.dtype, self._kernels)
+            load_weights(decoder, checkpoint)
+            return Engine(plan, decoder, self._kernels, tokenizer)
+
+    @functools.cached_property
+    def _tokenizer(self) -> Tokenizer:
+        return Tokenizer(self._source, self.plan.config)

@@ -1,0 +1,75 @@
+"""The arguments of `LLM`, checked before any file is read."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+
+from ..ops import checks
+from ..reference.kv_formats import kv_format
+from ..registry import UnsupportedError
+from .defaults import DEFAULT_BATCHED_TOKENS, DEFAULT_SEQS
+from .kv_plan import SkipLayers
+
+_MOST_IN_A_STEP = 1 << 20
+
+_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+_DTYPE_ALIASES = {
+    "bf16": "bfloat16",
+    "fp16": "float16",
+    "half": "float16",
+    "fp32": "float32",
+    "float": "float32",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    device: str | torch.device = "auto"
+    dtype: str | torch.dtype = "auto"
+    backend: str = "auto"
+    quantization: str | None = None
+    kv_cache_dtype: str = "auto"
+    kv_cache_dtype_skip_layers: SkipLayers = None
+    kv_cache_memory_bytes: int | None = None
+    max_model_len: int | None = None
+    max_num_batched_tokens: int = DEFAULT_BATCHED_TOKENS
+    max_num_seqs: int = DEFAULT_SEQS
+    enable_prefix_caching: bool = True
+    tensor_parallel_size: int = 1
+    debug: str | None = None
+    op_backends: Mapping[str, str] | None = None
+
+    def __post_init__(self) -> None:
+        if str(self.device) not in ("auto", "cpu"):
+            if str(self.device).partition(":")[0] not in ("cuda", "xpu", "mps"):
+                raise ValueError(f"unknown device {self.device!r}; use auto or cpu")
+            raise UnsupportedError(f"the engine does not run on {self.device}; use auto or cpu")
+        self.resolve_dtype(None)
+        checks.no_quantization(self.quantization)
+        kv_format(self.kv_cache_dtype)
+        if isinstance(self.kv_cache_dtype_skip_layers, Iterator):
+            object.__setattr__(
+                self, "kv_cache_dtype_skip_layers", list(self.kv_cache_dtype_skip_layers)
+            )
+        for name in ("kv_cache_memory_bytes", "max_model_len"):
+            if getattr(self, name) is not None:
+                checks.positive_int(name, getattr(self, name))
+        for name in ("max_num_batched_tokens", "max_num_seqs"):
+            if checks.positive_int(name, getattr(self, name)) > _MOST_IN_A_STEP:
+                raise ValueError(f"{name} must be at most {_MOST_IN_A_STEP}")
+        if checks.positive_int("tensor_parallel_size", self.tensor_parallel_size) > 1:
+            raise UnsupportedError("tensor_parallel_size above 1 is not implemented")
+        if self.debug is not None:
+            raise UnsupportedError(f"debug={self.debug!r} is not implemented")
+
+    def resolve_dtype(self, stored: torch.dtype | None) -> torch.dtype:
+        """The dtype to run in, given the checkpoint's where that is known."""
+        if self.dtype == "auto":
+            return _DTYPES.get(str(stored).removeprefix("torch."), torch.bfloat16)
+        name = str(self.dtype).removeprefix("torch.")
+        if (dtype := _DTYPES.get(_DTYPE_ALIASES.get(name, name))) is None:
+            raise ValueError(
+                f"unknown dtype {self.dtype!r}; choose from auto, {', '.join(_DTYPES)}"
+            )
+        return dtype

@@ -1,0 +1,137 @@
+"""All that is decided before weights load: the kernels, the KV cache and the memory."""
+
+import bisect
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import psutil
+import torch
+
+from ..reference.kv_formats import kv_format
+from ..registry import Selection
+from ..registry.cgroup import memory_headroom
+from .buffers import working_bytes
+from .config import ModelConfig
+from .kv_plan import BLOCK_SIZE, KvPlan, plan_kv, skipped_layers
+from .manifest import parameter_count
+from .options import Options
+from .specs import Kernels
+
+_KV_SHARE = 0.25  # of the memory that the weights leave, unless the user asks for more
+_LEAST_DEFAULT_LENGTH = 512
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: str
+    config: ModelConfig
+    options: Options
+    dtype: torch.dtype
+    selections: list[Selection]
+    kv: KvPlan
+    skipped_layers: list[int]
+    num_blocks: int
+    max_model_len: int
+    weight_bytes: int
+    working_bytes: int
+    available_bytes: int
+
+    @property
+    def kv_bytes(self) -> int:
+        return self.num_blocks * self.kv.block_bytes
+
+    @property
+    def needed_bytes(self) -> int:
+        return self.weight_bytes + self.working_bytes + self.kv_bytes
+
+    @property
+    def concurrency(self) -> float:
+        """How many requests of the greatest length the cache holds at once."""
+        chunk = self.options.max_num_batched_tokens
+        return self.num_blocks / self.kv.blocks_for(self.max_model_len, chunk)
+
+    @property
+    def kv_tokens(self) -> int:
+        if all(group.window is None for group in self.kv.groups):
+            return self.num_blocks // len(self.kv.groups) * BLOCK_SIZE
+        return int(self.concurrency * self.max_model_len)
+
+    def check_memory(self) -> None:
+        if self.needed_bytes > self.available_bytes:
+            raise MemoryError(
+                f"too little memory for {self.model}: it needs {size(self.needed_bytes)} "
+                f"(weights {size(self.weight_bytes)}, KV cache {size(self.kv_bytes)}, working "
+                f"{size(self.working_bytes)}), and {size(self.available_bytes)} is free"
+            )
+
+
+def make_plan(
+    model: str,
+    config: ModelConfig,
+    options: Options,
+    kernels: Kernels,
+    kv_scales: Sequence[tuple[float, float] | None] | None = None,
+) -> Plan:
+    """A plan that needs more memory than there is can be explained, but not loaded."""
+    dtype = options.resolve_dtype(config.dtype)
+    chosen = kv_format(options.kv_cache_dtype)
+    formats = [chosen.scaled(*s) if s else chosen for s in kv_scales or [None] * len(config.layers)]
+    skipped = skipped_layers(config, chosen, options.kv_cache_dtype_skip_layers)
+    kv = plan_kv(config, dtype, formats, skipped)
+    weights = parameter_count(config) * dtype.itemsize
+    working = working_bytes(config, dtype, options.max_num_batched_tokens, options.max_num_seqs)
+    available = available_memory()
+    num_blocks, max_model_len = _size_cache(config, options, kv, available - weights - working)
+    return Plan(
+        model=model,
+        config=config,
+        options=options,
+        dtype=dtype,
+        selections=kernels.select_all(config, dtype, kv.layouts),
+        kv=kv,
+        skipped_layers=skipped,
+        num_blocks=num_blocks,
+        max_model_len=max_model_len,
+        weight_bytes=weights,
+        working_bytes=working,
+        available_bytes=available,
+    )
+
+
+def available_memory() -> int:
+    free, headroom = int(psutil.virtual_memory().available), memory_headroom()
+    return free if headroom is None else min(free, headroom)
+
+
+def size(nbytes: int) -> str:
+    for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if nbytes >= scale:
+            return f"{nbytes / scale:.2f} {unit}"
+    return f"{nbytes} bytes"
+
+
+def _size_cache(config: ModelConfig, options: Options, kv: KvPlan, spare: int) -> tuple[int, int]:
+    """The number of blocks, and a max_model_len whose sequence fits in them."""
+
+    def blocks_for(length: int) -> int:
+        return kv.blocks_for(length, options.max_num_batched_tokens)
+
+    asked, budget = options.max_model_len, options.kv_cache_memory_bytes
+    longest = asked or config.max_positions
+    if longest > config.max_positions:
+        raise ValueError(
+            f"max_model_len is {asked:,}, but the model has {config.max_positions:,} positions"
+        )
+    if budget is None:
+        least = blocks_for(asked or min(longest, _LEAST_DEFAULT_LENGTH))
+        share = int(spare * _KV_SHARE) // kv.block_bytes
+        blocks = max(least, min(share, options.max_num_seqs * blocks_for(longest)))
+    else:
+        blocks, least = budget // kv.block_bytes, blocks_for(asked or 1)
+        if blocks < least:
+            purpose = f"a request of max_model_len={asked:,} tokens" if asked else "any request"
+            raise ValueError(
+                f"kv_cache_memory_bytes={budget:,} is too little memory for the KV cache: "
+                f"{purpose} needs {least * kv.block_bytes:,} bytes"
+            )
+    return blocks, bisect.bisect_right(range(1, longest + 1), blocks, key=blocks_for)

@@ -1,0 +1,115 @@
+"""A plan in words and as plain data, for `explain` and the start-up log."""
+
+import dataclasses
+import logging
+from itertools import groupby
+from typing import Any
+
+from ..ops.catalog import describe
+from ..reference.kv_layout import KvLayout
+from ..registry import Selection, Spec, thread_count
+from ..registry.device import device_label
+from ..registry.kernel import show
+from .plan import Plan, size
+
+_logger = logging.getLogger("verikern")
+
+
+def log_start(plan: Plan) -> None:
+    kernels = dict.fromkeys(selection.require().name for selection in plan.selections)
+    running = f"{show(plan.dtype)} on {', '.join(kernels)} with {thread_count()} threads"
+    for line in (f"{plan.model}: {running}", *_cache_lines(plan)):
+        _logger.info(line)
+
+
+def as_data(plan: Plan) -> dict[str, Any]:
+    return {
+        "model": plan.model,
+        "model_type": plan.config.model_type,
+        "dtype": show(plan.dtype),
+        "device": describe().name,
+        "threads": thread_count(),
+        "batch_invariant": all(selection.require().invariant for selection in plan.selections),
+        "ops": list(map(_selection_data, plan.selections)),
+        "kv_cache": {
+            "formats": [layout.format.name for layout in plan.kv.layouts],
+            "page_bytes": [layout.page_bytes for layout in plan.kv.layouts],
+            "blocks": plan.num_blocks,
+            "block_bytes": plan.kv.block_bytes,
+            "tokens": plan.kv_tokens,
+            "max_model_len": plan.max_model_len,
+        },
+        "memory": {
+            "weights": plan.weight_bytes,
+            "kv_cache": plan.kv_bytes,
+            "working": plan.working_bytes,
+            "needed": plan.needed_bytes,
+            "available": plan.available_bytes,
+        },
+    }
+
+
+def as_text(plan: Plan) -> str:
+    data = as_data(plan)
+    lines = [
+        f"{plan.model} ({data['model_type']}, {data['dtype']})",
+        f"{data['device']}, {data['threads']} threads",
+        "",
+    ]
+    for verdict, calls in groupby(data["ops"], key=lambda op: op | {"call": None}):
+        invariance = "batch-invariant" if verdict["batch_invariant"] else "not batch-invariant"
+        lines.append(f"{verdict['op']}: {verdict['kernel']} ({verdict['evidence']}, {invariance})")
+        lines += [f"  for {op['call']}" for op in calls]
+        lines += [f"  not {name}: {'; '.join(why)}" for name, why in verdict["losers"].items()]
+    fits = "" if plan.needed_bytes <= plan.available_bytes else ": it does not fit"
+    memory = (
+        f"Memory: weights {size(plan.weight_bytes)} + KV cache {size(plan.kv_bytes)} + working "
+        f"{size(plan.working_bytes)} = {size(plan.needed_bytes)}, "
+        f"of {size(plan.available_bytes)} free{fits}"
+    )
+    return "\n".join([*lines, "", memory, *_cache_lines(plan)])
+
+
+def _cache_lines(plan: Plan) -> list[str]:
+    options, lines = plan.options, []
+    if options.kv_cache_dtype != "auto" and plan.skipped_layers:
+        by_default = " by default; an empty kv_cache_dtype_skip_layers quantizes them too"
+        lines.append(
+            f"KV cache format {options.kv_cache_dtype} skips layers "
+            f"{', '.join(map(str, plan.skipped_layers))}, which keep {show(plan.dtype)}"
+            f"{by_default if options.kv_cache_dtype_skip_layers is None else ''}"
+        )
+    if options.max_model_len is None and plan.max_model_len < plan.config.max_positions:
+        lines.append(
+            f"max_model_len is cut from {plan.config.max_positions:,} to {plan.max_model_len:,} to "
+            "fit the KV cache; kv_cache_memory_bytes raises it"
+        )
+    lines.append(
+        f"{device_label(describe().type)} KV cache size: {plan.kv_tokens:,} tokens, Maximum "
+        f"concurrency for {plan.max_model_len:,} tokens per request: {plan.concurrency:.2f}x"
+    )
+    return lines
+
+
+def _selection_data(selection: Selection) -> dict[str, Any]:
+    kernel = selection.require()
+    return {
+        "op": kernel.op,
+        "call": _call(selection.spec),
+        "backend": kernel.backend,
+        "kernel": kernel.name,
+        "evidence": kernel.evidence,
+        "batch_invariant": kernel.invariant,
+        "losers": {loser.kernel.name: list(map(str, loser.reasons)) for loser in selection.losers},
+    }
+
+
+def _call(spec: Spec | KvLayout) -> str:
+    parts = []
+    for field in dataclasses.fields(spec):  # type: ignore[arg-type]
+        value = getattr(spec, field.name)
+        if isinstance(value, KvLayout):
+            parts.append(_call(value))
+        else:
+            parts.append(f"{field.name}={show(getattr(value, 'name', value))}")
+    return " ".join(parts)

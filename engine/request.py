@@ -1,0 +1,166 @@
+"""A request and its completions: what each new token does to them, and when they end."""
+
+import functools
+import logging
+import time
+from dataclasses import replace
+
+from ..reference.sample import Logprob
+from ..reference.sample_row import SampleRow
+from ..reference.sampling_params import SamplingParams
+from .outputs import CompletionOutput, RequestMetrics, RequestOutput
+from .pages import Sequence
+from .prompts import EncodedPrompt
+from .text import Detokenizer, StoppingText
+from .tokenizer import Tokenizer
+
+_logger = logging.getLogger("verikern")
+
+
+class Request:
+    def __init__(
+        self,
+        prompt: EncodedPrompt,
+        params: SamplingParams,
+        tokenizer: Tokenizer,
+        vocab_size: int,
+        max_model_len: int,
+    ) -> None:
+        if not isinstance(params, SamplingParams):
+            raise ValueError(f"params must be SamplingParams, not {type(params).__name__}")
+        if params.stop:
+            tokenizer.require()
+        self.prompt = prompt
+        self.metrics = RequestMetrics(time.monotonic())
+        #: Set when the engine had to drop it.
+        self.lost = False
+        bad_word_ids = [ids for word in params.bad_words or () for ids in tokenizer.spellings(word)]
+        eos_token_ids = () if params.ignore_eos else tuple(tokenizer.eos_token_ids)
+        self.completions: list[Completion] = []
+        seed = None
+        for index in range(params.n):
+            row = SampleRow(
+                params,
+                vocab_size,
+                prompt.token_ids,
+                index=index,
+                seed=seed,
+                eos_token_ids=eos_token_ids,
+                bad_word_ids=bad_word_ids,
+            )
+            seed = row.seed
+            self.completions.append(Completion(self, index, params, row, tokenizer, max_model_len))
+
+    @property
+    def finished(self) -> bool:
+        return all(completion.finish_reason for completion in self.completions)
+
+    def output(self) -> RequestOutput:
+        first = self.completions[0]
+        return RequestOutput(
+            prompt=self.prompt.text,
+            prompt_token_ids=self.prompt.token_ids,
+            prompt_logprobs=first.prompt_logprobs,
+            outputs=[completion.output() for completion in self.completions],
+            finished=self.finished,
+            num_cached_tokens=first.cached_tokens or 0,
+            metrics=replace(self.metrics),
+        )
+
+
+class Completion(Sequence):
+    def __init__(
+        self,
+        request: Request,
+        index: int,
+        params: SamplingParams,
+        row: SampleRow,
+        tokenizer: Tokenizer,
+        max_model_len: int,
+    ) -> None:
+        super().__init__(request.prompt.token_ids)
+        self.request, self.index, self.params, self.row = request, index, params, row
+        self.prompt_length = len(self.tokens)
+        self.cached_tokens: int | None = None
+        self.finish_reason: str | None = None
+        self.text = StoppingText(tuple(params.stop or ()), params.include_stop_str_in_output)
+        #: The first completion gathers them for the request.
+        self.prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+        if index == 0 and params.prompt_logprobs is not None:
+            self.prompt_logprobs = [None]
+        self._logprobs: list[dict[int, Logprob]] = []
+        self._stop_reason: str | int | None = None
+        self._tokenizer = tokenizer
+        self._max_length = min(
+            max_model_len, len(self.tokens) + (params.max_tokens or max_model_len)
+        )
+
+    @property
+    def unscored(self) -> range:
+        """The positions whose logits are still needed for prompt_logprobs."""
+        if self.prompt_logprobs is None:
+            return range(0)
+        return range(len(self.prompt_logprobs) - 1, self.prompt_length - 1)
+
+    @property
+    def reusable(self) -> int:
+        return self.unscored[0] if self.unscored else super().reusable
+
+    def add_prompt_logprobs(self, entries: list[dict[int, Logprob]]) -> None:
+        assert self.prompt_logprobs is not None
+        self.prompt_logprobs += map(self._with_text, entries)
+
+    def accept(self, token: int, logprobs: dict[int, Logprob] | None) -> None:
+        params, metrics = self.params, self.request.metrics
+        if token < 0:
+            _logger.warning("A request failed: its logits were NaN, or every token was ruled out.")
+            self._finish("error")
+            return
+        metrics.last_token_time = time.monotonic()
+        metrics.first_token_time = metrics.first_token_time or metrics.last_token_time
+        self.tokens.append(token)
+        self.row.append(token)
+        if logprobs is not None:
+            self._logprobs.append(self._with_text(logprobs))
+        is_eos = token in self._tokenizer.eos_token_ids and not params.ignore_eos
+        is_stop = is_eos or token in (params.stop_token_ids or ())
+        if params.detokenize and (params.include_stop_str_in_output or not is_stop):
+            may_stop = len(self.tokens) - self.prompt_length >= params.min_tokens
+            if stop := self.text.append(self._detokenizer.push(token), may_stop=may_stop):
+                self.finish_reason, self._stop_reason = "stop", stop
+                return
+        if is_stop:
+            self._stop_reason = None if is_eos else token
+            self._finish("stop")
+        elif len(self.tokens) >= self._max_length:
+            self._finish("length")
+
+    def output(self) -> CompletionOutput:
+        tokens, asked = self.tokens[self.prompt_length :], self.params.logprobs is not None
+        total = sum(entry[t].logprob for t, entry in zip(tokens, self._logprobs, strict=False))
+        return CompletionOutput(
+            index=self.index,
+            text=self.text.text,
+            token_ids=tokens,
+            logprobs=list(self._logprobs) if asked else None,
+            cumulative_logprob=float(total) if asked else None,
+            finish_reason=self.finish_reason,
+            stop_reason=self._stop_reason,
+        )
+
+    @functools.cached_property
+    def _detokenizer(self) -> Detokenizer:
+        skip = self.params.skip_special_tokens
+        decode = functools.partial(self._tokenizer.decode, skip_special_tokens=skip)
+        return Detokenizer(decode, self.request.prompt.token_ids)
+
+    def _finish(self, reason: str) -> None:
+        if self.params.detokenize:
+            self.text.append(self._detokenizer.flush(), may_stop=False)
+        self.finish_reason = reason
+
+    def _with_text(self, entry: dict[int, Logprob]) -> dict[int, Logprob]:
+        if self.params.detokenize and self._tokenizer.exists:
+            for token, logprob in entry.items():
+                logprob.decoded_token = self._tokenizer.token_text(token)
+        return entry

@@ -1,0 +1,71 @@
+"""Continuous batching: which sequences get how many tokens in the next step. It holds no tensors."""
+
+from collections import OrderedDict
+from typing import Generic, TypeVar
+
+from .pages import PageManager, Sequence
+
+S = TypeVar("S", bound=Sequence)
+
+
+class Scheduler(Generic[S]):
+    """First come, first served. When blocks run out, the newest sequence is computed again later."""
+
+    def __init__(self, pages: PageManager, max_tokens: int, max_seqs: int) -> None:
+        self.pages = pages
+        self.max_tokens, self.max_seqs = max_tokens, max_seqs
+        self.waiting: OrderedDict[S, None] = OrderedDict()
+        self.running: list[S] = []
+        self.preemptions = 0
+
+    def add(self, seq: S) -> None:
+        self.waiting[seq] = None
+
+    def remove(self, seq: S) -> None:
+        """Forgets a sequence, wherever it is."""
+        if seq in self.waiting:
+            del self.waiting[seq]
+        elif seq in self.running:
+            self.running.remove(seq)
+            self.pages.release(seq)
+
+    def schedule(self) -> dict[S, int]:
+        """Each sequence of the next step with its number of tokens; their blocks are allocated."""
+        batch: dict[S, int] = {}
+        budget, preemptions = self.max_tokens, self.preemptions
+        while budget and len(batch) < len(self.running):
+            seq = self.running[len(batch)]
+            count = min(budget, len(seq.tokens) - seq.computed)
+            if self.pages.grow(seq, count):
+                batch[seq] = count
+                budget -= count
+            else:
+                self._preempt_newest()
+        if self.waiting and self.preemptions == preemptions:
+            self._admit(batch, budget)
+        return batch
+
+    def _admit(self, batch: dict[S, int], budget: int) -> None:
+        pages = self.pages
+        coming = {digest for seq in batch for digest in pages.coming_digests(seq)}
+        while self.waiting and budget and len(self.running) < self.max_seqs:
+            seq = next(iter(self.waiting))
+            pages.start(seq)
+            count = min(budget, len(seq.tokens) - seq.computed)
+            # A prefix that another sequence is computing will be a cache hit in a later step.
+            too_early = pages.awaited_digest(seq) in coming
+            if too_early or not (pages.can_finish(seq, self.max_tokens) and pages.grow(seq, count)):
+                pages.release(seq)
+                return
+            del self.waiting[seq]
+            self.running.append(seq)
+            coming.update(pages.coming_digests(seq))
+            batch[seq] = count
+            budget -= count
+
+    def _preempt_newest(self) -> None:
+        seq = self.running.pop()
+        self.pages.release(seq)
+        self.waiting[seq] = None
+        self.waiting.move_to_end(seq, last=False)
+        self.preemptions += 1

@@ -1,0 +1,69 @@
+"""Where a model's files come from: a folder, or one revision of a Hub repository."""
+
+import json
+import os
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import huggingface_hub as hub
+from huggingface_hub import errors
+
+
+class Source:
+    def __init__(self, model: str | os.PathLike[str]) -> None:
+        if not isinstance(model, str | os.PathLike) or not os.fspath(model):
+            raise ValueError(f"model must be a Hub name or a folder, not {model!r}")
+        self.name = os.fspath(model)
+        self.folder = Path(os.path.expanduser(self.name))
+        self._revision: str | None = None
+        if self.folder.is_file():
+            raise ValueError(f"{self.name} is a file; give the folder that holds config.json")
+        if not self.folder.is_dir():
+            self.folder = self._download_config().parent
+            self._revision = self.folder.name
+
+    def find(self, name: str) -> Path | None:
+        """The file, downloaded if need be; None if the model does not have it."""
+        if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+            raise ValueError(f"{self.name} refers to {name}, which is outside its folder")
+        if (path := self.folder / name).is_file():
+            return path
+        if not self._revision or hub.try_to_load_from_cache(
+            self.name, name, revision=self._revision
+        ):
+            return None  # the cache also records which files a revision lacks
+        try:
+            return Path(hub.hf_hub_download(self.name, name, revision=self._revision))
+        except errors.EntryNotFoundError:
+            return None
+        except Exception as error:  # the client raises its transport's own types
+            raise OSError(f"could not download {name} of {self.name}: {_headline(error)}") from None
+
+    def require(self, name: str) -> Path:
+        if path := self.find(name):
+            return path
+        raise FileNotFoundError(f"{name} is missing from {self.name}")
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        try:
+            content = json.loads(self.require(name).read_bytes())
+        except ValueError as error:
+            raise ValueError(f"{name} of {self.name} is cut off or not JSON: {error}") from None
+        if not isinstance(content, dict):
+            raise ValueError(f"{name} of {self.name} must hold a JSON object")
+        return content
+
+    def _download_config(self) -> Path:
+        try:
+            return Path(hub.hf_hub_download(self.name, "config.json"))
+        except errors.HFValidationError:
+            raise FileNotFoundError(f"model {self.name!r} is not a folder or a Hub name") from None
+        except Exception as error:
+            raise FileNotFoundError(
+                f"model {self.name!r} is not a folder, and its config.json could not be fetched "
+                f"from the Hub: {_headline(error)}"
+            ) from None
+
+
+def _headline(error: Exception) -> str:
+    return " ".join(str(error).split())[:300] or type(error).__name__

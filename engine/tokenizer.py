@@ -1,0 +1,128 @@
+"""The model's tokenizer and chat template, through transformers."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from .config import ModelConfig
+from .source import Source
+
+Message = Mapping[str, Any]
+
+_VOCABULARIES = "tokenizer.json", "tokenizer.model", "vocab.json"
+_COMPANIONS = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "merges.txt",
+    "chat_template.jinja",
+)
+
+
+class Tokenizer:
+    """A model without tokenizer files still takes and gives token ids; its text is empty."""
+
+    def __init__(self, source: Source, config: ModelConfig) -> None:
+        self._model = source.name
+        self._inner = _load(source, config)
+        self._token_texts: dict[int, str] = {}
+        settings = "generation_config.json"
+        ends = (
+            config.parsed.eos_token_id,
+            source.read_json(settings).get("eos_token_id") if source.find(settings) else None,
+            getattr(self._inner, "eos_token_id", None),
+        )
+        ids = {i for end in ends for i in (end if isinstance(end, list) else [end])}
+        self.eos_token_ids = frozenset(
+            i for i in ids if type(i) is int and 0 <= i < config.vocab_size
+        )
+
+    @property
+    def exists(self) -> bool:
+        return self._inner is not None
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(getattr(self._inner, "chat_template", None))
+
+    def require(self) -> Any:
+        if self._inner is None:
+            raise ValueError(
+                f"tokenizer.json is missing from {self._model}, so it cannot work with text; "
+                "give {'prompt_token_ids': [...]}"
+            )
+        return self._inner
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise ValueError(f"the text is not valid Unicode at character {error.start}") from None
+        return list(
+            self.require().encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        )
+
+    def decode(self, ids: list[int], *, skip_special_tokens: bool) -> str:
+        if self._inner is None:
+            return ""
+        return str(self._inner.decode(ids, skip_special_tokens, clean_up_tokenization_spaces=False))
+
+    def token_text(self, token: int) -> str:
+        if token not in self._token_texts:
+            self._token_texts[token] = self.decode([token], skip_special_tokens=False)
+        return self._token_texts[token]
+
+    def render_chat(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+        """The prompt that asks for the assistant's turn. It has its own special tokens."""
+        tokenizer = self.require()
+        if not self.has_chat_template:
+            raise ValueError(f"{self._model} has no chat template; give it a plain prompt")
+        if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
+            raise ValueError("messages must be a list of {'role': ..., 'content': ...}, not empty")
+        conversation = list(map(_plain_message, messages))
+        options = {"add_generation_prompt": True, **variables, "tokenize": False}
+        try:
+            return str(tokenizer.apply_chat_template(conversation, **options))
+        except Exception as error:  # a template can raise anything
+            raise ValueError(f"the chat template refused these messages: {error}") from None
+
+    def spellings(self, word: str) -> list[list[int]]:
+        """A bad word's tokens, both bare and after a space."""
+        bare = self.encode(word.lstrip() or word, add_special_tokens=False)
+        spaced = self.encode(" " + word.lstrip(), add_special_tokens=False)
+        # Where the space is a token of its own, the bare spelling already covers the word.
+        return [ids for ids in ([bare] if spaced[-len(bare) :] == bare else [bare, spaced]) if ids]
+
+
+def _plain_message(message: object) -> dict[str, Any]:
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise ValueError("each message must be a dict with a 'role' and a 'content'")
+    content = message.get("content")
+    if isinstance(content, list) and all(map(_is_text_part, content)):
+        content = "\n".join(part["text"] for part in content)
+    if not isinstance(content, str) and not (content is None and message.get("tool_calls")):
+        raise ValueError("a message's 'content' must be a string, or a list of text parts")
+    return {**message, "content": content or ""}
+
+
+def _is_text_part(part: object) -> bool:
+    return isinstance(part, Mapping) and isinstance(part.get("text"), str)
+
+
+def _load(source: Source, config: ModelConfig) -> Any:
+    if not any(map(source.find, _VOCABULARIES)):
+        return None
+    for name in _COMPANIONS:
+        if source.find(name) and name.endswith(".json"):
+            source.read_json(name)
+    from transformers import AutoTokenizer
+
+    config.parsed.name_or_path = source.name
+    try:
+        return AutoTokenizer.from_pretrained(
+            source.folder, config=config.parsed, trust_remote_code=False, local_files_only=True
+        )
+    except Exception as error:  # the tokenizers library raises plain Exception
+        if source.find("tokenizer.json"):
+            source.read_json("tokenizer.json")
+        cause = " ".join(str(error).split())
+        raise ValueError(f"the tokenizer of {source.name} did not load: {cause}") from None

@@ -1,0 +1,92 @@
+"""How far a KV format moves a model's predictions from those with an unquantized cache."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from ..engine.core import Engine
+from ..engine.model import Model
+from ..engine.options import Options
+from ..engine.pages import Sequence
+from ..engine.tokenizer import Tokenizer
+
+TEXT = Path(__file__).with_name("prose.txt")
+WINDOW = 512  # tokens; only the second half of each is scored, so every prediction has context
+MOST_WINDOWS = 16
+_MOST_CHARACTERS = 64 * WINDOW * MOST_WINDOWS
+
+
+def run(model: str, options: Options, text: Path = TEXT) -> dict[str, Any]:
+    options = replace(options, max_model_len=WINDOW, enable_prefix_caching=False)
+    tested = Model(model, options)
+    cut = windows(tested.prompts().tokenizer, text)
+    baseline = list(predictions(Model(model, replace(options, kv_cache_dtype="auto")).load(), cut))
+    result = compare(baseline, predictions(tested.load(), cut), cut)
+    return {"model": model, "kv_cache_dtype": options.kv_cache_dtype, **result}
+
+
+def windows(tokenizer: Tokenizer, text: Path) -> list[list[int]]:
+    with text.open(encoding="utf-8-sig") as file:
+        ids = tokenizer.encode(file.read(_MOST_CHARACTERS), add_special_tokens=True)
+    if len(ids) < WINDOW:
+        raise ValueError(f"{text} has {len(ids)} tokens, and at least {WINDOW} are needed")
+    return [ids[i : i + WINDOW] for i in range(0, len(ids) - WINDOW + 1, WINDOW)][:MOST_WINDOWS]
+
+
+def predictions(engine: Engine, cut: list[list[int]]) -> Iterator[Tensor]:
+    """For each window, the logits that predict its second half."""
+    for window in tqdm(cut, "Scoring", unit=" windows", leave=False):
+        yield logits(engine, window[:-1], first=len(window) // 2 - 1)
+
+
+def logits(engine: Engine, tokens: list[int], first: int = 0) -> Tensor:
+    """The logits at each position from `first` on. The engine must be idle."""
+    pages, options = engine.scheduler.pages, engine.plan.options
+    seq, parts = Sequence(tokens), []
+    seq.tables = [[] for _ in pages.windows]
+    while count := min(options.max_num_batched_tokens, len(tokens) - seq.computed):
+        if not pages.grow(seq, count):
+            raise ValueError(f"the KV cache cannot hold {len(tokens)} tokens")
+        engine.runner.forward({seq: count})
+        for row in range(max(0, first - seq.computed), count, options.max_num_seqs):
+            rows = range(row, min(count, row + options.max_num_seqs))
+            parts.append(engine.runner.logits(list(rows)).clone())
+        pages.advance(seq, count)
+    pages.release(seq)
+    return torch.cat(parts)
+
+
+def compare(
+    baseline: Iterable[Tensor], tested: Iterable[Tensor], cut: list[list[int]]
+) -> dict[str, Any]:
+    columns = []
+    for expected, actual, window in zip(baseline, tested, cut, strict=True):
+        p, q = expected.log_softmax(-1), actual.log_softmax(-1)
+        truth = torch.arange(len(p)), torch.tensor(window[-len(p) :])
+        kl, agree = (p.exp() * (p - q)).sum(-1), p.argmax(-1) == q.argmax(-1)
+        columns.append(torch.stack([kl, agree, -p[truth], -q[truth]]))
+    scores = torch.cat(columns, dim=1)
+    mean_kl, agreement, baseline_loss, loss = scores.double().mean(1).tolist()
+    return {
+        "tokens": scores.shape[1],
+        "kl": mean_kl,
+        "top1_agreement": agreement,
+        "perplexity": math.exp(loss),
+        "baseline_perplexity": math.exp(baseline_loss),
+    }
+
+
+def format(result: dict[str, Any]) -> str:
+    return (
+        f"{result['model']}, KV cache {result['kv_cache_dtype']} against auto, "
+        f"over {result['tokens']:,} tokens\n"
+        f"mean KL          {result['kl']:.4f} nats\n"
+        f"top-1 agreement  {result['top1_agreement']:.1%}\n"
+        f"perplexity       {result['perplexity']:.2f} (auto: {result['baseline_perplexity']:.2f})"
+    )

@@ -1,0 +1,123 @@
+"""Prefill and decode speed through the whole engine, sampling and detokenizing included."""
+
+import random
+import statistics
+import time
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ..engine import report
+from ..engine.core import Engine
+from ..engine.model import Model
+from ..engine.options import Options
+from ..ops.checks import positive_int
+from ..reference.sampling_params import SamplingParams
+from . import ceilings
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    seqs: int
+    prompt: int
+    #: Decode steps to time, after the prompt. With none, the prompt is timed.
+    steps: int
+
+
+WORKLOADS = (
+    Workload("prefill 512", 1, 512, 0),
+    Workload("decode, batch 1", 1, 32, 64),
+    Workload("decode, batch 16", 16, 32, 32),
+    Workload("decode at 4,096", 1, 4096, 32),
+)
+_LONG_PROMPT = 1024  # above this, repeats carry on decoding and do not prefill again
+
+
+def run(model: str, options: Options, repeats: int = 3) -> dict[str, Any]:
+    """A workload that the model's length or the cache cannot hold has no rate."""
+    positive_int("repeats", repeats)
+    engine = Model(model, replace(options, enable_prefix_caching=False)).load()
+    plan, limits = engine.plan, ceilings.measure(engine.plan)
+    rates(engine, Workload("warm-up", 1, 1, 0), 1)
+    rows = []
+    for w in WORKLOADS:
+        measured = rates(engine, w, repeats) if _fits(engine, w, repeats) else []
+        shape = w.seqs, 1 if w.steps else w.prompt, w.prompt + w.steps / 2
+        rows.append(
+            {
+                "workload": w.name,
+                "tokens_per_second": statistics.median(measured) if measured else None,
+                "runs": measured,
+                "ceiling": limits and limits.tokens_per_second(plan, *shape),
+            }
+        )
+    data = report.as_data(plan)
+    return {key: data[key] for key in ("model", "dtype", "device", "threads")} | {
+        "kv_cache_dtype": options.kv_cache_dtype,
+        "kernels": sorted({op["kernel"] for op in data["ops"]}),
+        "bytes_per_second": limits and limits.bytes_per_second,
+        "flops_per_second": limits and limits.flops_per_second,
+        "workloads": rows,
+    }
+
+
+def rates(engine: Engine, workload: Workload, repeats: int) -> list[float]:
+    """Tokens a second in each of `repeats` runs."""
+    if workload.prompt > _LONG_PROMPT:
+        return _time(engine, workload, seed=0, laps=repeats)
+    return [rate for seed in range(repeats) for rate in _time(engine, workload, seed, laps=1)]
+
+
+def format(result: dict[str, Any]) -> str:
+    lines = [
+        f"{result['model']}, {result['dtype']}, KV cache {result['kv_cache_dtype']}",
+        f"{result['device']}, {result['threads']} threads, kernels: {', '.join(result['kernels'])}",
+    ]
+    if result["bytes_per_second"]:
+        bandwidth, flops = result["bytes_per_second"] / 1e9, result["flops_per_second"] / 1e9
+        lines.append(f"Ceilings: {bandwidth:.1f} GB/s read, {flops:.0f} GFLOP/s")
+    lines += ["", f"{'':<18}{'tokens/s':>10}{'ceiling':>10}{'reached':>10}"]
+    for row in result["workloads"]:
+        rate, ceiling = row["tokens_per_second"], row["ceiling"]
+        figures = f"{rate:>10.1f}" if rate else "  does not fit in the model's length or the cache"
+        if rate and ceiling:
+            figures += f"{ceiling:>10.1f}{rate / ceiling:>10.0%}"
+        lines.append(f"{row['workload']:<18}{figures}")
+    return "\n".join(lines)
+
+
+def _fits(engine: Engine, w: Workload, repeats: int) -> bool:
+    plan = engine.plan
+    length = w.prompt + 1 + w.steps * (repeats if w.prompt > _LONG_PROMPT else 1)
+    chunk = plan.options.max_num_batched_tokens
+    return (
+        length <= plan.max_model_len
+        and w.seqs <= min(plan.options.max_num_seqs, chunk)
+        and w.seqs * plan.kv.blocks_for(length, chunk) <= plan.num_blocks
+    )
+
+
+def _time(engine: Engine, workload: Workload, seed: int, laps: int) -> list[float]:
+    # Tokens are random and then sampled: greedy sequences would converge, and share their experts.
+    rng, vocabulary = random.Random(seed), range(engine.plan.config.vocab_size)
+    max_tokens = None if workload.steps else 1
+    requests = [
+        engine.request(
+            engine.prompts.prompt({"prompt_token_ids": rng.choices(vocabulary, k=workload.prompt)}),
+            SamplingParams(max_tokens=max_tokens, ignore_eos=True, seed=rng.getrandbits(32)),
+        )
+        for _ in range(workload.seqs)
+    ]
+    start = time.perf_counter()
+    engine.add(requests)
+    while not all(request.metrics.first_token_time or request.finished for request in requests):
+        engine.step()
+    measured = [] if workload.steps else [workload.prompt / (time.perf_counter() - start)]
+    for _ in range(laps if workload.steps else 0):
+        start = time.perf_counter()
+        tokens = sum(engine.step() for _ in range(workload.steps))
+        measured.append(tokens / (time.perf_counter() - start))
+    engine.abort(requests)
+    if any(c.finish_reason == "error" for request in requests for c in request.completions):
+        raise ValueError("the model's logits were NaN, so its speed means nothing")
+    return measured

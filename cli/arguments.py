@@ -1,0 +1,89 @@
+"""The commands and their flags. Each command is run by the module of its name."""
+
+from argparse import SUPPRESS, ArgumentParser, BooleanOptionalAction
+from importlib.metadata import version
+
+from ..engine.defaults import DEFAULT_BATCHED_TOKENS, DEFAULT_MODEL, DEFAULT_SEQS
+
+DEFAULT_MAX_TOKENS = 512
+
+
+def parser() -> ArgumentParser:
+    root = ArgumentParser(prog="verikern", description="LLM inference on verified kernels.")
+    root.add_argument("--version", action="version", version=f"verikern {version('verikern')}")
+    commands = root.add_subparsers(dest="command", required=True)
+
+    def command(name: str, summary: str, *, json: bool = True) -> ArgumentParser:
+        sub = commands.add_parser(name, help=summary, description=summary)
+        if json:
+            sub.add_argument("--json", action="store_true", help="print the result as JSON")
+        return sub
+
+    generate = command("generate", "answer one prompt")
+    generate.add_argument("prompt", help="the prompt, or - to read it from standard input")
+    generate.add_argument(
+        "--raw", action="store_true", help="continue the text, with no chat template"
+    )
+    chat = command("chat", "hold a conversation", json=False)
+    for sub in (generate, chat):
+        sub.add_argument("--system", help="a system message")
+        _sampling_flags(sub)
+    explain = command("explain", "show a model's kernels and memory, without loading its weights")
+    command("info", "show this machine's features and the kernels it can run")
+    bench = command("bench", "measure speed beside this machine's ceilings, or a format's quality")
+    bench.add_argument(
+        "what",
+        nargs="?",
+        choices=("speed", "quality", "sampler"),
+        default="speed",
+        help="a model's speed (the default), its KV format's quality, or the sampler's speed",
+    )
+    bench.add_argument("--repeats", type=int, default=3, help="speed: runs to take the median of")
+    bench.add_argument("--text", help="quality: a UTF-8 file to measure on, in place of ours")
+    for sub in (generate, chat, explain, bench):
+        _model_flags(sub)
+    return root
+
+
+def _sampling_flags(sub: ArgumentParser) -> None:
+    flag = sub.add_argument_group("sampling", argument_default=SUPPRESS).add_argument
+    flag("--max-tokens", type=int, default=DEFAULT_MAX_TOKENS, help="default %(default)s")
+    flag("--temperature", type=float, default=0.0, help="default 0: always the likeliest token")
+    for name in ("top-k", "min-tokens", "seed"):
+        flag(f"--{name}", type=int, metavar="N")
+    for name in ("top-p", "min-p", "repetition-penalty", "presence-penalty", "frequency-penalty"):
+        flag(f"--{name}", type=float, metavar="X")
+    flag("--stop", action="append", metavar="TEXT", help="end at this text; may be repeated")
+    flag("--ignore-eos", action="store_true")
+
+
+def _model_flags(sub: ArgumentParser) -> None:
+    flag = sub.add_argument_group("model", argument_default=SUPPRESS).add_argument
+    flag("--model", default=DEFAULT_MODEL, help="a Hub name or a folder; default %(default)s")
+    flag("--device", help="auto or cpu")
+    flag("--dtype", help="auto (the checkpoint's), bfloat16, float16 or float32")
+    flag("--backend", help="the best tier to use: auto, avx512, avx2, portable or reference")
+    flag("--op-backends", action="append", metavar="OP=BACKEND", help="may be repeated")
+    flag(
+        "--kv-cache-dtype",
+        metavar="FORMAT",
+        help="auto, fp8, fp8_e5m2, or turboquant_ and one of k8v4, 4bit_nc, k3v4_nc, 3bit_nc",
+    )
+    flag(
+        "--kv-cache-dtype-skip-layers",
+        nargs="*",
+        metavar="LAYER",
+        help="indices, sliding_window or full_attention; with none, every layer is quantized",
+    )
+    flag(
+        "--kv-cache-memory-bytes", type=int, metavar="N", help="default: a quarter of what is free"
+    )
+    flag("--max-model-len", type=int, metavar="N", help="the most tokens of prompt and output")
+    flag(
+        "--max-num-batched-tokens", type=int, metavar="N", help=f"default {DEFAULT_BATCHED_TOKENS}"
+    )
+    flag("--max-num-seqs", type=int, metavar="N", help=f"default {DEFAULT_SEQS}")
+    flag("--enable-prefix-caching", action=BooleanOptionalAction, help="default: on")
+    for unimplemented in ("--quantization", "--debug"):
+        flag(unimplemented, help=SUPPRESS)
+    flag("--tensor-parallel-size", type=int, help=SUPPRESS)

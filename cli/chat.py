@@ -1,0 +1,38 @@
+import sys
+from argparse import Namespace
+
+from ..engine.model import Model
+from ..engine.stream import Stream
+from . import shared
+
+
+def run(args: Namespace) -> None:
+    params = shared.sampling_params(args)
+    model = Model(args.model, shared.options(args))
+    model.prompts().chat([*shared.opening(args), {"role": "user", "content": "?"}])
+    engine = model.load()
+    print("Ctrl-C stops an answer, /clear starts afresh, and Ctrl-D leaves.", file=sys.stderr)
+    history = shared.opening(args)
+    while (line := _ask()) is not None:
+        if line.strip() == "/clear":
+            history = shared.opening(args)
+        elif line.strip():
+            asked = [*history, {"role": "user", "content": line}]
+            try:
+                stream = Stream(engine, engine.request(engine.prompts.chat(asked), params))
+            except ValueError as error:
+                print(f"verikern: {error}; /clear forgets the conversation", file=sys.stderr)
+                continue
+            try:
+                shared.print_stream(stream)
+                shared.report_speed(stream.output)
+            except KeyboardInterrupt:
+                print()
+            history = [*asked, {"role": "assistant", "content": stream.output.outputs[0].text}]
+
+
+def _ask() -> str | None:
+    if sys.stdin.isatty():
+        print("> ", end="", file=sys.stderr, flush=True)
+    line = sys.stdin.readline()
+    return line.rstrip("\r\n") if line else None

@@ -1,0 +1,30 @@
+import sys
+from argparse import Namespace
+from dataclasses import asdict
+
+from ..engine.model import Model
+from ..engine.stream import Stream
+from . import shared
+
+
+def run(args: Namespace) -> None:
+    text = sys.stdin.buffer.read().decode("utf-8-sig") if args.prompt == "-" else args.prompt
+    if not text or not (args.raw or text.strip()):
+        raise ValueError("the prompt is empty")
+    if args.raw and args.system:
+        raise ValueError("--system needs the chat template, which --raw leaves out")
+    params = shared.sampling_params(args)
+    model = Model(args.model, shared.options(args))
+    prompts = model.prompts()
+    if args.system or (prompts.tokenizer.has_chat_template and not args.raw):
+        prompt = prompts.chat([*shared.opening(args), {"role": "user", "content": text}])
+    else:
+        prompt = prompts.prompt(text)
+    engine = model.load()
+    stream = Stream(engine, engine.request(prompt, params))
+    if args.json:
+        list(stream)
+        shared.print_json(asdict(stream.output))
+    else:
+        shared.print_stream(stream)
+    shared.report_speed(stream.output)

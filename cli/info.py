@@ -1,0 +1,58 @@
+from argparse import Namespace
+from importlib.metadata import version
+from typing import Any
+
+import torch
+
+from ..engine.plan import available_memory, size
+from ..ops.catalog import KERNELS, default_backend, describe, why_backend_unavailable
+from ..registry import BACKENDS, Kernel, thread_count, why_unavailable
+from . import shared
+
+
+def run(args: Namespace) -> None:
+    cpu = describe()
+    data: dict[str, Any] = {
+        "version": version("verikern"),
+        "torch": torch.__version__,
+        "cpu": cpu.name,
+        "features": sorted(cpu.features),
+        "blocked_features": dict(cpu.blocked),
+        "threads": thread_count(),
+        "free_memory": available_memory(),
+        "default_backend": default_backend(),
+        "kernels": [row for backend in BACKENDS for row in _rows(backend)],
+    }
+    if args.json:
+        shared.print_json(data)
+        return
+    print(f"verikern {data['version']}, torch {data['torch']}")
+    print(f"CPU: {cpu.name}, {data['threads']} threads, {size(data['free_memory'])} free")
+    print(f"Features: {' '.join(data['features']) or 'none known'}")
+    for feature, why in cpu.blocked.items():
+        print(f"  not {feature}: {why}")
+    print(f"Default backend: {data['default_backend']}\n")
+    for row in data["kernels"]:
+        state = f"unavailable: {row['unavailable']}" if row["unavailable"] else "available"
+        print(f"{row['name']:<12} {state}")
+        if row["ops"]:
+            print(f"{'':<12} {', '.join(row['ops'])} (evidence: {row['evidence']})")
+
+
+def _rows(backend: str) -> list[dict[str, Any]]:
+    """One for each set of the backend's kernels that share a name, a state and their evidence."""
+    ops: dict[tuple[str, str | None, str | None], list[str]] = {}
+    for kernel in KERNELS:
+        if kernel.backend == backend:
+            ops.setdefault((kernel.name, _why_not(kernel), kernel.evidence), []).append(kernel.op)
+    if not ops:
+        ops[backend, why_backend_unavailable(backend, describe()), None] = []
+    return [
+        {"name": name, "backend": backend, "unavailable": why, "evidence": evidence, "ops": names}
+        for (name, why, evidence), names in ops.items()
+    ]
+
+
+def _why_not(kernel: Kernel) -> str | None:
+    device = describe(torch.device(kernel.device_type or "cpu"))
+    return "; ".join(why_unavailable(kernel, device)) or None

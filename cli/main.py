@@ -1,0 +1,42 @@
+"""The entry point: runs a command, and turns a user's mistake into one short message."""
+
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from .arguments import parser
+
+_INTERRUPTED, _BROKEN_PIPE = 130, 141
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = parser().parse_args(argv)
+    logger, handler = logging.getLogger("verikern"), logging.StreamHandler()
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    # transformers would otherwise advise on models that it is not running.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    try:
+        return _run(args.command, args)
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return _INTERRUPTED
+    finally:
+        logger.removeHandler(handler)
+
+
+def _run(command: str, args: object) -> int:
+    from ..registry import UnsupportedError
+
+    try:
+        import_module(f".{command}", __package__).run(args)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for the flush at exit
+        return _BROKEN_PIPE
+    except (ValueError, UnsupportedError, OSError, MemoryError) as error:
+        print(f"verikern: error: {str(error) or type(error).__name__}", file=sys.stderr)
+        return 1
+    return 0

@@ -1,0 +1,66 @@
+"""What the commands have in common."""
+
+import json
+import sys
+from argparse import Namespace
+from dataclasses import fields
+from typing import Any
+
+from ..engine.options import Options
+from ..engine.outputs import RequestOutput
+from ..engine.stream import Stream
+from ..reference.sampling_params import SamplingParams
+
+
+def options(args: Namespace) -> Options:
+    given = _given(args, Options)
+    if pairs := given.get("op_backends"):
+        if not all("=" in pair for pair in pairs):
+            raise ValueError("--op-backends takes OP=BACKEND, such as experts=reference")
+        given["op_backends"] = dict(pair.split("=", 1) for pair in pairs)
+    return Options(**given)
+
+
+def sampling_params(args: Namespace) -> SamplingParams:
+    return SamplingParams(**_given(args, SamplingParams))
+
+
+def opening(args: Namespace) -> list[dict[str, str]]:
+    """The messages that a conversation starts with."""
+    return [{"role": "system", "content": args.system}] if args.system else []
+
+
+def print_json(data: object) -> None:
+    print(json.dumps(data, indent=2))
+
+
+def print_stream(stream: Stream) -> None:
+    try:
+        for piece in stream:
+            print(piece, end="", flush=True)
+    finally:
+        stream.close()
+    print(flush=True)
+
+
+def report_speed(output: RequestOutput) -> None:
+    """Prints the rates on stderr, and raises if the request failed."""
+    completion, times = output.outputs[0], output.metrics
+    if completion.finish_reason == "error" or not (
+        times.first_token_time and times.last_token_time
+    ):
+        raise ValueError("generation failed: the logits were NaN, or every token was ruled out")
+    prompt, generated = len(output.prompt_token_ids), len(completion.token_ids)
+    rate = (prompt - output.num_cached_tokens) / (times.first_token_time - times.arrival_time)
+    line = f"prompt: {prompt} tokens, {rate:.1f} tokens/s; output: {generated} tokens"
+    if generated > 1:
+        line += (
+            f", {(generated - 1) / (times.last_token_time - times.first_token_time):.1f} tokens/s"
+        )
+    if completion.finish_reason == "length":
+        line += "; cut off by --max-tokens or --max-model-len"
+    print(line, file=sys.stderr)
+
+
+def _given(args: Namespace, kind: Any) -> dict[str, Any]:
+    return {field.name: getattr(args, field.name) for field in fields(kind) if field.name in args}

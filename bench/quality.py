@@ -16,6 +16,7 @@ from ..engine.options import Options
 from ..engine.pages import Sequence
 from ..engine.tokenizer import Tokenizer
 
+# Mark Twain, The Adventures of Tom Sawyer (1876), chapters XIV and XV; in the public domain.
 TEXT = Path(__file__).with_name("prose.txt")
 WINDOW = 512  # tokens; only the second half of each is scored, so every prediction has context
 MOST_WINDOWS = 16

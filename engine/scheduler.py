@@ -1,4 +1,4 @@
-"""Continuous batching: which sequences get how many tokens in the next step. It holds no tensors."""
+"""Continuous batching: which sequences get how many tokens in the next step. No tensors here."""
 
 from collections import OrderedDict
 from typing import Generic, TypeVar
@@ -9,7 +9,7 @@ S = TypeVar("S", bound=Sequence)
 
 
 class Scheduler(Generic[S]):
-    """First come, first served. When blocks run out, the newest sequence is computed again later."""
+    """First come, first served. When blocks run out, the newest sequence goes back to wait."""
 
     def __init__(self, pages: PageManager, max_tokens: int, max_seqs: int) -> None:
         self.pages = pages

@@ -1,6 +1,5 @@
 """A completion's text as its tokens arrive: detokenizing, and stop strings."""
 
-import os
 from collections.abc import Callable, Sequence
 
 Decode = Callable[[list[int]], str]
@@ -42,7 +41,8 @@ class Detokenizer:
         if self._given.startswith(text):
             return ""
         given, self._given = self._given, text
-        return text[len(os.path.commonprefix([given, text])) :]
+        pairs = enumerate(zip(given, text, strict=False))
+        return text[next((i for i, (old, new) in pairs if old != new), len(given)) :]
 
 
 class StoppingText:

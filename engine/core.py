@@ -45,6 +45,7 @@ class Engine:
         """Checks and prepares a request, without queueing it."""
         params = SamplingParams() if params is None else params
         prompts = self.prompts
+        prompts.check_length(prompt.token_ids)  # it may have been encoded under an earlier plan
         return Request(prompt, params, prompts.tokenizer, prompts.vocab_size, prompts.max_model_len)
 
     def add(self, requests: Iterable[Request]) -> None:
@@ -57,12 +58,9 @@ class Engine:
     def abort(self, requests: Iterable[Request]) -> None:
         """Frees what they hold: now, or after the step in progress. A finalizer may call this."""
         self._aborted.extend(requests)
-        if self._lock.acquire(blocking=False):
-            try:
-                with self._changing():
-                    pass
-            finally:
-                self._lock.release()
+        if not self._lock.locked():
+            with self._lock, self._changing():
+                pass
 
     def step(self) -> int:
         """Runs one batch, and returns how many tokens it computed."""

@@ -44,6 +44,12 @@ class PromptEncoder:
         text = self.tokenizer.render_chat(messages, variables or {})
         return self._encoded(text, add_special_tokens=False)
 
+    def check_length(self, ids: list[int]) -> None:
+        if not ids:
+            raise ValueError("the prompt is empty")
+        if len(ids) >= self.max_model_len:
+            raise self._too_long(f"{len(ids):,} tokens")
+
     def _encoded(self, text: str, *, add_special_tokens: bool) -> EncodedPrompt:
         if len(text) > _CHARACTERS_FOR_A_TOKEN * self.max_model_len:
             raise self._too_long(f"{len(text):,} characters")
@@ -52,10 +58,7 @@ class PromptEncoder:
 
     def _checked(self, text: str | None, ids: Any) -> EncodedPrompt:
         ids = list(sampling_params.token_ids("prompt_token_ids", ids, self.vocab_size))
-        if not ids:
-            raise ValueError("the prompt is empty")
-        if len(ids) >= self.max_model_len:
-            raise self._too_long(f"{len(ids):,} tokens")
+        self.check_length(ids)
         return EncodedPrompt(text, ids)
 
     def _too_long(self, length: str) -> ValueError:

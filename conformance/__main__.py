@@ -16,6 +16,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m verikern.conformance", description=__doc__)
     parser.add_argument("kernels", nargs="*", default=["*"], help="such as linear/avx2 or '*/avx2'")
     parser.add_argument("--case", default="*", help="a case's id, or a pattern")
+    parser.add_argument("--slow", action="store_true", help="add the long tail of cases")
     parser.add_argument("--no-guards", action="store_true", help="leave guarding to a sanitizer")
     args = parser.parse_args(argv)
     guard_bytes = 0 if args.no_guards else GUARD_BYTES
@@ -27,7 +28,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         if why := why_not_here(kernel):
             print(f"{kernel.id}: unavailable: {why}")
             continue
-        cases = [case for case in RECORDS[kernel.op].cases() if fnmatchcase(case.id, args.case)]
+        record = RECORDS[kernel.op]
+        tail = [case for case in record.slow_cases() if args.slow or case.id == args.case]
+        cases = [case for case in (*record.cases(), *tail) if fnmatchcase(case.id, args.case)]
         if not (results := [check(kernel, case, guard_bytes) for case in cases]):
             continue
         for result in results:

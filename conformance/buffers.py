@@ -13,6 +13,7 @@ from .budget import same_bits
 POISON = 0xFF
 GUARD_BYTES = 256
 _ROW_GAP = 3  # elements
+_WIDEST_IN_RAW_BYTES = 4
 
 
 @dataclass(frozen=True)
@@ -81,8 +82,9 @@ class Buffers:
         written: bool,
     ) -> Tensor:
         width = math.prod(shape[1:])
-        stride = width + (_ROW_GAP if rows and self._strided else 0)
-        # Raw bytes, such as pages, hold wider values and are always allocated aligned.
+        # Raw bytes, such as pages, hold wider values and are never off the alignment of those.
+        element = _WIDEST_IN_RAW_BYTES if dtype.itemsize == 1 else 1
+        stride = width + (_ROW_GAP * element if rows and self._strided else 0)
         misaligned = self._strided and dtype.itemsize > 1
         start = self._guard_bytes // dtype.itemsize + misaligned
         end = start + max(0, (shape[0] - 1) * stride + width)

@@ -1,17 +1,59 @@
-"""The KV layouts that the kv_write and attention records cover."""
+"""The KV layouts that the records cover, and the vectors that try their codecs."""
 
 import torch
 from torch import Tensor
 
+from ..reference.kv_formats import KV_FORMATS
 from ..reference.kv_layout import KvLayout
 from .buffers import POISON
 from .values import DTYPES
 
+#: Block size, KV heads and head size.
+Geometry = tuple[int, int, int]
 
-def layouts(block_size: int, kv_heads: int, head_dim: int) -> list[KvLayout]:
-    """Every layout of this geometry. Listing a format here enrols it in both records."""
+# Neither is a power of two, so dividing by one differs from multiplying by its inverse.
+_KEY_SCALE, _VALUE_SCALE = 0.3, 1.7
+
+
+def plain(block_size: int, kv_heads: int, head_dim: int) -> list[KvLayout]:
+    """The unquantized layout in each dtype."""
     return [KvLayout(block_size, kv_heads, head_dim, dtype) for dtype in DTYPES]
+
+
+def quantized(
+    block_size: int, kv_heads: int, head_dim: int, *dtypes: torch.dtype, scaled: bool = True
+) -> list[KvLayout]:
+    """Every other format, in `dtypes` or by default in all."""
+    scales = (_KEY_SCALE, _VALUE_SCALE) if scaled else (1.0, 1.0)
+    return [
+        KvLayout(block_size, kv_heads, head_dim, dtype, kv_format.scaled(*scales))
+        for kv_format in KV_FORMATS.values()
+        if kv_format.quantized
+        for dtype in dtypes or DTYPES
+    ]
 
 
 def poisoned_pages(layout: KvLayout, blocks: int) -> Tensor:
     return torch.full((blocks, layout.page_bytes), POISON, dtype=torch.uint8)
+
+
+def awkward_vectors(rng: torch.Generator, layout: KvLayout, tokens: int) -> Tensor:
+    """[tokens, kv_heads, head_dim]: in turn, each kind that a codec may mishandle."""
+    x = torch.randn(tokens, layout.kv_heads, layout.head_dim, generator=rng)
+    limits = torch.finfo(layout.dtype)
+    x[0::16] = x[0::16].sign() * limits.max  # its range and its norm overflow fp32
+    x[1::16] = x[1::16].tanh() * limits.max
+    x[2::16] *= limits.tiny  # partly subnormal, and its squares underflow
+    x[3::16] = 0
+    x[4::16] = x[4::16, :, :1]  # constant
+    x[5::16] = -limits.max
+    x[6::16, :, -1] = torch.nan
+    x[7::16, :, 0] = torch.inf
+    x[8::16, :, -1] = -torch.inf
+    x[9::16] = x[9::16] / 8 + 100  # a range that is small beside its offset
+    x[10::16, :, 1:] = 0  # one channel
+    x[11::16] = (x[11::16] * 8).round() / 2  # on the boundaries between codes
+    x[12::16] *= 300  # around the largest e4m3
+    x[13::16] *= 2**-8  # around e4m3's subnormals
+    x[14::16] *= 2**-15  # around e5m2's
+    return x.to(layout.dtype)

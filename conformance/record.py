@@ -56,6 +56,10 @@ class Record(ABC, Generic[C]):
     @abstractmethod
     def cases(self) -> Iterable[C]: ...
 
+    def slow_cases(self) -> Iterable[C]:
+        """The long tail, which the quick run leaves out."""
+        return ()
+
     @abstractmethod
     def spec(self, case: C) -> Spec: ...
 

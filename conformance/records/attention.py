@@ -9,6 +9,15 @@ A kernel may also round p to the dtype, as matrix units need. Both errors are in
 positions, and add as a root sum of squares. To them come the `sum_error` of the weighted values,
 which covers the total too, and one rounding of the result. Last, a weight near the bottom of fp32's
 range may be flushed to zero, which shows only where a sink leaves all of them that small.
+
+A codec adds only what reading its codes in place costs:
+
+- fp8: the layer's scale is rounded to fp32 and multiplied in, two more roundings of a score.
+- Rotated keys: the score is summed in the rotated basis, and multiplied by the key's factor. Each
+  coordinate of the rotated query has a `sum_error` of its own, which the key's coordinate weighs.
+  Neither the rotated query nor a centroid may be rounded to the dtype.
+- Uniform values: a kernel may sum (p step) code and p low apart, and round p step as it may p. So
+  value - low joins the value as a term of the sum.
 """
 
 import math
@@ -23,10 +32,12 @@ from torch import Tensor
 
 from ...ops.interfaces import AttentionKernel, Bound
 from ...reference.attention import AttentionSpec
+from ...reference.kv_codecs import Codec, Fp8, Rotated, Uniform
 from ...reference.kv_layout import KvLayout
+from ...reference.turboquant import rotation
 from ..budget import U32, Expected, rounded_once, roundoff, sum_error
 from ..buffers import Buffers
-from ..layouts import layouts, poisoned_pages
+from ..layouts import Geometry, plain, poisoned_pages, quantized
 from ..record import Case, Record, Tensors
 from ..values import around, normal
 
@@ -34,6 +45,17 @@ _STRIP, _SEGMENT = 16, 256  # positions
 _TILE_ROWS, _ITEM_ROWS = 6, 48  # a row is one head of one token
 _FLUSHED_WEIGHT = 2.0**-125
 _NO_BLOCK = 2**31 - 1
+_ODD: tuple[Geometry, ...] = (
+    (1, 1, 1),
+    (5, 3, 7),
+    (15, 1, 16),
+    (17, 2, 33),
+    (16, 1, 15),
+    (16, 1, 17),
+)
+_WIDE: tuple[Geometry, ...] = (32, 2, 64), (48, 1, 80), (16, 1, 96), (512, 1, 128)
+
+_dot, _mix = partial(torch.einsum, "qhd,khd->qhk"), partial(torch.einsum, "qhk,khd->qhd")
 
 
 @dataclass(frozen=True)
@@ -48,6 +70,16 @@ class AttentionCase(Case):
     sinks: bool = False
     #: "peaked" scores span more than exp's range; "offset" keys share a large constant.
     scores: Literal["normal", "peaked", "offset", "equal"] = "normal"
+    #: "flat" keys and values are partly zero or constant. With "nan", the first sequence has one
+    #: in a key and the second one in a value.
+    contents: Literal["normal", "huge", "flat", "nan"] = "normal"
+
+    @property
+    def magnitude(self) -> float:
+        """Of keys and values. Queries are as much smaller."""
+        if self.contents != "huge":
+            return 1.0
+        return 2e3 if self.layout.dtype == torch.float16 else 1e15
 
     @property
     def query_lens(self) -> tuple[int, ...]:
@@ -68,28 +100,25 @@ class AttentionRecord(Record[AttentionCase]):
     op = "attention"
 
     def cases(self) -> Iterator[AttentionCase]:
-        for layout in layouts(16, 2, 32):
-            case = partial(AttentionCase, layout)
-            yield case(())
-            yield case((0, 20, 9), (0, 0, 2))
-            yield case(tuple(around(_STRIP, _SEGMENT)), strided=True)
-            for length in (*around(_SEGMENT)[1:], 3 * _SEGMENT + 5):  # a lone decode is split
-                yield case((length,), sinks=length % 2 == 1)
-            tiles = tuple(around(_TILE_ROWS, _ITEM_ROWS))
-            yield case(tiles, tiles, group=1)
-            yield case((270, 1, 530, 40), (30, 1, 1, 40), sinks=True, strided=True)
-            for window in (*around(_STRIP), _SEGMENT + 1, 10**6):
-                yield case((275, 600, 20), (25, 1, 20), window=window, sinks=window == _STRIP)
-            for group in (3, 7, _ITEM_ROWS + 1):
-                yield case((300, 9), (1, 5), group=group)
-            for scores in ("peaked", "offset", "equal"):
-                yield case((520, 262), (1, 12), sinks=scores == "peaked", scores=scores)
-            yield case((40,), (40,), group=8, window=10, sinks=True, scores="offset")
-        odd = (1, 1, 1), (5, 3, 7), (15, 1, 16), (17, 2, 33), (16, 1, 15), (16, 1, 17)
-        for geometry in (*odd, (32, 2, 64), (48, 1, 80), (16, 1, 96), (512, 1, 128)):
-            for layout in layouts(*geometry):
-                limit = 270 if layout.head_dim % 3 == 0 else None
-                yield AttentionCase(layout, (290, 261), (1, 11), window=limit, strided=True)
+        for layout in plain(16, 2, 32):
+            yield from (*_shapes(layout), *_contents(layout))
+        for geometry in (*_ODD, *_WIDE):
+            yield from map(_two_segments, plain(*geometry))
+        for layout in quantized(16, 2, 32, torch.bfloat16):
+            yield AttentionCase(layout, (270, 1, 40), (9, 1, 20), sinks=True, strided=True)
+            yield AttentionCase(layout, (_SEGMENT + 1,), group=7)
+            yield from _contents(layout)
+        for layout in quantized(16, 2, 64, torch.float16, scaled=False):
+            yield AttentionCase(layout, (70, 33), (1, 7), window=40, scores="offset")
+        for geometry in ((5, 3, 7), (17, 1, 33), (48, 1, 80), (16, 1, 96), (32, 1, 128)):
+            for layout in quantized(*geometry, torch.bfloat16):
+                yield AttentionCase(layout, (50, 67), (1, 7), strided=True)
+
+    def slow_cases(self) -> Iterator[AttentionCase]:
+        for layout in quantized(16, 2, 48):
+            yield from (*_shapes(layout), *_contents(layout))
+        for geometry in (*_ODD, *_WIDE):
+            yield from map(_two_segments, quantized(*geometry))
 
     def spec(self, case: AttentionCase) -> AttentionSpec:
         return AttentionSpec(case.layout)
@@ -104,14 +133,12 @@ class AttentionRecord(Record[AttentionCase]):
             positions = case.seen(length, queries)
             used = (positions // layout.block_size).unique()
             tables[s, used] = blocks[s, used].int()
-            shape = len(positions), layout.kv_heads, layout.head_dim
-            key, value = normal(rng, layout.dtype, 2, *shape)
-            if case.scores == "offset":
-                key = key + 30
+            key, value = _vectors(case, rng, s, len(positions))
             layout.write(pages, key, value, _slots(layout, tables[s], positions))
         heads = layout.kv_heads * case.group
+        shape = sum(case.query_lens), heads, layout.head_dim
         return {
-            "query": normal(rng, layout.dtype, sum(case.query_lens), heads, layout.head_dim),
+            "query": normal(rng, layout.dtype, *shape, std=1 / case.magnitude),
             "pages": pages,
             "block_tables": tables,
             "seq_lens": torch.tensor(case.lengths, dtype=torch.int32),
@@ -123,9 +150,10 @@ class AttentionRecord(Record[AttentionCase]):
         self, kernel: AttentionKernel, case: AttentionCase, inputs: Tensors, buffers: Buffers
     ) -> Bound:
         query = buffers.input("query", inputs["query"], rows=True)
-        pages, tables, seq_lens, query_lens, sinks = (
+        pages = buffers.input("pages", inputs["pages"], rows=True)
+        tables, seq_lens, query_lens, sinks = (
             buffers.input(name, inputs[name])
-            for name in ("pages", "block_tables", "seq_lens", "query_lens", "sinks")
+            for name in ("block_tables", "seq_lens", "query_lens", "sinks")
         )
         out = buffers.output("out", query.shape, query.dtype, rows=True)
         options = case.scale, case.window, sinks if case.sinks else None
@@ -144,7 +172,7 @@ class AttentionRecord(Record[AttentionCase]):
             age = torch.arange(length - (rows.stop - rows.start), length)[:, None] - positions
             visible = (age >= 0) & (age < (case.window or length))
             exact[rows], error[rows] = _attend(
-                query[rows] * case.scale, key, value, visible[:, None], sinks.double(), layout.dtype
+                query[rows] * case.scale, key, value, visible[:, None], sinks.double(), layout
             )
         return {"out": rounded_once(exact, layout.dtype, error)}
 
@@ -162,6 +190,52 @@ class AttentionRecord(Record[AttentionCase]):
                 yield {**inputs, **chunk}, slice(start, stop)
 
 
+def _shapes(layout: KvLayout) -> Iterator[AttentionCase]:
+    case = partial(AttentionCase, layout)
+    yield case(())
+    yield case((0, 20, 9), (0, 0, 2))
+    yield case(tuple(around(_STRIP, _SEGMENT)), strided=True)
+    for length in (*around(_SEGMENT)[1:], 3 * _SEGMENT + 5):  # a lone decode is split
+        yield case((length,), sinks=length % 2 == 1)
+    tiles = tuple(around(_TILE_ROWS, _ITEM_ROWS))
+    yield case(tiles, tiles, group=1)
+    yield case((270, 1, 530, 40), (30, 1, 1, 40), sinks=True, strided=True)
+    for window in (*around(_STRIP), _SEGMENT + 1, 10**6):
+        yield case((275, 600, 20), (25, 1, 20), window=window, sinks=window == _STRIP)
+    for group in (3, 7, _ITEM_ROWS + 1):
+        yield case((300, 9), (1, 5), group=group)
+    for scores in ("peaked", "offset", "equal"):
+        yield case((520, 262), (1, 12), sinks=scores == "peaked", scores=scores)
+    yield case((40,), (40,), group=8, window=10, sinks=True, scores="offset")
+
+
+def _contents(layout: KvLayout) -> Iterator[AttentionCase]:
+    yield AttentionCase(layout, (45, 9), (1, 9), contents="huge")
+    yield AttentionCase(layout, (45, 9), (1, 9), contents="flat")
+    yield AttentionCase(layout, (20, 35, 18), contents="nan")
+
+
+def _two_segments(layout: KvLayout) -> AttentionCase:
+    window = 270 if layout.head_dim % 3 == 0 else None
+    return AttentionCase(layout, (290, 261), (1, 11), window=window, strided=True)
+
+
+def _vectors(case: AttentionCase, rng: torch.Generator, seq: int, tokens: int) -> Tensor:
+    """A sequence's keys and values."""
+    layout = case.layout
+    both = normal(rng, layout.dtype, 2, tokens, layout.kv_heads, layout.head_dim)
+    if case.scores == "offset":
+        both[0] += 30
+    if case.contents == "huge":
+        both *= case.magnitude
+    if case.contents == "flat":
+        both[:, 0::3] = 0
+        both[:, 1::3] = both[:, 1::3, :, :1].clone()
+    if case.contents == "nan" and seq < len(both):
+        both[seq, tokens // 2, 0, -1] = torch.nan
+    return both
+
+
 def _sequences(case: AttentionCase) -> Iterator[tuple[int, int, slice]]:
     """Each sequence that has queries: its index, its length and its rows of the query."""
     start = 0
@@ -177,25 +251,38 @@ def _slots(layout: KvLayout, table: Tensor, positions: Tensor) -> Tensor:
 
 
 def _attend(
-    query: Tensor, key: Tensor, value: Tensor, visible: Tensor, sinks: Tensor, dtype: torch.dtype
+    query: Tensor, key: Tensor, value: Tensor, visible: Tensor, sinks: Tensor, layout: KvLayout
 ) -> tuple[Tensor, Tensor]:
     """One sequence's exact output, and what a kernel may lose before it rounds that."""
-    dot, mix = partial(torch.einsum, "qhd,khd->qhk"), partial(torch.einsum, "qhk,khd->qhd")
-    scores = dot(query, key)
+    scores = _dot(query, key)
     masked = scores.masked_fill(~visible, -torch.inf)
     peak = torch.maximum(masked.amax(-1, keepdim=True), sinks[:, None])
     terms = (masked - peak).exp()
     p = terms / (terms.sum(-1, keepdim=True) + (sinks[:, None] - peak).exp())
-    out = mix(p, value)
+    out = _mix(p, value)
 
-    relative = sum_error(query.shape[-1] + 1, dot(query.square(), key.square()), scores)
+    relative = _score_error(query, key, scores, layout.key)
     slip = (p * (relative + U32 * ((scores - peak).abs() + 4))).square()
-    moved = mix(slip, value.square()) - 2 * out * mix(slip, value)
+    moved = _mix(slip, value.square()) - 2 * out * _mix(slip, value)
     moved += out.square() * slip.sum(-1, keepdim=True)
-    squares = mix(p.square(), value.square())
-    error = moved.clamp(min=0).sqrt() + roundoff(dtype) * squares.sqrt()
-    error += mix(p * (p < _FLUSHED_WEIGHT), value.abs())
-    return out, error + sum_error(visible.sum(-1, keepdim=True) + 2, squares, out)
+    squares, total = _mix(p.square(), value.square()), out
+    if isinstance(layout.value, Uniform):
+        above = value - value.amin(-1, keepdim=True)
+        squares, total = squares + _mix(p.square(), above.square()), out.hypot(_mix(p, above))
+    error = moved.clamp(min=0).sqrt() + roundoff(layout.dtype) * squares.sqrt()
+    error += _mix(p * (p < _FLUSHED_WEIGHT), value.abs())
+    return out, error + sum_error(visible.sum(-1, keepdim=True) + 2, squares, total)
+
+
+def _score_error(query: Tensor, key: Tensor, scores: Tensor, codec: Codec) -> Tensor:
+    dim = query.shape[-1]
+    if not isinstance(codec, Rotated):
+        scalings = 3 if isinstance(codec, Fp8) else 1
+        return sum_error(dim + scalings, _dot(query.square(), key.square()), scores)
+    query, key = query @ rotation(dim), key @ rotation(dim)
+    turning = sum_error(dim + 1, 2 * query.square().mean(-1, keepdim=True), query)
+    summing = sum_error(dim + 2, _dot(query.square(), key.square()), scores)
+    return summing.hypot(_dot(turning.square(), key.square()).sqrt())
 
 
 RECORD = AttentionRecord()

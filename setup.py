@@ -32,7 +32,8 @@ if __name__ == "__main__":  # noxfile.py reads PACKAGE_DIR
         include_package_data=False,
         package_data={
             "verikern": ["py.typed"],
-        "verikern.bench": ["prose.txt"],
+            "verikern.bench": ["prose.txt"],
+            "verikern.engine": ["calibration.txt"],
             # The loader reads the argument structs from the sources, and checks their hash.
             "verikern.accelerated.cpu": ["csrc/*.h", "csrc/*.cpp", "csrc/*/*.h"],
         },

@@ -45,6 +45,8 @@ class Layer:
         self.norm: RmsNormKernel = built["norm"]
         self.qk_norm: RmsNormKernel | None = built.get("qk_norm")
         self.rope: RopeKernel = built["rope"]
+        #: Shifts and scales RoPE's output to suit a quantized cache; see calibration.py.
+        self.affine: Tensor | None = None
         self.route: RouteKernel | None = built.get("route")
         self.experts: ExpertsKernel = built["experts"]
         self.linears: dict[str, LinearKernel] = {
@@ -68,7 +70,7 @@ class Layer:
         if self.qk_norm:
             yield self.qk_norm.bind(s.query, self.vectors["q_norm"], s.query)
             yield self.qk_norm.bind(s.key, self.vectors["k_norm"], s.key)
-        yield self.rope.bind(s.query_and_key, s.positions, s.rotary_table)
+        yield self.rope.bind(s.query_and_key, s.positions, s.rotary_table, self.affine)
 
     def attend(self, s: Step, cache: LayerCache) -> Iterator[Bound]:
         yield cache.write.bind(s.key, s.value, s.slots[cache.group], cache.pages)

@@ -8,6 +8,7 @@ import torch
 from ..reference.kv_formats import kv_format
 from ..registry import thread_count
 from . import report
+from .calibration import calibrate
 from .checkpoint import Checkpoint
 from .config import read_config
 from .core import Engine
@@ -53,6 +54,7 @@ class Model:
         with torch.inference_mode(False), torch.device("cpu"):
             decoder = Decoder(config, plan.dtype, self._kernels)
             load_weights(decoder, checkpoint)
+            calibrate(decoder, self._kernels, plan.kv, tokenizer)
             return Engine(plan, decoder, self._kernels, tokenizer)
 
     @functools.cached_property

@@ -104,9 +104,11 @@ class RopeKernel:
     def __init__(self, spec: RopeSpec, device: torch.device) -> None:
         self.spec = spec
 
-    def bind(self, x: Tensor, positions: Tensor, table: Tensor) -> Bound:
-        """Rotates `x` in place. positions are int32, and the table fp32."""
-        return lambda: x.copy_(rope(x, positions, table))
+    def bind(
+        self, x: Tensor, positions: Tensor, table: Tensor, affine: Tensor | None = None
+    ) -> Bound:
+        """Rotates `x` in place. positions are int32, and the table and affine fp32."""
+        return lambda: x.copy_(rope(x, positions, table, affine))
 
 
 class KvWriteKernel:

@@ -14,12 +14,14 @@ class RopeSpec:
     dtype: torch.dtype
 
 
-def rope(x: Tensor, positions: Tensor, table: Tensor) -> Tensor:
+def rope(x: Tensor, positions: Tensor, table: Tensor, affine: Tensor | None = None) -> Tensor:
     """Rotates element i of each head with element i + head_dim / 2.
 
     x: [tokens, heads, head_dim]; positions: [tokens]; table: [positions, head_dim], a position's
-    cosines and then its sines. The result has x's shape, and is rounded once, to x's dtype.
+    cosines and then its sines. affine: [2, heads, head_dim], a shift to subtract from the rotated
+    heads and a gain to multiply them by. The result is rounded once, to x's dtype.
     """
     low, high = widen(x).chunk(2, dim=-1)
     cos, sin = table[positions, None].to(low.dtype).chunk(2, dim=-1)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(x.dtype)
+    y = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+    return (y if affine is None else (y - affine[0]) * affine[1]).to(x.dtype)

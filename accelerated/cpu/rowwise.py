@@ -63,13 +63,18 @@ class RmsNorm(Native):
 class Rope(Native):
     spec: RopeSpec
 
-    def bind(self, x: Tensor, positions: Tensor, table: Tensor) -> Call:
+    def bind(
+        self, x: Tensor, positions: Tensor, table: Tensor, affine: Tensor | None = None
+    ) -> Call:
         spec = self.spec
+        if affine is not None:
+            dense("affine", affine, torch.float32, 2, x.shape[1], spec.head_dim)
         return self.call(
             "RopeArgs",
             x=rows("x", x, spec.dtype, len(x), x.shape[1], spec.head_dim),
             positions=dense("positions", positions, torch.int32, len(x)),
             table=dense("table", table, torch.float32, len(table), spec.head_dim),
+            affine=affine,
             tokens=len(x),
             heads=x.shape[1],
             head_dim=spec.head_dim,

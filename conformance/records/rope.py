@@ -1,7 +1,8 @@
 """RoPE.
 
 Budget: an output is the sum of two products. Each product and the sum may be rounded to fp32, and
-the result is rounded to the dtype.
+the result is rounded to the dtype. An affine adds two more fp32 roundings, and its gain multiplies
+the error before it.
 """
 
 from collections.abc import Iterator
@@ -27,6 +28,7 @@ class RopeCase(Case):
     heads: int
     head_dim: int
     extreme: bool = False
+    affine: bool = False
 
 
 class RopeRecord(Record[RopeCase]):
@@ -41,6 +43,8 @@ class RopeRecord(Record[RopeCase]):
             for half in (*around(*LANES), 40, 64):
                 yield case(4, 3, 2 * half, strided=True)
             yield case(12, 1, 80, extreme=True)
+            for head_dim in (2, 34, 64):
+                yield case(5, 3, head_dim, affine=True, strided=True)
 
     def spec(self, case: RopeCase) -> RopeSpec:
         return RopeSpec(case.head_dim, case.dtype)
@@ -50,16 +54,20 @@ class RopeRecord(Record[RopeCase]):
         positions = torch.randint(_TABLE_ROWS, (case.tokens,), generator=rng, dtype=torch.int32)
         positions[:1], positions[-1:] = 0, _TABLE_ROWS - 1
         angles = torch.rand(_TABLE_ROWS, case.head_dim // 2, generator=rng) * 2 * torch.pi
-        return {
+        inputs = {
             "x": activations(rng, case.dtype, *shape, extreme=case.extreme),
             "positions": positions,
             # Not of unit length, as under YaRN.
             "table": torch.cat([angles.cos(), angles.sin()], dim=1) * 1.1,
         }
+        if case.affine:
+            inputs["affine"] = 2 * torch.randn(2, *shape[1:], generator=rng)
+        return inputs
 
     def bind(self, kernel: RopeKernel, case: RopeCase, inputs: Tensors, buffers: Buffers) -> Bound:
         positions, table = (buffers.input(name, inputs[name]) for name in ("positions", "table"))
-        return kernel.bind(buffers.updated("x", inputs["x"], rows=True), positions, table)
+        affine = [buffers.input("affine", inputs["affine"])] if case.affine else []
+        return kernel.bind(buffers.updated("x", inputs["x"], rows=True), positions, table, *affine)
 
     def expected(self, case: RopeCase, inputs: Tensors) -> dict[str, Expected]:
         x = inputs["x"].double()
@@ -68,6 +76,10 @@ class RopeRecord(Record[RopeCase]):
         crossed = x.roll(case.head_dim // 2, dims=-1) * torch.cat([-sin, sin], dim=-1)
         exact = straight + crossed
         error = U32 * (straight.abs() + crossed.abs() + exact.abs())
+        if case.affine:
+            shift, gain = inputs["affine"].double()
+            exact = (exact - shift) * gain
+            error = error * gain.abs() + 2 * U32 * exact.abs()
         return {"x": rounded_once(exact, case.dtype, error)}
 
 

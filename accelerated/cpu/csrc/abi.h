@@ -102,7 +102,8 @@ struct RmsNormArgs {
 struct RopeArgs {
   void* x;
   const int32_t* positions;
-  const float* table;  // [table_rows][head_dim]: cosines, then sines
+  const float* table;   // [table_rows][head_dim]: cosines, then sines
+  const float* affine;  // [2][heads][head_dim]: shifts, then gains; or null
   int64_t tokens;
   int64_t heads;
   int64_t head_dim;

@@ -18,8 +18,15 @@ int64_t rope(const RopeArgs& a, int threads) {
         const int64_t left = half - i;
         const f32v cos = load(angles + i, left), sin = load(angles + half + i, left);
         const f32v low = load(head + i, left), high = load(head + half + i, left);
-        store(head + i, low * cos - high * sin, left);
-        store(head + half + i, high * cos + low * sin, left);
+        const auto finish = [&](int64_t at, f32v y) {
+          if (a.affine) {
+            const float* shift = a.affine + h * a.head_dim + at;
+            y = (y - load(shift, left)) * load(shift + a.heads * a.head_dim, left);
+          }
+          store(head + at, y, left);
+        };
+        finish(i, low * cos - high * sin);
+        finish(half + i, high * cos + low * sin);
       }
     }
   });

@@ -1,0 +1,120 @@
+"""Conditions keys for a quantized cache, from one pass over a fixed text at load.
+
+Most of a key's length is an offset that all tokens share, and a quantizer would spend its bits on
+that. Softmax ignores a shift of every key, and a gain on a key's channel cancels against its
+inverse on the query's. So attention is unchanged but for rounding if RoPE's output is shifted and
+scaled to suit the quantizer. The result depends on the model and the kernels alone, which keeps
+the invariance contract.
+"""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..reference.kv_formats import AUTO
+from .buffers import Step
+from .config import ModelConfig
+from .decoder import Decoder
+from .kv_plan import BLOCK_SIZE, KvPlan, plan_kv
+from .pages import PageManager, Sequence
+from .runner import Runner
+from .specs import Kernels
+from .tokenizer import Tokenizer
+
+_TEXT = Path(__file__).with_name("calibration.txt")
+_MOST_TOKENS, _LEAST_TOKENS = 320, 16
+# RoPE turns the offset, so a constant shift removes only what stays put over this many positions.
+_HORIZON = 8192
+_MOST_GAIN = 8.0
+
+Array = NDArray[np.float64]
+
+
+def calibrate(decoder: Decoder, kernels: Kernels, kv: KvPlan, tokenizer: Tokenizer) -> None:
+    """Sets the affine of each layer with quantized keys, unless their scale came with the model."""
+    config = decoder.config
+    wanted = [layout.format.quantized and layout.key.scale == 1 for layout in kv.layouts]
+    if not any(wanted) or len(tokens := _tokens(config, tokenizer)) < _LEAST_TOKENS:
+        return
+    runner, step = _unquantized_step(decoder, kernels, tokens)
+    decoder.embed(step)
+    scale = config.embedding_scale
+    for layer, cache, is_wanted in zip(decoder.layers, runner.caches, wanted, strict=True):
+        for call in layer.project(step, scale):
+            call()
+        affine = fit(step.query, step.key, config) if is_wanted else None
+        for call in (*layer.attend(step, cache), *layer.feed_forward(step)):
+            call()
+        layer.affine, scale = affine, config.residual_scale
+
+
+def fit(query: Tensor, key: Tensor, config: ModelConfig) -> Tensor | None:
+    """RoPE's affine for the query heads and then the key heads; None if the sample is not finite.
+
+    `query` and `key` are one sequence's, already rotated. NumPy does the sums, as its order does
+    not depend on the thread count.
+    """
+    q, k = query.double().numpy(), key.double().numpy()
+    if not (np.isfinite(q).all() and np.isfinite(k).all()):
+        return None
+    q = q.reshape(len(q), config.kv_heads, -1, config.head_dim)
+    # Many heads rest their attention on the first token, whose key lacks the offset. Its error
+    # counts for as much as the attention that it gets, so it pulls the shift towards itself.
+    pull = _attention_on_first(q, k, config.attention_scale)[:, None] / 2
+    first, others = _as_pairs(k[0]), _as_pairs(k[1:])
+    frequencies, horizon = config.rotary.frequencies, min(_HORIZON, config.max_positions)
+    unturned = others * np.exp(-1j * np.arange(1, len(k))[:, None, None] * frequencies)
+    mean_turn = np.exp(1j * np.arange(horizon)[:, None] * frequencies).mean(0)
+    offset = unturned.mean(0) * mean_turn
+    shift = (1 - pull) * offset + pull * first
+    spread = (abs(others) ** 2).mean(0) - abs(offset) ** 2 + abs(offset - shift) ** 2
+    key_power = (1 - pull) * spread + pull * abs(first - shift) ** 2
+    query_power = (abs(_as_pairs(q[1:])) ** 2).mean((0, 2))
+    # A score's error grows with |gain * key|² |query / gain|², which this gain makes least.
+    log_gain = (_floored_log(query_power) - _floored_log(key_power)) / 4
+    gain = np.exp(log_gain - log_gain.mean(-1, keepdims=True)).clip(1 / _MOST_GAIN, _MOST_GAIN)
+    key_gain = np.hstack([gain, gain])
+    query_gain = np.repeat(1 / key_gain, q.shape[2], axis=0)
+    shifts = np.vstack([np.zeros_like(query_gain), np.hstack([shift.real, shift.imag])])
+    return torch.from_numpy(np.stack([shifts, np.vstack([query_gain, key_gain])])).float()
+
+
+def _as_pairs(x: Array) -> NDArray[np.complex128]:
+    """The pairs that RoPE turns, as complex numbers."""
+    low, high = np.split(x, 2, axis=-1)
+    return np.asarray(low + 1j * high)
+
+
+def _attention_on_first(q: Array, k: Array, scale: float) -> Array:
+    """For each KV head, the mean weight that the last queries put on the first token."""
+    cut = len(k) - len(k) // 8
+    scores = np.einsum("qhgd,khd->hgqk", q[cut:], k[:cut]) * scale
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    return np.asarray((weights[..., 0] / weights.sum(-1)).mean((1, 2)))
+
+
+def _floored_log(power: Array) -> Array:
+    """A channel that is silent in the sample may not be so in other text."""
+    return np.log(np.maximum(power, 1e-3 * power.mean(-1, keepdims=True)).clip(min=1e-30))
+
+
+def _tokens(config: ModelConfig, tokenizer: Tokenizer) -> list[int]:
+    text = _TEXT.read_text(encoding="utf-8")
+    ids = tokenizer.encode(text, add_special_tokens=True) if tokenizer.exists else text.encode()
+    return [i % config.vocab_size for i in ids[: min(_MOST_TOKENS, config.max_positions)]]
+
+
+def _unquantized_step(decoder: Decoder, kernels: Kernels, tokens: list[int]) -> tuple[Runner, Step]:
+    count = len(tokens)
+    kv = plan_kv(decoder.config, decoder.dtype, [AUTO] * len(decoder.layers), ())
+    blocks = kv.blocks_for(count, count)
+    runner = Runner(decoder, kernels, kv, num_blocks=blocks, tokens=count, seqs=1, positions=count)
+    pages = PageManager(blocks, BLOCK_SIZE, [group.window for group in kv.groups], False)
+    seq = Sequence(tokens)
+    pages.start(seq)
+    pages.grow(seq, count)
+    runner.describe({seq: count})
+    return runner, Step(runner.buffers, count, 1)

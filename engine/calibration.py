@@ -31,6 +31,7 @@ _HORIZON = 8192
 _MOST_GAIN = 8.0
 
 Array = NDArray[np.float64]
+Turns = NDArray[np.complex128]
 
 
 def calibrate(decoder: Decoder, kernels: Kernels, kv: KvPlan, tokenizer: Tokenizer) -> None:
@@ -64,28 +65,33 @@ def fit(query: Tensor, key: Tensor, config: ModelConfig) -> Tensor | None:
     # Many heads rest their attention on the first token, whose key lacks the offset. Its error
     # counts for as much as the attention that it gets, so it pulls the shift towards itself.
     pull = _attention_on_first(q, k, config.attention_scale)[:, None] / 2
-    first, others = _as_pairs(k[0]), _as_pairs(k[1:])
-    frequencies, horizon = config.rotary.frequencies, min(_HORIZON, config.max_positions)
-    unturned = others * np.exp(-1j * np.arange(1, len(k))[:, None, None] * frequencies)
-    mean_turn = np.exp(1j * np.arange(horizon)[:, None] * frequencies).mean(0)
-    offset = unturned.mean(0) * mean_turn
-    shift = (1 - pull) * offset + pull * first
-    spread = (abs(others) ** 2).mean(0) - abs(offset) ** 2 + abs(offset - shift) ** 2
-    key_power = (1 - pull) * spread + pull * abs(first - shift) ** 2
-    query_power = (abs(_as_pairs(q[1:])) ** 2).mean((0, 2))
+    starts = np.arange(max(1, min(_HORIZON, config.max_positions) - len(k)))
+    angles = starts[:, None] * config.rotary.frequencies
+    turns = np.exp(1j * angles).mean(0), np.exp(2j * angles).mean(0)
+    offset, squares = _moments(k[1:], *turns)
+    shift = (1 - pull) * offset + pull * k[0]
+    key_power = (1 - pull) * squares + pull * k[0] ** 2 - shift**2
+    query_power = _moments(q[1:], *turns)[1].mean(1)
     # A score's error grows with |gain * key|² |query / gain|², which this gain makes least.
     log_gain = (_floored_log(query_power) - _floored_log(key_power)) / 4
     gain = np.exp(log_gain - log_gain.mean(-1, keepdims=True)).clip(1 / _MOST_GAIN, _MOST_GAIN)
-    key_gain = np.hstack([gain, gain])
-    query_gain = np.repeat(1 / key_gain, q.shape[2], axis=0)
-    shifts = np.vstack([np.zeros_like(query_gain), np.hstack([shift.real, shift.imag])])
-    return torch.from_numpy(np.stack([shifts, np.vstack([query_gain, key_gain])])).float()
+    query_gain = np.repeat(1 / gain, q.shape[2], axis=0)
+    affine = np.vstack([np.zeros_like(query_gain), shift]), np.vstack([query_gain, gain])
+    return torch.from_numpy(np.stack(affine)).float()
 
 
-def _as_pairs(x: Array) -> NDArray[np.complex128]:
-    """The pairs that RoPE turns, as complex numbers."""
+def _moments(x: Array, turn: Turns, double_turn: Turns) -> tuple[Array, Array]:
+    """Each channel's mean and mean square, had the sample started anywhere within the horizon.
+
+    A later start multiplies each of RoPE's pairs, as a complex number, by a unit one. `turn` and
+    `double_turn` are the means of that factor and of its square.
+    """
     low, high = np.split(x, 2, axis=-1)
-    return np.asarray(low + 1j * high)
+    pairs = low + 1j * high
+    mean = pairs.mean(0) * turn
+    total, excess = (abs(pairs) ** 2).mean(0), ((pairs**2).mean(0) * double_turn).real
+    squares = np.concatenate([total + excess, total - excess], axis=-1) / 2
+    return np.concatenate([mean.real, mean.imag], axis=-1), squares
 
 
 def _attention_on_first(q: Array, k: Array, scale: float) -> Array:

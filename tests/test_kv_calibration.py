@@ -1,0 +1,58 @@
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+
+from verikern.engine.calibration import fit
+from verikern.engine.rotary import RotaryTable, read_rotary
+from verikern.reference.attention import attention
+from verikern.reference.kv_codecs import Rotated
+from verikern.reference.rope import rope
+
+HEADS, KV_HEADS, DIM, TOKENS = 4, 2, 64, 200
+ROTARY = read_rotary({"rope_type": "default", "rope_theta": 1e6}, DIM, 32768)
+CONFIG = SimpleNamespace(
+    kv_heads=KV_HEADS, head_dim=DIM, attention_scale=DIM**-0.5, max_positions=32768, rotary=ROTARY
+)
+
+
+def projections(seed, affine=None, start=0):
+    """Rotated queries and keys, and values. The keys share a large offset in their slow pairs."""
+    rng = torch.Generator().manual_seed(seed)
+    x = torch.randn(TOKENS, HEADS + 2 * KV_HEADS, DIM, generator=rng, dtype=torch.float64)
+    x[:, HEADS : HEADS + KV_HEADS, 27:32] += 20
+    table = RotaryTable(ROTARY, start + TOKENS)
+    table.fill_to(start + TOKENS)
+    turned = rope(x[:, :-KV_HEADS], torch.arange(TOKENS) + start, table.data, affine)
+    return turned[:, :HEADS], turned[:, HEADS:], x[:, -KV_HEADS:]
+
+
+def attend(query, key, value, codec=None):
+    key = codec.decode(*codec.encode(key), DIM) if codec else key
+    return attention(query, key, value, CONFIG.attention_scale)
+
+
+def test_the_affine_leaves_attention_unchanged():
+    affine = fit(*projections(0)[:2], CONFIG)
+    assert affine[0].abs().max() > 10
+    torch.testing.assert_close(
+        attend(*projections(1, affine)), attend(*projections(1)), atol=1e-5, rtol=0
+    )
+
+
+def test_a_shared_offset_no_longer_costs_precision_near_or_far():
+    affine = fit(*projections(0)[:2], CONFIG)
+    for start in (0, 6000):
+        exact = attend(*projections(1, start=start))
+        plain, calibrated = (
+            (attend(*projections(1, a, start), Rotated(4)) - exact).square().mean()
+            for a in (None, affine)
+        )
+        assert calibrated < plain / 10
+
+
+def test_a_degenerate_sample_gives_a_harmless_affine():
+    query, key, _ = projections(0)
+    silent = fit(query * 0, key * 0, CONFIG)
+    assert np.allclose(silent[0], 0) and np.allclose(silent[1], 1)
+    assert fit(query, key * torch.nan, CONFIG) is None

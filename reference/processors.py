@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .precision import widen
 from .sample_row import SampleRow
-from .sampling_params import FP32_MAX, normal_fp32
+from .sampling_params import normal_fp32
 
 
 @dataclass(frozen=True)
@@ -106,18 +106,19 @@ def _top_k(x: Tensor, row: SampleRow) -> Tensor:
 def _top_p(x: Tensor, row: SampleRow) -> Tensor:
     """Keeps a token while the mass of those ranked ahead of it is below top_p."""
     order = best_first(x)
-    mass = _temperature(x, row)[order].exp().cumsum(0)
+    scaled = _temperature(x, row)[order]
+    mass = (scaled - scaled[0]).exp().cumsum(0)
     reached = (mass[:-1] >= row.params.top_p * mass[-1]) & (row.params.top_p < 1)
     return x.index_fill(0, order[1:][reached], -math.inf)
 
 
 def _temperature(x: Tensor, row: SampleRow) -> Tensor:
-    """In fp64 and from the best logit, so that a tiny temperature overflows nothing."""
-    return (x.double() - x.max().clamp(min=-FP32_MAX)) * row.params.inverse_temperature
+    """In fp64, where a tiny temperature overflows nothing and no two logits round together."""
+    return x.double() * row.params.inverse_temperature
 
 
-#: Temperature scales last, though min-p and top-p allow for it: ranks then come from logits that
-#: no scaling has rounded together. The filters cannot change a greedy row's token.
+#: Temperature scales last, but min-p and top-p allow for it, so it is as if it came before them.
+#: The three filters cannot change a greedy row's token.
 PROCESSORS = (
     Processor(("allowed_token_ids",), lambda row: row.allowed, _allowed),
     Processor(("bad_words",), lambda row: row.bad_words, _bad_words),

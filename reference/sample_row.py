@@ -97,7 +97,7 @@ class SampleRow:
         for word in self.bad_words:
             self._endings.setdefault(word[:-1], []).append(word[-1])
         self._prefix_lengths = set(map(len, self._endings))
-        self._banned = self._banned_now()
+        self._banned: set[int] = self._banned_now()
         tokens = self._banned | self._ids("logit_bias", list(self._bias))
         if self._repetition != 1:
             tokens |= self.prompt

@@ -4,15 +4,18 @@ from functools import partial
 
 import torch
 
-from ...registry import Evidence, Kernel, Limit, MultipleOf, OneOf
+from ...registry import AtMost, Evidence, Kernel, Limit, MultipleOf, OneOf
+from ..sampling import MAX_VOCAB_SIZE
 from .attention import Attention, KvWrite
 from .build import TIERS
 from .call import Native
 from .experts import Experts
 from .linear import Linear
 from .rowwise import RmsNorm, Rope, Route
+from .sample import Sample
 
 _HALF = OneOf("dtype", (torch.bfloat16, torch.float16))
+_HALF_OR_SINGLE = OneOf("dtype", (*_HALF.values, torch.float32))
 _BF16 = OneOf("dtype", (torch.bfloat16,))
 
 _OPS: dict[str, tuple[type[Native], tuple[Limit, ...]]] = {
@@ -23,6 +26,7 @@ _OPS: dict[str, tuple[type[Native], tuple[Limit, ...]]] = {
     "rope": (Rope, (_HALF, MultipleOf("head_dim", 2))),
     "kv_write": (KvWrite, (_HALF,)),
     "attention": (Attention, (_HALF,)),
+    "sample": (Sample, (_HALF_OR_SINGLE, AtMost("vocab_size", MAX_VOCAB_SIZE))),
 }
 
 

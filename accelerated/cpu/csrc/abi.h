@@ -163,6 +163,52 @@ struct AttentionArgs : CacheArgs {
   double scale;
 };
 
+// The tokens that share one bound on their noise.
+constexpr int64_t kSampleBlock = 128;
+
+// What the sampler does for one row.
+struct SamplePlan {
+  int64_t greedy;
+  double scale;         // 1 / temperature
+  double min_p_offset;  // from the best logit to the lowest that min-p keeps
+  int64_t top_k;        // 0: off
+  double top_p;
+  int64_t only_edited;  // tokens with no edit are banned
+  int64_t processed;    // report on the processed logits, not the raw ones
+  int64_t top;          // how many of the best tokens to report; -1: no report at all
+  int64_t key;          // of the noise
+  int64_t given;        // a token to report on instead of drawing one, or -1
+  int64_t first_edit;
+  int64_t edit_count;
+  int64_t first_top;
+};
+
+// A token's logprob is (logit - peak) * scale - ln(mass).
+struct SampleReport {
+  double logit;  // of the row's token
+  double rank;
+  double peak;
+  double mass;
+  double top_count;
+};
+
+struct SampleArgs {
+  const void* logits;
+  const SamplePlan* plans;
+  const int32_t* edit_ids;  // ascending within a row
+  const float* edit_terms;  // [edit_count][3]: bias, repetition, penalty
+  int64_t* tokens;
+  SampleReport* reports;  // null if no row asks
+  int32_t* top_ids;       // each row's best tokens, in no particular order
+  float* top_logits;
+  int64_t rows;
+  int64_t vocab_size;
+  int64_t logits_stride;
+  int64_t edit_count;
+  int64_t top_count;
+  int64_t dtype;
+};
+
 // Reads `bytes` once, then does `rounds` rounds of independent multiply-adds on every thread.
 struct CeilingArgs {
   const void* data;

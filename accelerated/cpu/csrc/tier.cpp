@@ -8,6 +8,7 @@
 #include "ops/rms_norm.h"
 #include "ops/rope.h"
 #include "ops/route.h"
+#include "ops/sample.h"
 
 #define VK_PASTE(tier, op) vk_##tier##_##op
 #define VK_SYMBOL(tier, op) VK_PASTE(tier, op)
@@ -37,6 +38,8 @@ VK_ENTRY(rms_norm, RmsNormArgs) {
 VK_ENTRY(rope, RopeArgs) {
   return with_half_type(a->dtype, [&](auto t) { return rope<decltype(t)>(*a, threads); });
 }
+
+VK_ENTRY(sample, SampleArgs) { return Sample(*a, threads).run(); }
 
 VK_ENTRY(kv_write, KvWriteArgs) { return kv_write(*a, threads); }
 

@@ -1,0 +1,23 @@
+from torch import Tensor
+
+from ...reference.sample import SampleSpec
+from ..sampling import Buffers, FusedSampler, Plan
+from .call import Native, rows
+
+
+class Sample(Native, FusedSampler):
+    spec: SampleSpec
+
+    def launch(self, logits: Tensor, plan: Plan, buffers: Buffers) -> None:
+        spec, count = self.spec, len(buffers.tokens)
+        self.call(
+            "SampleArgs",
+            logits=rows("logits", logits, spec.dtype, count, spec.vocab_size),
+            **buffers._asdict(),
+            rows=count,
+            vocab_size=spec.vocab_size,
+            logits_stride=logits.stride(0),
+            edit_count=plan.edit_count,
+            top_count=plan.top_count,
+            dtype=spec.dtype,
+        )()

@@ -1,5 +1,6 @@
 """The fast twins of the reference ops. Each package declares its kernels' capabilities."""
 
 from .cpu.kernels import KERNELS as _CPU
+from .triton.kernels import KERNELS as _TRITON
 
-KERNELS = (*_CPU,)
+KERNELS = (*_CPU, *_TRITON)

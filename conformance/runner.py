@@ -9,8 +9,8 @@ from typing import Any, Literal
 import torch
 
 from ..accelerated.cpu import library
-from ..ops.catalog import CPU, describe
-from ..registry import Kernel, resolve, why_unavailable
+from ..ops.catalog import CPU, as_seen_by, describe
+from ..registry import Device, Kernel, resolve, why_unavailable
 from ..registry.threads import forced_threads
 from .budget import same_bits
 from .buffers import GUARD_BYTES, Buffers
@@ -54,7 +54,11 @@ def device_for(kernel: Kernel) -> torch.device:
 
 def why_not_here(kernel: Kernel) -> str:
     """The registry's reasons that this host cannot run the kernel; empty if it can."""
-    return "; ".join(why_unavailable(kernel, describe(device_for(kernel))))
+    return "; ".join(why_unavailable(kernel, _described(kernel)))
+
+
+def _described(kernel: Kernel) -> Device:
+    return as_seen_by(kernel.backend, describe(device_for(kernel)))
 
 
 def check_kernel(kernel: Kernel, guard_bytes: int = GUARD_BYTES) -> Iterator[Result]:
@@ -66,7 +70,7 @@ def check(kernel: Kernel, case: Case, guard_bytes: int = GUARD_BYTES) -> Result:
     if why := why_not_here(kernel):
         return Result(kernel, case, "unavailable", why)
     record, device = RECORDS[kernel.op], device_for(kernel)
-    for loser in resolve([kernel], record.spec(case), describe(device)).losers:
+    for loser in resolve([kernel], record.spec(case), _described(kernel)).losers:
         return Result(kernel, case, "refused", "; ".join(r.text for r in loser.reasons))
     trial = _Trial(kernel, record, case, device, guard_bytes)
     inputs = record.inputs(case, case.generator())

@@ -8,6 +8,7 @@ import torch
 
 from .. import accelerated
 from ..accelerated.cpu import library
+from ..accelerated.triton import kernels as triton_kernels
 from ..registry import Device, Selection, Spec, UnsupportedError, resolve, warn_once
 from ..registry import why_unavailable as _why_unavailable
 from ..registry.selection import check_backend_name
@@ -21,7 +22,13 @@ CPU = torch.device("cpu")
 @functools.cache
 def describe(device: torch.device = CPU) -> Device:
     """One of this machine's devices."""
-    return library.installed().describe_cpu() if device.type == "cpu" else Device(device.type)
+    found = library.installed().describe_cpu() if device.type == "cpu" else Device(device.type)
+    return triton_kernels.describe(found)
+
+
+def as_seen_by(backend: str, device: Device) -> Device:
+    """`device`, with what only a caller who names `backend` may use."""
+    return triton_kernels.with_interpreter(device) if backend == "triton" else device
 
 
 def select(
@@ -33,7 +40,7 @@ def select(
     """
     if backend == "auto":
         backend, or_below = default_backend(), True
-    described = describe(device)
+    described = as_seen_by(backend, describe(device))
     if backend != "auto" and or_below and (why := why_backend_unavailable(backend, described)):
         raise UnsupportedError(f"backend {backend!r} is not available: {why}")
     while True:
@@ -60,7 +67,9 @@ def default_backend() -> str:
 def why_backend_unavailable(backend: str, device: Device) -> str | None:
     """Why none of the backend's kernels can run on `device`; None if one can."""
     check_backend_name(backend)
-    reasons = [_why_unavailable(k, device) for k in KERNELS if k.backend == backend]
+    kernels = [k for k in KERNELS if k.backend == backend]
+    kernels.sort(key=lambda k: k.device_type != device.type)
+    reasons = [_why_unavailable(k, as_seen_by(backend, device)) for k in kernels]
     if not reasons:
         return "this version has no kernels for it"
     fewest = min(reasons, key=len)

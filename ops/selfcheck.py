@@ -1,6 +1,7 @@
 """One small case for each kernel that has never run on hardware, before it is trusted."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,9 @@ from torch import Tensor
 
 from ..reference.experts import ExpertsSpec
 from ..reference.linear import LinearSpec
+from ..reference.sample import SampleSpec
+from ..reference.sample_row import SampleRow
+from ..reference.sampling_params import SamplingParams
 from ..registry import Kernel, Spec
 from . import interfaces
 
@@ -64,4 +68,29 @@ def _experts(factory: Factory, dtype: torch.dtype, device: torch.device) -> Tens
     return out
 
 
-TRIALS: dict[str, Trial] = {"linear": _linear, "experts": _experts}
+def _sample(factory: Factory, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """For each row, 1 at its token, plus the probabilities that it reports."""
+    vocab_size = 4200
+    requests = (
+        SamplingParams(temperature=0, logit_bias={4150: 9.0}, logprobs=1),
+        SamplingParams(),
+        SamplingParams(
+            top_k=9,
+            top_p=0.7,
+            repetition_penalty=2.0,
+            logprobs=3,
+            logprobs_mode="processed_logprobs",
+        ),
+    )
+    rows = [SampleRow(params, vocab_size, range(0, vocab_size, 2), seed=1) for params in requests]
+    kernel = factory(SampleSpec(vocab_size, dtype), device)
+    output = kernel.sample(_random(dtype, device, len(rows), vocab_size), rows)
+    result = torch.zeros(len(rows), vocab_size)
+    for row, token in enumerate(output.token_ids.tolist()):
+        result[row, token] = 1
+        for reported, entry in (output.logprobs[row] or {}).items():
+            result[row, reported] += math.exp(entry.logprob)
+    return result
+
+
+TRIALS: dict[str, Trial] = {"linear": _linear, "experts": _experts, "sample": _sample}

@@ -9,6 +9,10 @@ import importlib
 import pytest
 import torch
 
+# Triton reads this when it is first imported, which another library may do.
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
 _notices = importlib.import_module("verikern.registry.notices")
 _THREADS = 1 if "PYTEST_XDIST_WORKER" in os.environ else torch.get_num_threads()
 

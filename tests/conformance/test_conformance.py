@@ -2,6 +2,7 @@
 
 import pytest
 
+from verikern.accelerated.triton.kernels import INTERPRETER
 from verikern.conformance.records import RECORDS
 from verikern.conformance.runner import check, check_kernel, why_not_here
 from verikern.ops.catalog import KERNELS
@@ -17,7 +18,13 @@ def test_an_id_names_one_case(op):
     assert len(set(ids)) == len(ids)
 
 
-@pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.id)
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        pytest.param(k, id=k.id, marks=[pytest.mark.slow] if k.name == INTERPRETER else [])
+        for k in KERNELS
+    ],
+)
 def test_kernel_conforms(kernel):
     require_conformance(kernel, check_kernel(kernel))
 

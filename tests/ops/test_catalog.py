@@ -21,7 +21,8 @@ def pretend(monkeypatch, device):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_named_backend_runs_or_raises(backend):
-    if catalog.why_backend_unavailable(backend, catalog.describe()):
+    has_op = any(k.op == "linear" and k.backend == backend for k in catalog.KERNELS)
+    if not has_op or catalog.why_backend_unavailable(backend, catalog.describe()):
         with pytest.raises(vk.UnsupportedError, match=backend):
             vk.Linear(WEIGHT, backend=backend)
     else:

@@ -4,14 +4,17 @@ import shlex
 from collections import defaultdict
 from dataclasses import replace
 from statistics import median
+from unittest import mock
 
 import pytest
 import torch
 
 from verikern.conformance import __main__ as command_line
 from verikern.conformance.records import RECORDS
-from verikern.conformance.runner import check_kernel
+from verikern.conformance.runner import check, check_kernel
 from verikern.ops import interfaces
+from verikern.reference import kv_codecs
+from verikern.reference.turboquant import rotation
 from verikern.registry import Kernel, OneOf, thread_count
 
 REFERENCE = {kernel.op: kernel for kernel in interfaces.KERNELS}
@@ -128,6 +131,16 @@ def writes_slot_minus_one(right, key, value, slots, pages):
     right(key, value, slots.clamp(min=0), pages)
 
 
+@fault("kv_write", "of pages is wrong")
+def ignores_the_page_stride(right, key, value, slots, pages):
+    right(key, value, slots, pages.as_strided(pages.shape, (pages.shape[1], 1)))
+
+
+@fault("kv_write", "of pages is wrong")
+def takes_infinity_for_nan(right, key, value, slots, pages):
+    right(key, value.where(value.isfinite(), torch.nan), slots, pages)
+
+
 @fault("attention", INACCURATE)
 def has_a_short_window(right, *args):
     *tensors, scale, window, sinks = args
@@ -174,6 +187,31 @@ def test_a_kernel_that_reads_its_input_when_bound_is_caught():
             return super().bind(x, positions, table.clone())
 
     assert "is wrong" in first_failure(replace(REFERENCE["rope"], factory=Eager)).reason
+
+
+@pytest.mark.parametrize("op", ["kv_write", "attention"])
+def test_a_kernel_that_forgets_the_fp8_scales_is_caught(op):
+    def unscaled(spec, device):
+        layout = replace(spec.layout, format=spec.layout.format.scaled(1.0, 1.0))
+        return REFERENCE[op].factory(replace(spec, layout=layout), device)
+
+    kernel = replace(REFERENCE[op], factory=unscaled, limits=(OneOf("format", ("fp8",)),))
+    assert first_failure(kernel) is not None
+
+
+@pytest.mark.parametrize("op", ["kv_write", "attention"])
+def test_a_rotation_as_coarse_as_fp16_is_caught(op):
+    class Coarse(REFERENCE[op].factory):
+        def bind(self, *args):
+            rounded = mock.patch.object(
+                kv_codecs, "rotation", lambda n: rotation(n).half().double()
+            )
+            return rounded(super().bind(*args))
+
+    limits = (OneOf("format", ("turboquant_4bit_nc",)),)
+    kernel, record = replace(REFERENCE[op], factory=Coarse, limits=limits), RECORDS[op]
+    cases = (*record.cases(), *record.slow_cases())
+    assert any(check(kernel, case).status == "failed" for case in cases)
 
 
 def test_the_printed_command_repeats_just_that_failure(monkeypatch, capsys):

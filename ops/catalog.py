@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -9,7 +10,7 @@ import torch
 from .. import accelerated
 from ..accelerated.cpu import library
 from ..accelerated.triton import kernels as triton_kernels
-from ..registry import Device, Selection, Spec, UnsupportedError, resolve, warn_once
+from ..registry import Device, Kernel, Selection, Spec, UnsupportedError, resolve, warn_once
 from ..registry import why_unavailable as _why_unavailable
 from ..registry.selection import check_backend_name
 from . import interfaces, selfcheck
@@ -53,6 +54,18 @@ def select(
     if kernel.backend == "reference" and backend != "reference":
         _warn_of_reference(selection, described)
     return selection
+
+
+def select_together(specs: Sequence[Spec], device: torch.device, backend: str) -> list[Kernel]:
+    """A kernel for each op of one object, such as a cache.
+
+    A named backend runs or raises for the ops that it has, and the rest get the best kernel there
+    is. One that has none of them raises.
+    """
+    offered = {kernel.op for kernel in KERNELS if kernel.backend == backend}
+    named = [spec for spec in specs if spec.op in offered] or specs
+    chosen = {spec.op: select(spec, device, backend).require() for spec in named}
+    return [chosen.get(spec.op) or select(spec, device).require() for spec in specs]
 
 
 def default_backend() -> str:

@@ -12,7 +12,7 @@ from ..reference.kv_formats import kv_format
 from ..reference.kv_layout import KvLayout
 from ..registry import warn_once
 from . import checks
-from .catalog import select
+from .catalog import select_together
 from .checks import Indices
 from .interfaces import AttentionKernel, KvWriteKernel
 
@@ -31,8 +31,9 @@ def allocate_pages(num_blocks: int, page_bytes: int, device: torch.device) -> Te
 class PagedKVCache:
     """One layer's keys and values, in `num_blocks` blocks of `block_size` tokens.
 
-    Slot s is token s % block_size of block s // block_size. `backend` runs or raises; afterwards
-    the attribute `backend` names the one that `paged_attention` uses on this cache.
+    Slot s is token s % block_size of block s // block_size. `backend` runs or raises. If it has
+    only one of writing and attention, the best kernel there is does the other. Afterwards the
+    attribute `backend` names the one that `paged_attention` uses on this cache.
     """
 
     def __init__(
@@ -55,8 +56,8 @@ class PagedKVCache:
             kv_format(kv_cache_dtype),
         )
         device = checks.usable_device(device)
-        write = select(KvWriteSpec(layout), device, backend).require()
-        attention = select(AttentionSpec(layout), device, backend).require()
+        specs = KvWriteSpec(layout), AttentionSpec(layout)
+        write, attention = select_together(specs, device, backend)
         self.backend = attention.backend
         self._write: KvWriteKernel = write.factory(KvWriteSpec(layout), device)
         self._attention: AttentionKernel = attention.factory(AttentionSpec(layout), device)

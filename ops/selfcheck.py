@@ -3,12 +3,15 @@
 import functools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..reference.attention import AttentionSpec
 from ..reference.experts import ExpertsSpec
+from ..reference.kv_layout import KvLayout
 from ..reference.linear import LinearSpec
 from ..reference.sample import SampleSpec
 from ..reference.sample_row import SampleRow
@@ -20,21 +23,26 @@ from . import interfaces
 _TOLERANCE = 2**-6
 
 Factory = Callable[[Any, torch.device], Any]
-Trial = Callable[[Factory, torch.dtype, torch.device], Tensor]
+#: Its second argument is a dtype or, for attention, a layout.
+Trial = Callable[[Factory, Any, torch.device], Tensor]
 
 
 def failure(kernel: Kernel, spec: Spec, device: torch.device) -> str | None:
     """How `kernel` differs from the reference in the spec's dtype, or None if it agrees."""
+    if isinstance(spec, AttentionSpec):
+        # Each format and size is code of its own. A layer's scales and heads make no difference.
+        layout = replace(spec.layout, kv_heads=2, format=spec.layout.format.scaled(0.5, 1.5))
+        return _failure(kernel, layout, device)
     return _failure(kernel, getattr(spec, "dtype", torch.float32), device)
 
 
 @functools.cache
-def _failure(kernel: Kernel, dtype: torch.dtype, device: torch.device) -> str | None:
+def _failure(kernel: Kernel, variant: torch.dtype | KvLayout, device: torch.device) -> str | None:
     trial = TRIALS[kernel.op]
     reference = next(k for k in interfaces.KERNELS if k.op == kernel.op)
-    expected = trial(reference.factory, dtype, device).double()
+    expected = trial(reference.factory, variant, device).double()
     try:
-        actual = trial(kernel.factory, dtype, device).double()
+        actual = trial(kernel.factory, variant, device).double()
     except Exception as error:  # whatever went wrong, the answer is to use another kernel
         return f"its self-check raised {error!r}"
     error_size = float((actual - expected).abs().max() / expected.abs().max())
@@ -68,6 +76,23 @@ def _experts(factory: Factory, dtype: torch.dtype, device: torch.device) -> Tens
     return out
 
 
+def _attention(factory: Factory, layout: KvLayout, device: torch.device) -> Tensor:
+    """A prefill, and a decode that is long enough to be split, through a window and with sinks."""
+    lengths, queries, heads = (21, 300), (5, 1), 2 * layout.kv_heads
+    width = -(-max(lengths) // layout.block_size)
+    slots = torch.arange(width * layout.block_size, device=device)
+    key, value = _random(layout.dtype, device, 2, len(slots), layout.kv_heads, layout.head_dim)
+    pages = torch.zeros(width, layout.page_bytes, dtype=torch.uint8, device=device)
+    layout.write(pages, key, value, slots)
+    tables = [list(range(width)), list(reversed(range(width)))]
+    batch = (torch.tensor(x, dtype=torch.int32, device=device) for x in (tables, lengths, queries))
+    query = _random(layout.dtype, device, sum(queries), heads, layout.head_dim)
+    out, sinks = torch.zeros_like(query), _random(torch.float32, device, heads)
+    scale = 32 / math.sqrt(layout.head_dim)  # a few keys get most of the weight
+    factory(AttentionSpec(layout), device).bind(query, pages, *batch, out, scale, 290, sinks)()
+    return out
+
+
 def _sample(factory: Factory, dtype: torch.dtype, device: torch.device) -> Tensor:
     """For each row, 1 at its token, plus the probabilities that it reports."""
     vocab_size = 4200
@@ -93,4 +118,9 @@ def _sample(factory: Factory, dtype: torch.dtype, device: torch.device) -> Tenso
     return result
 
 
-TRIALS: dict[str, Trial] = {"linear": _linear, "experts": _experts, "sample": _sample}
+TRIALS: dict[str, Trial] = {
+    "linear": _linear,
+    "experts": _experts,
+    "attention": _attention,
+    "sample": _sample,
+}

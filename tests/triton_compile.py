@@ -21,6 +21,10 @@ class Usage(NamedTuple):
     registers: int
     #: Bytes of a thread's memory that is not registers. Any spill is in here.
     scratch: int
+    #: Bytes of a program's shared memory.
+    shared: int
+    #: The names of the instructions in its PTX or AMD assembly.
+    instructions: list[str]
 
 
 class Variant(NamedTuple):
@@ -75,23 +79,28 @@ def _compile(name, arguments, options, target):
     types = [type_of(argument, (i,)) for i, argument in enumerate(arguments)]
     signature = dict(zip(kernel.arg_names, types, strict=True))
     source = ASTSource(kernel, signature, constants, attributes)
-    return triton.compile(source, target=GPUTarget(*TARGETS[target]), options=options).asm
+    return triton.compile(source, target=GPUTarget(*TARGETS[target]), options=options)
 
 
-def _measure(asm) -> Usage:
+def _measure(compiled) -> Usage:
     import triton
+
+    asm = compiled.asm
+    source = asm["amdgcn" if "amdgcn" in asm else "ptx"]
+    names = re.findall(r"^\s+(?:@!?%p\d+\s+)?([a-z][\w.]+)", source, re.MULTILINE)
+    rest = compiled.metadata.shared, sorted(set(names))
 
     def number(label, text):
         return int(re.search(rf"{label}:\s*(\d+)", text)[1])
 
     if "amdgcn" in asm:
-        text = asm["amdgcn"]
-        return Usage(number("vgpr_count", text), number("private_segment_fixed_size", text))
+        scratch = number("private_segment_fixed_size", source)
+        return Usage(number("vgpr_count", source), scratch, *rest)
     with tempfile.TemporaryDirectory() as folder:
         (cubin := Path(folder, "kernel.cubin")).write_bytes(asm["cubin"])
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin]
         text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    return Usage(number("REG", text), number("STACK", text) + number("LOCAL", text))
+    return Usage(number("REG", text), number("STACK", text) + number("LOCAL", text), *rest)
 
 
 if __name__ == "__main__":

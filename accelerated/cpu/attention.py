@@ -9,8 +9,9 @@ from ...reference.attention import AttentionSpec, KvWriteSpec
 from ...reference.kv_codecs import Rotated
 from ...reference.kv_layout import KvLayout
 from ...reference.turboquant import centroids, rotation
+from ..tensors import dense, rows
 from .abi import CONSTANTS
-from .call import Call, Native, dense, rows
+from .call import Call, Native
 
 _CODECS = {
     "bfloat16": "kBf16",

@@ -45,25 +45,6 @@ class Native:
         return Call(f"vk_{self.tier}_{self.spec.op}", struct, **fields)
 
 
-def rows(name: str, tensor: Tensor, dtype: torch.dtype, *shape: int) -> Tensor:
-    """Returns `tensor` if it has this dtype and shape, and each `tensor[i]` is contiguous."""
-    if (tensor.dtype, tensor.shape, tensor.is_cpu) != (dtype, shape, True):
-        raise ValueError(
-            f"{name} must be {dtype} {list(shape)} on the CPU, "
-            f"not {tensor.dtype} {list(tensor.shape)} on {tensor.device}"
-        )
-    if not tensor[:1].is_contiguous():
-        raise ValueError(f"each row of {name} must be contiguous")
-    return tensor
-
-
-def dense(name: str, tensor: Tensor, dtype: torch.dtype, *shape: int) -> Tensor:
-    """Returns `tensor` if it has this dtype and shape, and is contiguous."""
-    if not rows(name, tensor, dtype, *shape).is_contiguous():
-        raise ValueError(f"{name} must be contiguous")
-    return tensor
-
-
 def _lower(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.data_ptr()

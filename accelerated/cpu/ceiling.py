@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from .call import Call, dense
+from ..tensors import dense
+from .call import Call
 
 
 def stream_and_multiply(tier: str, data: Tensor, rounds: int) -> float:

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from ...reference.experts import ExpertsSpec
-from .call import Call, Native, dense, rows
+from ..tensors import dense, rows
+from .call import Call, Native
 from .panels import CHUNK, WIDTH, Panels, round_up
 
 _GATE_WIDTH = WIDTH // 2  # a panel has this many gate features, then their up features

@@ -2,7 +2,8 @@ import torch
 from torch import Tensor
 
 from ...reference.linear import LinearSpec
-from .call import Call, Native, rows
+from ..tensors import rows
+from .call import Call, Native
 from .panels import Panels
 
 

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
+from ..tensors import rows
 from .abi import CONSTANTS
-from .call import Call, rows
+from .call import Call
 from .memory import lazy_zeros
 
 WIDTH = CONSTANTS["kPanelWidth"]

@@ -6,7 +6,8 @@ from torch import Tensor
 from ...reference.rms_norm import RmsNormSpec
 from ...reference.rope import RopeSpec
 from ...reference.route import RouteSpec
-from .call import Call, Native, dense, rows
+from ..tensors import dense, rows
+from .call import Call, Native
 
 
 class Route(Native):

@@ -2,7 +2,8 @@ from torch import Tensor
 
 from ...reference.sample import SampleSpec
 from ..sampling import Buffers, FusedSampler, Plan
-from .call import Native, rows
+from ..tensors import rows
+from .call import Native
 
 
 class Sample(Native, FusedSampler):

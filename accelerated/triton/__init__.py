@@ -1,1 +1,1 @@
-"""The Triton kernels. Only `kernels` may be imported up front: the rest import triton."""
+"""The Triton kernels. Only `kernels` may be imported up front: it does not import triton."""

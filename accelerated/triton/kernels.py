@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 
+from ...reference.kv_formats import KV_FORMATS
 from ...registry import AtMost, Device, Kernel, Limit, OneOf
 from ..sampling import MAX_VOCAB_SIZE
+from .attention_shape import can_read
 
 #: The name of each kernel's twin for CPU tensors, and of the feature that the twin needs.
 INTERPRETER = "triton_interpreter"
@@ -20,9 +22,19 @@ def _sample(spec: Any, device: torch.device) -> Any:
     return Sample(spec, device)
 
 
+def _attention(spec: Any, device: torch.device) -> Any:
+    from .attention import Attention
+
+    return Attention(spec, device)
+
+
+_HALF = OneOf("dtype", (torch.bfloat16, torch.float16))
 _FLOATS = OneOf("dtype", (torch.bfloat16, torch.float16, torch.float32))
+_FORMATS = OneOf("format", tuple(name for name, found in KV_FORMATS.items() if can_read(found)))
 _OPS: dict[str, tuple[Any, tuple[Limit, ...]]] = {
     "sample": (_sample, (_FLOATS, AtMost("vocab_size", MAX_VOCAB_SIZE))),
+    # Not invariant: the batch decides how a decode is split, and whether a token is run as one.
+    "attention": (_attention, (_HALF, _FORMATS, AtMost("head_dim", 512))),
 }
 
 KERNELS = tuple(

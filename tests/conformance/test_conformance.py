@@ -7,6 +7,9 @@ from verikern.conformance.records import RECORDS
 from verikern.conformance.runner import check, check_kernel, why_not_here
 from verikern.ops.catalog import KERNELS
 
+# The interpreter needs too long for this whole record; tests/attention/ gives it a share.
+IN_FULL = [kernel for kernel in KERNELS if kernel.id != f"attention/{INTERPRETER}"]
+
 
 def test_every_op_has_a_record():
     assert {kernel.op for kernel in KERNELS} == set(RECORDS)
@@ -22,7 +25,7 @@ def test_an_id_names_one_case(op):
     "kernel",
     [
         pytest.param(k, id=k.id, marks=[pytest.mark.slow] if k.name == INTERPRETER else [])
-        for k in KERNELS
+        for k in IN_FULL
     ],
 )
 def test_kernel_conforms(kernel):
@@ -31,7 +34,7 @@ def test_kernel_conforms(kernel):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "kernel", [k for k in KERNELS if any(RECORDS[k.op].slow_cases())], ids=lambda kernel: kernel.id
+    "kernel", [k for k in IN_FULL if any(RECORDS[k.op].slow_cases())], ids=lambda kernel: kernel.id
 )
 def test_kernel_conforms_in_the_long_tail(kernel):
     require_conformance(kernel, (check(kernel, case) for case in RECORDS[kernel.op].slow_cases()))

@@ -138,3 +138,30 @@ def test_every_kernel_that_has_not_run_on_hardware_has_a_self_check():
 def test_a_sound_cpp_kernel_passes_the_self_check(op, dtype):
     kernel = next(k for k in catalog.KERNELS if k.id == f"{op}/portable")
     assert selfcheck.failure(kernel, LinearSpec(1, 1, dtype), catalog.CPU) is None
+
+
+def add_backend_with_only(monkeypatch, op, **changes):
+    kernel = replace(REFERENCE[op], backend="cuda", name="partial", **changes)
+    others = [k for k in catalog.KERNELS if k.backend != "cuda"]
+    monkeypatch.setattr(catalog, "KERNELS", (kernel, *others))
+
+
+def test_a_cache_takes_the_best_kernel_for_the_op_that_its_backend_lacks(monkeypatch):
+    usual, built = vk.PagedKVCache(1, 16, 1, 8).backend, []
+    add_backend_with_only(monkeypatch, "kv_write", factory=lambda spec, _: built.append(spec.op))
+    assert vk.PagedKVCache(1, 16, 1, 8, backend="cuda").backend == usual
+    assert built == ["kv_write"]
+
+
+@pytest.mark.parametrize(
+    ("op", "changes", "why"),
+    [
+        ("kv_write", {"device_type": "cuda"}, "it runs on cuda"),
+        ("attention", {"device_type": "cuda"}, "it runs on cuda"),
+        ("linear", {}, "no kernel for this op"),
+    ],
+)
+def test_a_cache_refuses_a_backend_that_would_run_nothing(monkeypatch, op, changes, why):
+    add_backend_with_only(monkeypatch, op, **changes)
+    with pytest.raises(vk.UnsupportedError, match=why):
+        vk.PagedKVCache(1, 16, 1, 8, backend="cuda")

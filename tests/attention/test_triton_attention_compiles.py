@@ -1,0 +1,61 @@
+"""What Triton's compiler makes of the attention kernels, for GPUs that need not be here."""
+
+import re
+from itertools import cycle
+
+import pytest
+import torch
+from triton_compile import TARGETS, Variant, usage
+
+from verikern.accelerated.triton.attention_shape import ROTATED, shape_for
+from verikern.reference.kv_formats import KV_FORMATS
+from verikern.reference.kv_layout import KvLayout
+
+PACKAGE = "verikern.accelerated.triton"
+#: Of one program, in bytes. sm_86 and sm_89 run sm_80's code, and have the least.
+SHARED_MEMORY = {"sm_80": 99 << 10, "sm_90": 227 << 10, "gfx942": 64 << 10}
+MATRIX_INSTRUCTIONS = {"sm_80": "mma", "sm_90": "mma|wgmma", "gfx942": "v_mfma"}
+
+
+def variants(layout, target):
+    decode, prefill = (
+        shape_for(layout, 4 * layout.kv_heads, even_pages=True, decode=d) for d in (True, False)
+    )
+    half = "*bf16:16" if layout.dtype == torch.bfloat16 else "*fp16:16"
+    ints, floats, stride, sizes = "*i32:16", "*fp32:16", "i32:16", ["i32"] * 4
+    rotated = decode.key_kind == ROTATED
+    kernels, softmax = f"{PACKAGE}.attention_kernels", f"{PACKAGE}.attention_softmax"
+    batch = f"{kernels}:Batch", [floats if rotated else half, stride, ints, ints, ints]
+    cache = f"{softmax}:Cache", ["*u8:16", stride, "i32", "fp32", "i32"]
+    output = f"{softmax}:Output", [half, stride, floats, "fp32"]
+    partials = f"{kernels}:Partials", [ints, floats, floats, floats]
+    amd = target == "gfx942"
+    launches = [
+        ("decode", [batch, cache, output, partials, *sizes, decode], decode.options(amd=amd)),
+        ("prefill", [batch, cache, output, *sizes, prefill], prefill.options(amd=amd)),
+        ("merge", [output, partials, "i32", decode], {}),
+    ]
+    if rotated:
+        launches.append(("rotate", [half, stride, floats, floats, "i32", decode], {}))
+    return [Variant(f"{kernels}:{name}", *rest) for name, *rest in launches]
+
+
+def each_format_and_target():
+    """The whole matrix would take many minutes."""
+    yield from ((target, "auto", torch.bfloat16, 128) for target in TARGETS)
+    others = [name for name in KV_FORMATS if name != "auto"]
+    dtypes, sizes = cycle([torch.bfloat16, torch.float16]), cycle([128, 128, 64, 128])
+    yield from zip(cycle(TARGETS), others, dtypes, sizes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("target", "name", "dtype", "head_dim"), list(each_format_and_target()))
+def test_it_compiles_to_matrix_instructions_without_spills(target, name, dtype, head_dim):
+    pytest.importorskip("triton")
+    used = usage(variants(KvLayout(16, 8, head_dim, dtype, KV_FORMATS[name]), target), target)
+    assert [each.scratch for each in used] == [0] * len(used)
+    assert max(each.shared for each in used) <= SHARED_MEMORY[target]
+    for each in used[:2]:
+        assert any(re.match(MATRIX_INSTRUCTIONS[target], i) for i in each.instructions)
+        if target != "gfx942" and "3bit" not in name:  # 3-bit values are read three bytes a word
+            assert not {"ld.global.b8", "ld.global.u8"} & set(each.instructions)

@@ -108,10 +108,12 @@ def _tiling(layout: KvLayout, width: int, decode: bool) -> tuple[int, int, int]:
         return max(_SMALLEST_DOT, min(most, elements // width))
 
     warps = 4 if width <= 256 else 8
+    if decode and isinstance(layout.key, Rotated):
+        return _SMALLEST_DOT, fitting(4096), 8 if width >= 64 else 4
     if decode:
-        return _SMALLEST_DOT, fitting(4096 if isinstance(layout.key, Rotated) else 8192), warps
+        return _SMALLEST_DOT, fitting(8192), warps
     if isinstance(layout.value, Uniform):
-        return fitting(4096, most=32), fitting(4096), 8 if width >= 64 else 4
+        return fitting(4096, most=32), fitting(4096, most=32), 8 if width >= 64 else 4
     return fitting(8192), fitting(4096), warps
 
 

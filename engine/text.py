@@ -5,37 +5,51 @@ from collections.abc import Callable, Sequence
 Decode = Callable[[list[int]], str]
 
 _UNFINISHED = "\ufffd"  # what the bytes of an incomplete character decode to
-_CONTEXT, _MOST_CONTEXT = 4, 12
+_LOOK_BACK = 12  # tokens; a character has at most four
 
 
 class Detokenizer:
     """Gives pieces that join to the decoding of all the tokens.
 
-    A token's text depends on its neighbours (leading spaces, split characters), so each is decoded
-    in a short window that begins with text already given out.
+    A token's text depends on its neighbours (leading spaces, split characters), so the pending
+    tokens are decoded after a context: a few whose text is whole and has been given out.
     """
 
     def __init__(self, decode: Decode, prompt: list[int]) -> None:
         self._decode = decode
-        for size in range(_CONTEXT, _MOST_CONTEXT):
-            self._window = prompt[-size:]
-            self._given = decode(self._window)
-            if not self._given.startswith(_UNFINISHED):
-                break
-        self._context = len(self._window)
+        ends = range(len(prompt), -1, -1)[:_LOOK_BACK]
+        whole = (end for end in ends if not decode(self._tail(prompt[:end])).endswith(_UNFINISHED))
+        end = next(whole, len(prompt))
+        self._restart(self._tail(prompt[:end]), prompt[end:])
+        self._given = self._pending_text()
 
     def push(self, token: int) -> str:
-        self._window.append(token)
-        text = self._decode(self._window)
+        self._pending.append(token)
+        text = self._pending_text()
         piece = self._take(text.rstrip(_UNFINISHED))
-        if piece and not text.endswith(_UNFINISHED):
-            del self._window[: self._context]
-            self._context, self._given = len(self._window), self._decode(self._window)
+        if text and not text.endswith(_UNFINISHED):
+            self._restart(self._pending, [])
         return piece
 
     def flush(self) -> str:
         """What was held back in case a later token completed it."""
-        return self._take(self._decode(self._window))
+        return self._take(self._pending_text())
+
+    def _restart(self, context: list[int], pending: list[int]) -> None:
+        self._context, self._context_text = context, self._decode(context)
+        self._pending, self._given = pending, ""
+
+    def _tail(self, tokens: list[int]) -> list[int]:
+        """The fewest last tokens that have some text, and start where a character does."""
+        tails = (tokens[-size:] for size in range(1, _LOOK_BACK))
+        return next((t for t in tails if self._decode(t)[:1] not in ("", _UNFINISHED)), tokens)
+
+    def _pending_text(self) -> str:
+        text = self._decode(self._context + self._pending)
+        if text.startswith(self._context_text):
+            return text[len(self._context_text) :]
+        # Byte-fallback decoders spoil a whole run of byte tokens for one stray byte.
+        return self._decode(self._pending)
 
     def _take(self, text: str) -> str:
         if self._given.startswith(text):

@@ -67,8 +67,8 @@ def _files(source: Source) -> list[Path]:
         return [single]
     if not source.find(_INDEX):
         raise FileNotFoundError(
-            f"{_SINGLE} (or {_INDEX} and its shards) is missing from {source.name}; "
-            "pickled .bin weights are never loaded"
+            f"{source.missing(_SINGLE)}; {_INDEX} with its shards would also do, "
+            "but pickled .bin weights are never loaded"
         )
     weight_map = source.read_json(_INDEX).get("weight_map")
     if not isinstance(weight_map, dict):

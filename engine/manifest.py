@@ -70,7 +70,11 @@ def reconcile(config: ModelConfig, checkpoint: Checkpoint) -> ModelConfig:
                 f"but config.json calls for {list(weight.shape)}"
             )
     known = {HEAD, *(weight.name for weight in weights)}
-    known.update(*(_kv_scale_names(checkpoint, layer) for layer in range(len(config.layers))))
+    scales = [_kv_scale_names(checkpoint, layer) for layer in range(len(config.layers))]
+    known.update(*scales)
+    if any(scales) and not all(scales):
+        unscaled = [f"model.layers.{i}.self_attn.k_scale" for i, s in enumerate(scales) if not s]
+        warn_once(f"{checkpoint.name} has KV scales but lacks {_listed(unscaled)}; 1 is used.")
     if unused := [name for name in entries if name not in known and not name.endswith(".inv_freq")]:
         warn_once(f"{checkpoint.name} has {_listed(unused)}, which this model does not use.")
     return replace(config, dtype=config.dtype or checkpoint.dtype(weights[0].name))

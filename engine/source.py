@@ -16,6 +16,7 @@ class Source:
         self.name = os.fspath(model)
         self.folder = Path(os.path.expanduser(self.name))
         self._revision: str | None = None
+        self._unreached: set[str] = set()
         if self.folder.is_file():
             raise ValueError(f"{self.name} is a file; give the folder that holds config.json")
         if not self.folder.is_dir():
@@ -34,6 +35,9 @@ class Source:
             return None  # the cache also records which files a revision lacks
         try:
             return Path(hub.hf_hub_download(self.name, name, revision=self._revision))
+        except errors.LocalEntryNotFoundError:  # offline, a cached model must still open
+            self._unreached.add(name)
+            return None
         except errors.EntryNotFoundError:
             return None
         except Exception as error:  # the client raises its transport's own types
@@ -42,7 +46,13 @@ class Source:
     def require(self, name: str) -> Path:
         if path := self.find(name):
             return path
-        raise FileNotFoundError(f"{name} is missing from {self.name}")
+        raise FileNotFoundError(self.missing(name))
+
+    def missing(self, name: str) -> str:
+        """Says why `find` did not find it."""
+        if name in self._unreached:
+            return f"{name} of {self.name} is not cached, and the Hub could not be reached"
+        return f"{name} is missing from {self.name}"
 
     def read_json(self, name: str) -> dict[str, Any]:
         try:

@@ -1,6 +1,10 @@
 """The model's tokenizer and chat template, through transformers."""
 
-from collections.abc import Mapping, Sequence
+from codecs import BOM_UTF8
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from .config import ModelConfig
@@ -22,7 +26,7 @@ class Tokenizer:
     """A model without tokenizer files still takes and gives token ids; its text is empty."""
 
     def __init__(self, source: Source, config: ModelConfig) -> None:
-        self._model = source.name
+        self._source = source
         self._inner = _load(source, config)
         self._token_texts: dict[int, str] = {}
         settings = "generation_config.json"
@@ -47,7 +51,7 @@ class Tokenizer:
     def require(self) -> Any:
         if self._inner is None:
             raise ValueError(
-                f"tokenizer.json is missing from {self._model}, so it cannot work with text; "
+                f"{self._source.missing('tokenizer.json')}, so it cannot work with text; "
                 "give {'prompt_token_ids': [...]}"
             )
         return self._inner
@@ -75,7 +79,8 @@ class Tokenizer:
         """The prompt that asks for the assistant's turn. It has its own special tokens."""
         tokenizer = self.require()
         if not self.has_chat_template:
-            raise ValueError(f"{self._model} has no chat template; give it a plain prompt")
+            cause = self._source.missing("chat_template.jinja")
+            raise ValueError(f"there is no chat template ({cause}); give a plain prompt")
         if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
             raise ValueError("messages must be a list of {'role': ..., 'content': ...}, not empty")
         conversation = list(map(_plain_message, messages))
@@ -118,11 +123,26 @@ def _load(source: Source, config: ModelConfig) -> Any:
 
     config.parsed.name_or_path = source.name
     try:
-        return AutoTokenizer.from_pretrained(
-            source.folder, config=config.parsed, trust_remote_code=False, local_files_only=True
-        )
+        with _without_boms(source.folder) as folder:
+            return AutoTokenizer.from_pretrained(
+                folder, config=config.parsed, trust_remote_code=False, local_files_only=True
+            )
     except Exception as error:  # the tokenizers library raises plain Exception
         if source.find("tokenizer.json"):
             source.read_json("tokenizer.json")
         cause = " ".join(str(error).split())
         raise ValueError(f"the tokenizer of {source.name} did not load: {cause}") from None
+
+
+@contextmanager
+def _without_boms(folder: Path) -> Iterator[Path]:
+    """The folder, or a clean copy. transformers fails on a BOM, or puts it in every chat prompt."""
+    paths = (folder / name for name in (*_VOCABULARIES, *_COMPANIONS, "config.json"))
+    files = {path.name: path.read_bytes() for path in paths if path.is_file()}
+    if not any(content.startswith(BOM_UTF8) for content in files.values()):
+        yield folder
+        return
+    with TemporaryDirectory() as copy:
+        for name, content in files.items():
+            Path(copy, name).write_bytes(content.removeprefix(BOM_UTF8))
+        yield Path(copy)

@@ -58,6 +58,8 @@ class Options:
         for name in ("max_num_batched_tokens", "max_num_seqs"):
             if checks.positive_int(name, getattr(self, name)) > _MOST_IN_A_STEP:
                 raise ValueError(f"{name} must be at most {_MOST_IN_A_STEP}")
+        if self.enable_prefix_caching not in (True, False):
+            raise ValueError("enable_prefix_caching must be True or False")
         if checks.positive_int("tensor_parallel_size", self.tensor_parallel_size) > 1:
             raise UnsupportedError("tensor_parallel_size above 1 is not implemented")
         if self.debug is not None:

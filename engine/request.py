@@ -127,7 +127,7 @@ class Completion(Sequence):
         if params.detokenize and (params.include_stop_str_in_output or not is_stop):
             may_stop = len(self.tokens) - self.prompt_length >= params.min_tokens
             if stop := self.text.append(self._detokenizer.push(token), may_stop=may_stop):
-                self.finish_reason, self._stop_reason = "stop", stop
+                self._stop_reason, self.finish_reason = stop, "stop"
                 return
         if is_stop:
             self._stop_reason = None if is_eos else token

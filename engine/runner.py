@@ -60,14 +60,14 @@ class Runner:
 
     def forward(self, batch: Mapping[S, int]) -> None:
         """Computes each sequence's next tokens. They become rows, in the batch's order."""
-        for call in self._forward(self.describe(batch), len(batch)):
-            call()
+        _run(*self._forward(self.describe(batch), len(batch)))
 
     def logits(self, rows: list[int]) -> Tensor:
         """The fp32 logits of these rows of the last forward pass: at most `seqs` of them."""
         b = self.buffers
-        torch.index_select(b.normed, 0, torch.tensor(rows), out=b.last_hidden[: len(rows)])
-        self._head(len(rows))()
+        indices = torch.tensor(rows, device=CPU)
+        torch.index_select(b.normed, 0, indices, out=b.last_hidden[: len(rows)])
+        _run(self._head(len(rows)))
         return b.logits[: len(rows)]
 
     def describe(self, batch: Mapping[S, int]) -> int:
@@ -90,6 +90,12 @@ class Runner:
         b.slots.numpy()[:, :tokens] = blocks * BLOCK_SIZE + offsets
         b.rotary.fill_to(max(positions) + 1)
         return tokens
+
+
+def _run(*calls: Bound) -> None:
+    with torch.autocast("cpu", enabled=False):  # the caller's would change the reference's dtypes
+        for call in calls:
+            call()
 
 
 def _layer_caches(pool: Tensor, kv: KvPlan, kernels: Kernels) -> list[LayerCache]:

@@ -34,5 +34,5 @@ def run(args: Namespace) -> None:
 def _ask() -> str | None:
     if sys.stdin.isatty():
         print("> ", end="", file=sys.stderr, flush=True)
-    line = sys.stdin.readline()
-    return line.rstrip("\r\n") if line else None
+    line = next(shared.input_lines(), None)
+    return line and line.removesuffix("\n")

@@ -1,4 +1,3 @@
-import sys
 from argparse import Namespace
 from dataclasses import asdict
 
@@ -8,7 +7,7 @@ from . import shared
 
 
 def run(args: Namespace) -> None:
-    text = sys.stdin.buffer.read().decode("utf-8-sig") if args.prompt == "-" else args.prompt
+    text = "".join(shared.input_lines()) if args.prompt == "-" else args.prompt
     if not text or not (args.raw or text.strip()):
         raise ValueError("the prompt is empty")
     if args.raw and args.system:

@@ -1,5 +1,6 @@
 """The entry point: runs a command, and turns a user's mistake into one short message."""
 
+import io
 import logging
 import os
 import sys
@@ -16,6 +17,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     logger, handler = logging.getLogger("verikern"), logging.StreamHandler()
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a model writes more than every encoding has
     # transformers would otherwise advise on models that it is not running.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     try:

@@ -3,6 +3,7 @@
 import json
 import sys
 from argparse import Namespace
+from collections.abc import Iterator
 from dataclasses import fields
 from typing import Any
 
@@ -28,6 +29,15 @@ def sampling_params(args: Namespace) -> SamplingParams:
 def opening(args: Namespace) -> list[dict[str, str]]:
     """The messages that a conversation starts with."""
     return [{"role": "system", "content": args.system}] if args.system else []
+
+
+def input_lines() -> Iterator[str]:
+    """Standard input as it arrives, less the BOM and the CRs that an editor may have saved."""
+    try:
+        for line in sys.stdin.buffer:
+            yield line.decode("utf-8-sig").replace("\r\n", "\n")
+    except UnicodeDecodeError:
+        raise ValueError("standard input is not UTF-8 text") from None
 
 
 def print_json(data: object) -> None:

@@ -53,9 +53,10 @@ def step_cost(plan: Plan, seqs: int, tokens_each: int, context: float) -> tuple[
     for layer, layout in zip(config.layers, plan.kv.layouts, strict=True):
         shared = config.hidden * (config.qkv_width + attended + layer.routed * layer.experts)
         expert = 3 * config.hidden * layer.width
-        seen = min(context - (tokens_each - 1) / 2, layer.window or context)  # by the mean token
+        window = layer.window or context
+        seen = sum(min(context - back, window) for back in range(tokens_each)) / tokens_each
         multiplies += tokens * (shared + layer.top_k * expert + 2 * attended * seen)
         untouched = (1 - layer.top_k / layer.experts) ** tokens
         weights += shared + layer.experts * (1 - untouched) * expert
-        kv_bytes += seqs * min(context, layer.window or context) * layout.page_bytes / BLOCK_SIZE
+        kv_bytes += seqs * min(context, window + tokens_each - 1) * layout.page_bytes / BLOCK_SIZE
     return 2 * multiplies, weights * plan.dtype.itemsize + kv_bytes

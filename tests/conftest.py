@@ -4,6 +4,7 @@ import os
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
+import functools
 import importlib
 
 import pytest
@@ -30,3 +31,11 @@ def _isolated():
     _notices._issued.clear()
     yield
     torch.set_num_threads(_THREADS)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """tiny(kind) is the folder of a saved model of one of `tiny_models.KINDS`. Don't change it."""
+    from tiny_models import save_kind
+
+    return functools.cache(lambda kind: save_kind(kind, tmp_path_factory.mktemp(kind)))

@@ -1,0 +1,95 @@
+"""`verikern bench` on a tiny model, and the counts behind its ceilings. No speed is asserted."""
+
+import codecs
+import json
+import random
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from tiny_models import VOCAB, copy
+
+from verikern.bench import ceilings, quality, speed
+from verikern.cli.main import main
+from verikern.engine.model import Model
+from verikern.engine.options import Options
+
+
+@pytest.fixture
+def bench(capsys, monkeypatch):
+    monkeypatch.setattr(ceilings, "_STREAM_BYTES", 1 << 20)
+    monkeypatch.setattr(ceilings, "_ROUNDS", 1000)
+
+    def run(folder, *arguments):
+        capsys.readouterr()
+        assert main(["bench", *map(str, arguments), "--json", "--model", str(folder)]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return run
+
+
+def test_speed_reports_each_workload_beside_its_ceiling(bench, tiny, tmp_path):
+    result = bench(copy(tiny("moe"), tmp_path, max_position_embeddings=4200), "--repeats", 2)
+    assert [row["workload"] for row in result["workloads"]] == [w.name for w in speed.WORKLOADS]
+    for row in result["workloads"]:
+        assert len(row["runs"]) == 2
+        assert row["tokens_per_second"] == pytest.approx(sum(row["runs"]) / 2)
+        assert f"{row['tokens_per_second']:.1f}{row['ceiling']:>10.1f}" in speed.format(result)
+
+
+def test_speed_leaves_out_what_does_not_fit(bench, tiny):
+    result = bench(tiny("dense"), "--repeats", 1, "--max-num-seqs", 2, "--backend", "reference")
+    assert [len(row["runs"]) for row in result["workloads"]] == [0, 1, 0, 0]
+    assert result["bytes_per_second"] is None
+    assert speed.format(result).count("does not fit") == 3
+
+
+def test_quality_falls_with_the_bits(bench, tiny, tmp_path):
+    text = tmp_path / "text.txt"
+    prose = quality.TEXT.read_text(encoding="utf-8")[:1200]
+    text.write_bytes(codecs.BOM_UTF8 + prose.replace("\n", "\r\n").encode())
+    flags = "quality", "--text", text, "--kv-cache-dtype-skip-layers", "--kv-cache-dtype"
+    auto, fp8, three = (
+        bench(tiny("dense"), *flags, f) for f in ("auto", "fp8", "turboquant_3bit_nc")
+    )
+    assert (auto["tokens"], auto["top1_agreement"]) == (512, 1)
+    assert 0 == auto["kl"] < fp8["kl"] < three["kl"]
+    assert three["baseline_perplexity"] == auto["perplexity"]
+    assert f"{three['kl']:.4f} nats" in quality.format(three)
+
+
+@pytest.mark.parametrize(
+    ("kind", "seqs", "tokens", "context"),
+    [
+        ("dense", 1, 64, 64),
+        ("moe", 1, 1, 100),
+        ("moe", 3, 1, 100),
+        ("hybrid", 2, 1, 100),
+        ("hybrid", 1, 100, 100),
+        ("hybrid", 1, 20, 100),
+    ],
+)
+def test_step_cost_against_a_count_from_the_checkpoint(tiny, kind, seqs, tokens, context):
+    config = json.loads((tiny(kind) / "config.json").read_text())
+    tensors = load_file(tiny(kind) / "model.safetensors")
+    matrices = {name: t.numel() for name, t in tensors.items() if t.ndim == 2}
+    table = VOCAB * config["hidden_size"]
+    experts = sum(size for name, size in matrices.items() if ".experts." in name)
+    shared = sum(matrices.values()) - 2 * table - experts
+    rng, draws = random.Random(0), 4000
+    routes = (
+        {e for _ in range(seqs * tokens) for e in rng.sample(range(5), 2)} for _ in range(draws)
+    )
+    touched = sum(map(len, routes)) / draws / 5 if experts else 0
+    multiplies = seqs * (table + tokens * (shared + experts * 2 / 5))
+    elements = table + shared + experts * touched
+    distance = torch.arange(context - tokens, context)[:, None] - torch.arange(context)
+    for layer in range(config["num_hidden_layers"]):
+        slides = "layer_types" in config and config["layer_types"][layer] == "sliding_attention"
+        sees = (distance >= 0) & (distance < (config["sliding_window"] if slides else context))
+        q, k = (len(tensors[f"model.layers.{layer}.self_attn.{p}_proj.weight"]) for p in "qk")
+        multiplies += seqs * 2 * q * sees.sum().item()
+        elements += seqs * 2 * k * sees.any(0).sum().item()
+    flops, nbytes = ceilings.step_cost(Model(tiny(kind), Options()).plan, seqs, tokens, context)
+    assert flops == pytest.approx(2 * multiplies)
+    assert nbytes == pytest.approx(2 * elements, rel=0.01 if experts else 1e-9)  # sampled routes

@@ -1,0 +1,180 @@
+"""Each family and config feature gives transformers' logits on a tiny saved checkpoint."""
+
+import copy
+import json
+import random
+
+import pytest
+import torch
+from tiny_models import FULL, MOE, SLIDING, TIERS, VOCAB, WINDOWED, build, edit_tensors, random_ids
+
+import verikern as vk
+from verikern.bench.quality import logits
+from verikern.engine import checkpoint
+
+TOKENS = random_ids(150)
+# fp32 rounds by 6e-8, sums have about 100 terms, and logits are near 1. A wrong term shows at 1e-2.
+FP32_ERROR = 1e-4
+QWEN_MOE = {"moe_intermediate_size": 40, **MOE}
+GRANITE = {
+    "attention_multiplier": 0.15,
+    "embedding_multiplier": 6.0,
+    "residual_multiplier": 0.4,
+    "logits_scaling": 0.5,
+    **MOE,
+}
+MODELS = {
+    "llama": ("llama", {"rms_norm_eps": 1e-3}),
+    "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "llama-tied-mha": ("llama", {"tie_word_embeddings": True, "num_key_value_heads": 4}),
+    "llama-wide-heads": ("llama", {"head_dim": 80, "num_key_value_heads": 1}),
+    "mistral": ("mistral", {"sliding_window": None}),
+    "mistral-sliding": ("mistral", {"sliding_window": 40}),
+    "qwen2-window-off": ("qwen2", {"sliding_window": 40, "tie_word_embeddings": True}),
+    "qwen2-sliding": ("qwen2", {"max_window_layers": 1, **WINDOWED}),
+    "qwen3": ("qwen3", {}),
+    "qwen3-hybrid": ("qwen3", {"layer_types": [SLIDING, FULL], "attention_bias": True, **WINDOWED}),
+    "qwen3_moe-mixed": (
+        "qwen3_moe",
+        {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3], **QWEN_MOE},
+    ),
+    "qwen3_moe-sliding": ("qwen3_moe", {"norm_topk_prob": True, **QWEN_MOE, **WINDOWED}),
+    "mixtral": ("mixtral", MOE),
+    "mixtral-sliding": ("mixtral", {"sliding_window": 40, **MOE}),
+    "granitemoe-tied": ("granitemoe", {"tie_word_embeddings": True, **GRANITE}),
+    "granitemoe-biases": ("granitemoe", {"attention_bias": True, **GRANITE}),
+}
+TRAINED = {"original_max_position_embeddings": 128}
+SCALINGS = [
+    {"rope_type": "default"},
+    {"rope_type": "linear", "factor": 4.0},
+    {"rope_type": "dynamic", "factor": 4.0},
+    {
+        "rope_type": "llama3",
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        **TRAINED,
+    },
+    {"rope_type": "yarn", "factor": 4.0, **TRAINED},
+    {"rope_type": "yarn", "factor": 4.0, "attention_factor": 0.8, "truncate": False, **TRAINED},
+    {
+        "rope_type": "yarn",
+        "factor": 4.0,
+        "mscale": 2.0,
+        "mscale_all_dim": 0.5,
+        "beta_fast": 8.0,
+        **TRAINED,
+    },
+]
+
+
+@torch.no_grad()
+def theirs(model, tokens=TOKENS):
+    return model(torch.tensor([tokens])).logits[0].float()
+
+
+@torch.no_grad()
+def clearly_routed_tokens(model):
+    """Tokens that rounding cannot send to other experts, which would swamp every other error."""
+    tokens, rng = list(TOKENS), random.Random(0)
+    while top_k := getattr(model.config, "num_experts_per_tok", None):
+        scores = model(torch.tensor([tokens]), output_router_logits=True).router_logits
+        last, next_best = torch.stack(scores).topk(top_k + 1).values[..., -2:].unbind(-1)
+        if not (close := (last - next_best < 0.1).any(0).nonzero().flatten().tolist()):
+            break
+        for position in close:
+            tokens[position] = rng.randrange(VOCAB)
+    return tokens
+
+
+def ours(folder, dtype="float32", backend="reference", tokens=TOKENS):
+    engine = vk.LLM(folder, dtype=dtype, backend=backend, max_num_batched_tokens=64)._engine
+    ran = {s.require().backend for s in engine.plan.selections if s.spec.op != "sample"}
+    assert ran == {backend}
+    return logits(engine, tokens)
+
+
+def assert_matches(folder, model):
+    torch.testing.assert_close(ours(folder), theirs(model), atol=FP32_ERROR, rtol=0)
+    assert not vk.notices()
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def saved(request, tmp_path_factory):
+    model_type, settings = MODELS[request.param]
+    model, folder = build(model_type, **settings), tmp_path_factory.mktemp(request.param)
+    model.save_pretrained(folder)
+    return folder, model
+
+
+def test_fp32_on_the_reference(saved):
+    assert_matches(*saved)
+
+
+def test_each_tier_is_as_near_to_fp32_as_transformers_own_half_precision(saved):
+    folder, model = saved
+    tokens = clearly_routed_tokens(model)
+    exact = theirs(model, tokens)
+    for dtype in (torch.bfloat16, torch.float16):
+        allowed = (theirs(copy.deepcopy(model).to(dtype), tokens) - exact).norm()
+        for tier in TIERS:
+            assert (ours(folder, dtype, tier, tokens) - exact).norm() <= allowed, (tier, dtype)
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe-mixed", "mixtral", "granitemoe-tied"])
+def test_shards_in_either_spelling_read_in_small_slabs(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoint, "_SLAB_ELEMENTS", 1000)
+    model_type, settings = MODELS[name]
+    model, names = build(model_type, **settings), []
+    for original in (True, False):
+        folder = tmp_path / str(original)
+        model.save_pretrained(folder, max_shard_size="200KB", save_original_format=original)
+        files = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
+        assert len(set(files.values())) > 2
+        names.append(set(files))
+        assert_matches(folder, model)
+    assert names[0] != names[1]
+
+
+@pytest.mark.parametrize("scaling", SCALINGS, ids=lambda scaling: scaling["rope_type"])
+def test_rope_scalings_in_the_new_and_old_spellings(scaling, tmp_path):
+    model = build("llama", rope_parameters={"rope_theta": 700.0, **scaling})
+    model.save_pretrained(tmp_path)
+    path = tmp_path / "config.json"
+    config = json.loads(path.read_text())
+    assert "rope_theta" not in config
+    assert_matches(tmp_path, model)
+    new = ours(tmp_path)
+    del config["rope_parameters"]
+    for key in ("rope_type", "type"):
+        old = {key if name == "rope_type" else name: value for name, value in scaling.items()}
+        path.write_text(json.dumps(config | {"rope_theta": 700, "rope_scaling": old}))
+        assert torch.equal(ours(tmp_path), new)
+
+
+def test_positions_beyond_the_first_rows_of_the_rope_table(tmp_path):
+    model, tokens = build("llama", max_position_embeddings=2048), random_ids(1100)
+    model.save_pretrained(tmp_path)
+    actual = logits(vk.LLM(tmp_path, backend="reference")._engine, tokens, first=1000)
+    torch.testing.assert_close(actual, theirs(model, tokens)[1000:], atol=FP32_ERROR, rtol=0)
+
+
+@pytest.mark.parametrize("keep_embedding", [True, False])
+def test_a_tied_table_stored_as_the_head(keep_embedding, tmp_path):
+    def move(tensors):
+        take = tensors.get if keep_embedding else tensors.pop
+        tensors["lm_head.weight"] = take("model.embed_tokens.weight").clone()
+
+    model = build("llama", tie_word_embeddings=True)
+    model.save_pretrained(tmp_path)
+    assert_matches(edit_tensors(tmp_path, move), model)
+
+
+def test_a_head_that_differs_is_used_though_the_config_ties_it(tmp_path):
+    model = build("llama")
+    model.save_pretrained(tmp_path)
+    path = tmp_path / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"tie_word_embeddings": True}))
+    torch.testing.assert_close(ours(tmp_path), theirs(model), atol=FP32_ERROR, rtol=0)
+    assert "lm_head.weight differs" in vk.notices()[0]

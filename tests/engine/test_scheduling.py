@@ -1,0 +1,157 @@
+"""The scheduler, pages and pool under random loads, with every page audited at every step."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from verikern.engine.pages import NO_BLOCK, PageManager, Sequence, peak_blocks
+from verikern.engine.pool import BlockPool
+from verikern.engine.scheduler import Scheduler
+
+WINDOWS = [[None], [None, None], [1], [5], [8], [None, 6], [9, 9, None], [3, 12]]
+
+
+class Simulation:
+    """Stands in for the model. A slot holds its group and all the tokens up to its own."""
+
+    def __init__(self, windows, blocks, block_size, chunk=64, seqs=8, prefix_caching=True):
+        self.pages = PageManager(blocks, block_size, windows, prefix_caching)
+        self.scheduler = Scheduler(self.pages, chunk, seqs)
+        self.slots, self.lengths = {}, {}
+        self.computed = 0
+
+    def add(self, tokens, length):
+        seq = Sequence(tokens)
+        self.lengths[seq] = length
+        self.scheduler.add(seq)
+        return seq
+
+    def remove(self, seq):
+        del self.lengths[seq]
+        self.scheduler.remove(seq)
+
+    def step(self, rng):
+        batch = self.scheduler.schedule()
+        assert batch, "there is work, but none was scheduled"
+        assert min(batch.values()) > 0 and sum(batch.values()) <= self.scheduler.max_tokens
+        assert len(self.scheduler.running) <= self.scheduler.max_seqs
+        for seq, count in batch.items():
+            for slot, content in self._slots(
+                seq, seq.computed + count, lambda _, s=seq: s.computed
+            ):
+                assert self.pages.pool.holders[slot[0]] == 1, "a shared block was written"
+                self.slots[slot] = content
+        for seq, count in batch.items():
+            self._assert_readable(seq, seq.computed + count)
+            self.pages.advance(seq, count)
+            self.computed += count
+            if seq.computed == len(seq.tokens):
+                seq.tokens.append(rng.randrange(2))
+                if len(seq.tokens) == self.lengths[seq]:
+                    self.remove(seq)
+        self.audit()
+        return batch
+
+    def finish(self, rng):
+        # The oldest sequence is never preempted, so it advances in every step.
+        for _ in range(sum(self.lengths.values())):
+            if self.lengths:
+                self.step(rng)
+        assert not self.lengths
+        pool = self.pages.pool
+        assert sorted(pool.allocate() for _ in range(pool.available)) == [*range(pool.num_blocks)]
+
+    def audit(self):
+        scheduler, size = self.scheduler, self.pages.block_size
+        assert Counter([*scheduler.running, *scheduler.waiting]) == Counter(list(self.lengths))
+        assert not any(seq.tables or seq.computed for seq in scheduler.waiting)
+        held = Counter()
+        for seq in scheduler.running:
+            self._assert_readable(seq, seq.computed)
+            for table, window in zip(seq.tables, self.pages.windows, strict=True):
+                behind = _first_seen(seq.computed, window) // size
+                assert len(table) == -(-seq.computed // size)
+                assert table[:behind] == [NO_BLOCK] * behind and NO_BLOCK not in table[behind:]
+                held.update(table[behind:])
+        assert held == self.pages.pool.holders
+
+    def _assert_readable(self, seq, end):
+        for slot, content in self._slots(seq, end, lambda w: _first_seen(seq.computed, w)):
+            assert self.slots[slot] == content
+
+    def _slots(self, seq, end, start_for):
+        size = self.pages.block_size
+        for group, (table, window) in enumerate(zip(seq.tables, self.pages.windows, strict=True)):
+            for p in range(start_for(window), end):
+                yield (table[p // size], p % size), (group, seq.tokens[: p + 1])
+
+
+def _first_seen(position, window):
+    return max(0, position - window + 1) if window else 0
+
+
+@pytest.mark.parametrize("windows", WINDOWS, ids=str)
+@pytest.mark.parametrize("prefix_caching", [True, False])
+def test_random_loads_down_to_the_smallest_cache(windows, prefix_caching):
+    preemptions = hits = 0
+    for seed in range(40):
+        print("seed", seed)
+        rng, longest = random.Random(seed), 36
+        size, chunk = rng.choice([1, 2, 4]), rng.choice([1, 3, 4, 9, 64])
+        least = sum(peak_blocks(longest, window, chunk, size) for window in windows)
+        blocks = least + rng.choice([0, 0, 1, least, 8 * least])
+        sim = Simulation(windows, blocks, size, chunk, rng.choice([1, 3, 8]), prefix_caching)
+        stems = [rng.choices(range(2), k=longest) for _ in range(2)]
+        for _ in range(12):
+            prompt = rng.choice(stems)[: rng.randrange(1, longest)]
+            sim.add(prompt, rng.randint(len(prompt) + 1, longest))
+            for _ in range(rng.choice([0, 0, 1, 6])):
+                if sim.lengths:
+                    waiting = set(sim.scheduler.waiting)
+                    hits += sum(s in waiting and s.computed > n for s, n in sim.step(rng).items())
+            if sim.lengths and rng.random() < 0.15:
+                sim.remove(rng.choice(list(sim.lengths)))
+                sim.audit()
+        sim.finish(rng)
+        preemptions += sim.scheduler.preemptions
+    assert bool(hits) == prefix_caching
+    assert preemptions or windows == [1]
+
+
+@pytest.mark.parametrize("windows", [[None], [None, 6]], ids=str)
+def test_a_prefix_that_arrives_many_times_at_once_is_computed_once(windows):
+    sim = Simulation(windows, blocks=100, block_size=4, chunk=8)
+    for last in range(5):
+        sim.add([*range(20), last], 22)
+    sim.finish(random.Random(0))
+    assert sim.computed == 20 + 5
+
+
+def test_equal_blocks_after_different_starts_are_not_shared():
+    sim = Simulation([2], blocks=100, block_size=2)
+    for first in range(2):
+        sim.add([first, 9, 5, 5, 5, 5, 5], 8)
+        sim.finish(random.Random(0)) if first else sim.step(random.Random(0))
+    assert sim.computed == 14
+
+
+def test_the_newest_sequence_is_preempted_and_is_the_first_to_return():
+    sim, rng = Simulation([None], blocks=4, block_size=2, prefix_caching=False), random.Random(0)
+    oldest, newest, queued = (sim.add([token] * 4, 7) for token in range(3))
+    assert sim.step(rng) == {oldest: 4, newest: 4}
+    assert sim.step(rng) == {oldest: 1}
+    assert list(sim.scheduler.waiting) == [newest, queued]
+
+
+def test_the_pool_reuses_memory_first_and_evicts_the_longest_idle_last():
+    pool = BlockPool(4)
+    plain, older, newer = (pool.allocate() for _ in range(3))
+    pool.publish(older, "older")
+    pool.publish(newer, "newer")
+    for block in (plain, older, newer):
+        pool.release(block)
+    assert [pool.allocate() for _ in range(3)] == [plain, 3, older]
+    assert "older" not in pool
+    assert pool.share("newer") == newer
+    assert pool.available == 0

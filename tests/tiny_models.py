@@ -1,0 +1,143 @@
+"""Tiny checkpoints and tokenizers, saved by transformers as real ones are."""
+
+import json
+import random
+import shutil
+
+import torch
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+import verikern as vk
+from verikern.ops.catalog import describe, why_backend_unavailable
+
+VOCAB, BOS, EOS = 300, 1, 2
+TIERS = ["portable", *(t for t in ("avx2", "avx512") if not why_backend_unavailable(t, describe()))]
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+FULL, SLIDING = "full_attention", "sliding_attention"
+MOE = {"num_local_experts": 5, "num_experts_per_tok": 2}
+WINDOWED = {"use_sliding_window": True, "sliding_window": 40}
+#: One model of each kind that the engine treats differently.
+KINDS = {
+    "dense": ("llama", {}),
+    "moe": ("mixtral", MOE),
+    "full": ("qwen3", {"num_hidden_layers": 6}),
+    "sliding": ("mistral", {"num_hidden_layers": 6, "sliding_window": 40}),
+    "hybrid": (
+        "qwen3",
+        {"num_hidden_layers": 6, "layer_types": [SLIDING, SLIDING, FULL] * 2, **WINDOWED},
+    ),
+}
+_SPECIALS = ["<unk>", "<s>", "</s>"]
+_SIZES = {
+    "vocab_size": VOCAB,
+    "hidden_size": 96,
+    "intermediate_size": 72,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+}
+
+
+def build(model_type, **settings):
+    """An fp32 model whose weights bf16 holds exactly, and in which every weight matters."""
+    head = {"head_dim": 32} if model_type == "qwen3" else {}
+    config = AutoConfig.for_model(model_type, **_SIZES | head | settings)
+    model = AutoModelForCausalLM.from_config(
+        config, attn_implementation="eager", experts_implementation="eager"
+    )
+    generator = torch.Generator().manual_seed(0)
+    for name, weight in model.named_parameters():
+        values = torch.randn(weight.shape, generator=generator)
+        if "norm" in name:
+            values = 1 + 0.3 * values
+        else:
+            values *= 0.5 if weight.ndim == 1 else weight.shape[-1] ** -0.5
+        weight.data = values.bfloat16().float()
+    return model.eval()
+
+
+def save_kind(kind, folder):
+    model_type, settings = KINDS[kind]
+    build(model_type, **settings).bfloat16().save_pretrained(folder)
+    byte_level_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def byte_level_tokenizer():
+    """GPT-2's kind: tokens are runs of bytes, so one can end inside a character."""
+    merges = [("Ġ", "a"), ("x", "a"), ("c", "y"), ("Ġ", "b"), ("a", "ð"), ("Ģ", "Ġ")]
+    tokens = [*_SPECIALS, *sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
+    inner = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, merges))
+    inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    inner.decoder = decoders.ByteLevel()
+    return _wrapped(inner)
+
+
+def byte_fallback_tokenizer():
+    """Llama 2's kind: a word starts with "▁", and an unknown character becomes byte tokens."""
+    merges = [("▁", "a"), ("x", "a"), ("c", "y"), ("▁", "b")]
+    fallback = [f"<0x{byte:02X}>" for byte in range(256)]
+    tokens = [*_SPECIALS, *fallback, *"▁abcxy", *map("".join, merges)]
+    vocabulary = {token: i for i, token in enumerate(tokens)}
+    inner = Tokenizer(models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=True))
+    inner.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    inner.decoder = decoders.Sequence(
+        [
+            decoders.Replace("▁", " "),
+            decoders.ByteFallback(),
+            decoders.Fuse(),
+            decoders.Strip(" ", 1),
+        ]
+    )
+    return _wrapped(inner)
+
+
+def _wrapped(inner):
+    inner.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
+    names = dict(zip(("unk_token", "bos_token", "eos_token"), _SPECIALS, strict=True))
+    return PreTrainedTokenizerFast(tokenizer_object=inner, chat_template=TEMPLATE, **names)
+
+
+def copy(folder, to, *, without=(), **config):
+    """A copy to damage or edit. Keywords replace entries of config.json."""
+    to = shutil.copytree(folder, to / "model", ignore=shutil.ignore_patterns(*without))
+    if config:
+        path = to / "config.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | config))
+    return to
+
+
+def edit_tensors(folder, edit):
+    """`edit` changes the dict of tensors in place."""
+    path = folder / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    edit(tensors)
+    save_file(tensors, path, {"format": "pt"})
+    return folder
+
+
+def random_ids(length, seed=0):
+    return random.Random(seed).choices(range(len(_SPECIALS), VOCAB), k=length)
+
+
+def generate(llm, prompts, **params):
+    """Greedy unless told otherwise. A prompt may be a list of token ids."""
+    prompts = [{"prompt_token_ids": p} if isinstance(p, list) else p for p in prompts]
+    return llm.generate(prompts, vk.SamplingParams(**{"temperature": 0} | params), use_tqdm=False)
+
+
+def assert_idle(llm):
+    engine = llm._engine
+    scheduler = engine.scheduler
+    assert not (scheduler.running or scheduler.waiting or engine._live)
+    assert scheduler.pages.pool.available == engine.plan.num_blocks

@@ -104,7 +104,8 @@ def _attention_on_first(q: Array, k: Array, scale: float) -> Array:
 
 def _floored_log(power: Array) -> Array:
     """A channel that is silent in the sample may not be so in other text."""
-    return np.log(np.maximum(power, 1e-3 * power.mean(-1, keepdims=True)).clip(min=1e-30))
+    floor = 1e-3 * power.mean(-1, keepdims=True)
+    return np.asarray(np.log(np.maximum(power, floor).clip(min=1e-30)))
 
 
 def _tokens(config: ModelConfig, tokenizer: Tokenizer) -> list[int]:

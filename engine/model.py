@@ -51,7 +51,7 @@ class Model:
         if thread_count() < torch.get_num_threads():
             torch.set_num_threads(thread_count())
         report.log_start(plan)
-        with torch.inference_mode(False), torch.device("cpu"):
+        with torch.inference_mode(False), torch.device("cpu"), torch.autocast("cpu", enabled=False):
             decoder = Decoder(config, plan.dtype, self._kernels)
             load_weights(decoder, checkpoint)
             calibrate(decoder, self._kernels, plan.kv, tokenizer)

@@ -56,7 +56,8 @@ def as_text(plan: Plan) -> str:
         f"{data['device']}, {data['threads']} threads",
         "",
     ]
-    for verdict, calls in groupby(data["ops"], key=lambda op: op | {"call": None}):
+    ops: list[dict[str, Any]] = data["ops"]
+    for verdict, calls in groupby(ops, key=lambda op: dict(op, call=None)):
         invariance = "batch-invariant" if verdict["batch_invariant"] else "not batch-invariant"
         lines.append(f"{verdict['op']}: {verdict['kernel']} ({verdict['evidence']}, {invariance})")
         lines += [f"  for {op['call']}" for op in calls]

@@ -11,7 +11,7 @@ from tiny_models import assert_idle, copy, edit_tensors, generate, random_ids
 
 import verikern as vk
 from verikern.bench.quality import logits
-from verikern.engine import report
+from verikern.engine import model, report
 from verikern.engine.kv_plan import BLOCK_SIZE
 from verikern.reference.kv_formats import KV_FORMATS
 from verikern.registry.device import device_label
@@ -70,8 +70,9 @@ def test_a_pool_full_of_nan_gives_the_same_as_a_zeroed_one(tiny, name):
 
 
 @pytest.mark.parametrize("name", KV_FORMATS)
-def test_how_layers_share_blocks_does_not_change_the_result(tiny, tmp_path, name):
+def test_how_layers_share_blocks_does_not_change_the_result(tiny, tmp_path, name, monkeypatch):
     """Within the window, a hybrid model is the same function as one of full layers."""
+    monkeypatch.setattr(model, "calibrate", lambda *_: None)  # its text is longer than the window
     full = copy(tiny("hybrid"), tmp_path, layer_types=["full_attention"] * 6)
     engines = [vk.LLM(folder, kv_cache_dtype=name)._engine for folder in (tiny("hybrid"), full)]
     assert len(engines[0].plan.kv.groups) > len(engines[1].plan.kv.groups)
@@ -82,7 +83,8 @@ def test_fp8_with_layer_0_skipped_leaves_it_exact(tiny):
     plain = vk.LLM(tiny("dense"))
     mixed = vk.LLM(tiny("dense"), kv_cache_dtype="fp8", kv_cache_dtype_skip_layers=[0])
     assert torch.equal(stored(mixed, 0), stored(plain, 0))
-    assert torch.equal(stored(mixed, 1), stored(plain, 1).to(torch.float8_e4m3fn).float())
+    values, exact = stored(mixed, 1)[1], stored(plain, 1)[1]  # keys are calibrated as well
+    assert torch.equal(values, exact.to(torch.float8_e4m3fn).float())
     elements = BLOCK_SIZE * 2 * 2 * 24
     assert mixed._engine.plan.kv.block_bytes == elements * 2 + elements
 

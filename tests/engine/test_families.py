@@ -90,7 +90,7 @@ def clearly_routed_tokens(model):
 
 def ours(folder, dtype="float32", backend="reference", tokens=TOKENS):
     engine = vk.LLM(folder, dtype=dtype, backend=backend, max_num_batched_tokens=64)._engine
-    ran = {s.require().backend for s in engine.plan.selections if s.spec.op != "sample"}
+    ran = {s.require().backend for s in engine.plan.selections}
     assert ran == {backend}
     return logits(engine, tokens)
 

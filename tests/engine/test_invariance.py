@@ -39,7 +39,7 @@ class Subject:
         self._arguments = {"backend": tier, "dtype": dtype, "kv_cache_dtype": kv_cache_dtype}
         self._folder = folder
         llm = self.llm()
-        ran = {s.require().backend for s in llm._engine.plan.selections if s.spec.op != "sample"}
+        ran = {s.require().backend for s in llm._engine.plan.selections}
         assert ran == {tier}
         with forced_threads(1):
             self.alone = [generate(llm, [p], prompt_logprobs=1, **PARAMS)[0] for p in PROMPTS]

@@ -26,7 +26,7 @@ def transformers_predictions(name, dtype, windows):
 )
 def test_bf16_is_as_near_to_fp32_as_transformers_own_bf16(name, count, length):
     engine = vk.LLM(name, dtype="bfloat16", max_model_len=length)._engine
-    assert all(s.require().invariant for s in engine.plan.selections if s.spec.op != "sample")
+    assert all(s.require().invariant for s in engine.plan.selections)
     windows = [w[:length] for w in quality.windows(engine.prompts.tokenizer, quality.TEXT)[:count]]
     actual = list(quality.predictions(engine, windows))
     del engine

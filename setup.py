@@ -1,4 +1,4 @@
-"""Maps the root folders into the `verikern` package, and builds the native library."""
+"""Maps the root folders into the `verikern` package, and builds the native libraries."""
 
 import runpy
 from pathlib import Path
@@ -12,11 +12,12 @@ SUBPACKAGES = [f"verikern.{folder}.{sub}" for folder in FOLDERS for sub in find_
 
 
 class BuildNative(build_ext):
-    """Builds a plain shared library, which needs neither Python's headers nor torch."""
+    """Builds plain shared libraries, which need neither Python's headers nor torch."""
 
     def run(self):
         root = Path() if self.inplace else Path(self.build_lib, "verikern")
-        runpy.run_path("accelerated/cpu/build.py")["build"](root / "accelerated/cpu/lib")
+        for folder in ("accelerated/cpu", "accelerated/cuda"):
+            runpy.run_path(f"{folder}/build.py")["build"](root / folder / "lib")
 
     def get_outputs(self):
         return []
@@ -36,6 +37,7 @@ if __name__ == "__main__":  # noxfile.py reads PACKAGE_DIR
             "verikern.engine": ["calibration.txt"],
             # The loader reads the argument structs from the sources, and checks their hash.
             "verikern.accelerated.cpu": ["csrc/*.h", "csrc/*.cpp", "csrc/*/*.h"],
+            "verikern.accelerated.cuda": ["csrc/*"],
         },
         ext_modules=[Extension("verikern.accelerated.cpu.native", sources=[])],
         cmdclass={"build_ext": BuildNative},

@@ -9,20 +9,25 @@ import torch
 
 from .. import accelerated
 from ..accelerated.cpu import library
+from ..accelerated.cuda.library import describe_gpu
 from ..accelerated.triton import kernels as triton_kernels
 from ..registry import Device, Kernel, Selection, Spec, UnsupportedError, resolve, warn_once
 from ..registry import why_unavailable as _why_unavailable
 from ..registry.selection import check_backend_name
 from . import interfaces, selfcheck
+from .kv_move_interfaces import KV_MOVES
 
 KERNELS = (*accelerated.KERNELS, *interfaces.KERNELS)
-OPS = tuple(kernel.op for kernel in interfaces.KERNELS)
+#: The ops that a model runs.
+OPS = tuple(kernel.op for kernel in interfaces.KERNELS if kernel.op not in KV_MOVES)
 CPU = torch.device("cpu")
 
 
 @functools.cache
 def describe(device: torch.device = CPU) -> Device:
     """One of this machine's devices."""
+    if device.type == "cuda":
+        return triton_kernels.describe(describe_gpu(device))
     found = library.installed().describe_cpu() if device.type == "cpu" else Device(device.type)
     return triton_kernels.describe(found)
 

@@ -20,6 +20,7 @@ from ..reference.route import RouteSpec, route
 from ..reference.sample import Logprob, SampleOutput, SampleSpec, logprobs, sample
 from ..reference.sample_row import SampleRow
 from ..registry import Kernel
+from .kv_move_interfaces import KV_MOVES
 
 Bound = Callable[[], object]
 
@@ -163,6 +164,7 @@ _CLASSES: dict[str, Callable[..., object]] = {
     "kv_write": KvWriteKernel,
     "attention": AttentionKernel,
     "sample": SampleKernel,
+    **KV_MOVES,
 }
 KERNELS = tuple(
     Kernel(op, "reference", "reference", factory, evidence="hardware")

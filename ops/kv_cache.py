@@ -2,19 +2,22 @@
 
 import math
 from numbers import Real
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..accelerated.cpu.memory import lazy_zeros
-from ..reference.attention import AttentionSpec, KvWriteSpec
+from ..reference.attention import AttentionSpec, KvSpec, KvWriteSpec
 from ..reference.kv_formats import kv_format
 from ..reference.kv_layout import KvLayout
+from ..reference.kv_moves import KvCopySpec, KvExportSpec, KvGatherSpec, KvImportSpec
 from ..registry import warn_once
 from . import checks
-from .catalog import select_together
+from .catalog import select, select_together
 from .checks import Indices
 from .interfaces import AttentionKernel, KvWriteKernel
+from .kv_move_interfaces import KvCopyKernel, KvExportKernel, KvGatherKernel, KvImportKernel
 
 _INT32_MAX = 2**31 - 1
 _KEYS_TO_JUDGE = 8
@@ -61,6 +64,10 @@ class PagedKVCache:
         self.backend = attention.backend
         self._write: KvWriteKernel = write.factory(KvWriteSpec(layout), device)
         self._attention: AttentionKernel = attention.factory(AttentionSpec(layout), device)
+        self._gather: KvGatherKernel = _mover(KvGatherSpec(layout), device, write.backend)
+        self._copy: KvCopyKernel = _mover(KvCopySpec(layout), device, write.backend)
+        self._export: KvExportKernel = _mover(KvExportSpec(layout), device, write.backend)
+        self._import: KvImportKernel = _mover(KvImportSpec(layout), device, write.backend)
         self._pages = allocate_pages(num_blocks, layout.page_bytes, device)
         self._keys_unseen = layout.format.quantized
 
@@ -87,12 +94,52 @@ class PagedKVCache:
     def read(self, slots: Indices) -> tuple[Tensor, Tensor]:
         """The (key, value) in `slots`. A slot that was never written reads as zeros."""
         slots = checks.indices("slots", slots, ("tokens",), self._pages.device, 0, self._last_slot)
-        key, value = self._layout.read(self._pages, slots)
-        if not self._layout.format.quantized:
-            return key, value
-        dtype = self._layout.dtype
-        largest = torch.finfo(dtype).max
-        return key.clamp(-largest, largest).to(dtype), value.clamp(-largest, largest).to(dtype)
+        layout = self._layout
+        shape = len(slots), layout.kv_heads, layout.head_dim
+        key, value = (self._pages.new_empty(shape, dtype=layout.dtype) for _ in range(2))
+        self._gather.bind(self._pages, slots, key, value)()
+        return key, value
+
+    def copy_blocks(self, sources: Indices, targets: Indices) -> None:
+        """Copies block sources[i] over block targets[i]. No target may repeat or be a source."""
+        sources = self._blocks("sources", sources)
+        targets = self._blocks("targets", targets, len(sources), distinct=True)
+        if torch.isin(targets, sources).any():
+            raise ValueError("a block must not be both a source and a target")
+        self._copy.bind(self._pages, sources, targets)()
+
+    def export_blocks(self, blocks: Indices) -> Tensor:
+        """These blocks' bytes, token-major: uint8 [blocks, block_size, num_kv_heads, slot bytes].
+
+        A slot is the key's codes, the value's codes, and their bf16 parameters.
+        """
+        blocks = self._blocks("blocks", blocks)
+        data = self._pages.new_empty(self._token_major_shape(len(blocks)))
+        self._export.bind(self._pages, blocks, data)()
+        return data
+
+    def import_blocks(self, blocks: Indices, data: Tensor) -> None:
+        """Overwrites blocks with what `export_blocks` gave for a cache of this format and dtype."""
+        blocks = self._blocks("blocks", blocks, distinct=True)
+        shape = self._token_major_shape(len(blocks))
+        if not isinstance(data, Tensor) or data.layout != torch.strided:
+            raise ValueError(f"data must be a dense tensor, not {type(data).__name__}")
+        if (data.dtype, data.shape) != (torch.uint8, shape):
+            raise ValueError(
+                f"data must be torch.uint8 {list(shape)}, not {data.dtype} {list(data.shape)}"
+            )
+        self._import.bind(self._pages, blocks, data.to(self._pages.device).contiguous())()
+
+    def _blocks(
+        self, name: str, blocks: Indices, count: int | str = "blocks", *, distinct: bool = False
+    ) -> Tensor:
+        blocks = checks.indices(name, blocks, (count,), self._pages.device, 0, len(self._pages) - 1)
+        if distinct and len(blocks.unique()) < len(blocks):
+            raise ValueError(f"{name} must not repeat")
+        return blocks
+
+    def _token_major_shape(self, blocks: int) -> tuple[int, ...]:
+        return blocks, self._layout.block_size, self._layout.kv_heads, self._layout.slot_bytes
 
     @property
     def _last_slot(self) -> int:
@@ -155,6 +202,12 @@ def paged_attention(
     cached = pages, tables.int(), lengths.int(), queries.int()
     cache._attention.bind(checks.with_dense_rows(query), *cached, out, scale, window, sinks)()
     return out
+
+
+def _mover(spec: KvSpec, device: torch.device, writer: str) -> Any:
+    """Moves follow the writer onto CUDA. Elsewhere they are torch's own copies, with no warning."""
+    backend = "cuda" if writer == "cuda" else "reference"
+    return select(spec, device, backend, or_below=True).require().factory(spec, device)
 
 
 def _blocks_seen(

@@ -18,6 +18,7 @@ from ..reference.sample_row import SampleRow
 from ..reference.sampling_params import SamplingParams
 from ..registry import Kernel, Spec
 from . import interfaces
+from .kv_trials import KV_TRIALS
 
 # Two bf16 roundings of the largest output. This catches a broken kernel, not an imprecise one.
 _TOLERANCE = 2**-6
@@ -123,4 +124,5 @@ TRIALS: dict[str, Trial] = {
     "experts": _experts,
     "attention": _attention,
     "sample": _sample,
+    **KV_TRIALS,
 }

@@ -11,7 +11,8 @@ _SCORES_AT_ONCE = 1 << 24  # bounds the memory of a long prefill
 
 
 @dataclass(frozen=True)
-class _KvSpec:
+class KvSpec:
+    op: ClassVar[str]
     layout: KvLayout
 
     @property
@@ -28,14 +29,14 @@ class _KvSpec:
 
 
 @dataclass(frozen=True)
-class KvWriteSpec(_KvSpec):
+class KvWriteSpec(KvSpec):
     """The op's meaning is `KvLayout.write`."""
 
     op: ClassVar[str] = "kv_write"
 
 
 @dataclass(frozen=True)
-class AttentionSpec(_KvSpec):
+class AttentionSpec(KvSpec):
     op: ClassVar[str] = "attention"
 
 

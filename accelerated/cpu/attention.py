@@ -13,6 +13,7 @@ from ..tensors import dense, rows
 from .abi import CONSTANTS
 from .call import Call, Native
 
+_CPU = torch.device("cpu")
 _CODECS = {
     "bfloat16": "kBf16",
     "float16": "kFp16",
@@ -39,7 +40,7 @@ class KvWrite(Native):
             tokens=len(key),
             key_stride=key.stride(0),
             value_stride=value.stride(0),
-            **_cache_fields(layout, pages),
+            **cache_fields(layout, pages, _CPU),
         )
 
 
@@ -81,17 +82,18 @@ class Attention(Native):
             out_stride=out.stride(0),
             window=min(window or 0, table_width * layout.block_size),
             scale=scale,
-            **_cache_fields(layout, pages),
+            **cache_fields(layout, pages, _CPU),
         )
 
 
-def _cache_fields(layout: KvLayout, pages: Tensor) -> dict[str, object]:
+def cache_fields(layout: KvLayout, pages: Tensor, device: torch.device) -> dict[str, object]:
+    """Of `CacheArgs`, which the CUDA library shares."""
     key, value = layout.key, layout.value
     rotated = isinstance(key, Rotated)
     return {
-        "pages": rows("pages", pages, torch.uint8, len(pages), layout.page_bytes),
-        "rotation": _rotation(layout.head_dim) if rotated else None,
-        "centroids": centroids(key.bits).repeat(16 >> key.bits) if rotated else None,
+        "pages": rows("pages", pages, torch.uint8, len(pages), layout.page_bytes, device=device),
+        "rotation": _rotation(layout.head_dim, device) if rotated else None,
+        "centroids": _centroids(key.bits, device) if rotated else None,
         "num_blocks": len(pages),
         "page_stride": pages.stride(0),
         "block_size": layout.block_size,
@@ -106,5 +108,10 @@ def _cache_fields(layout: KvLayout, pages: Tensor) -> dict[str, object]:
 
 
 @functools.cache
-def _rotation(dim: int) -> Tensor:
-    return rotation(dim).float()
+def _rotation(dim: int, device: torch.device) -> Tensor:
+    return rotation(dim).float().to(device)
+
+
+@functools.cache
+def _centroids(bits: int, device: torch.device) -> Tensor:
+    return centroids(bits).repeat(16 >> bits).to(device)

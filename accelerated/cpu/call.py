@@ -4,7 +4,6 @@ import ctypes
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ...registry import UnsupportedError, thread_count
 from . import abi, library
@@ -18,11 +17,8 @@ class Call:
     def __init__(self, symbol: str, struct: str, **fields: Any) -> None:
         if (dll := library.installed().dll) is None:
             raise UnsupportedError(f"{symbol} needs the C++ library; `verikern info` says why not")
-        kind = abi.STRUCTS[struct]
-        if wrong := fields.keys() ^ {name for name, _ in kind._fields_}:
-            raise TypeError(f"missing or unknown fields of {struct}: {sorted(wrong)}")
         self._symbol, self._kept = symbol, fields
-        self._arguments = kind(**{name: _lower(value) for name, value in fields.items()})
+        self._arguments = abi.filled(abi.STRUCTS[struct], fields)
         self._pointer = ctypes.addressof(self._arguments)
         self._function = getattr(dll, symbol)
         self._function.argtypes = (ctypes.c_void_p, ctypes.c_int64)
@@ -43,9 +39,3 @@ class Native:
 
     def call(self, struct: str, **fields: Any) -> Call:
         return Call(f"vk_{self.tier}_{self.spec.op}", struct, **fields)
-
-
-def _lower(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return value.data_ptr()
-    return abi.DTYPES[value] if isinstance(value, torch.dtype) else value

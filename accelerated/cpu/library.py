@@ -25,14 +25,11 @@ class Library:
         self.missing: dict[str, str] = {}
         try:
             self.missing = json.loads((folder / build.REPORT).read_text())
-            dll = ctypes.CDLL(str(folder / build.LIBRARY))
+            self.dll = load(folder / build.LIBRARY, build.source_hash())
         except (OSError, json.JSONDecodeError) as error:
             self._refuse(f"the C++ library did not load ({error}); reinstall verikern")
             return
-        dll.vk_source_hash.restype = ctypes.c_char_p
-        if dll.vk_source_hash().decode() == build.source_hash():
-            self.dll = dll
-        else:
+        if self.dll is None:
             self._refuse("the C++ library is older than its sources; reinstall verikern")
 
     def _refuse(self, reason: str) -> None:
@@ -50,6 +47,13 @@ class Library:
 
         device = describe_x86(cpuid, dll.vk_xcr0(), _request_amx)
         return replace(device, name=device.name or platform.machine(), unavailable=self.missing)
+
+
+def load(path: Path, source_hash: str) -> ctypes.CDLL | None:
+    """None if it was built from other sources: under ctypes it would corrupt memory."""
+    dll = ctypes.CDLL(str(path))
+    dll.vk_source_hash.restype = ctypes.c_char_p
+    return dll if dll.vk_source_hash().decode() == source_hash else None
 
 
 @functools.cache

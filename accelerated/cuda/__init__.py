@@ -1,0 +1,1 @@
+"""The CUDA C++ kernels, which lay out the KV cache."""

@@ -1,0 +1,32 @@
+"""Copying blocks within a cache: exact."""
+
+from ...ops.interfaces import Bound
+from ...ops.kv_move_interfaces import KvCopyKernel
+from ...reference.kv_moves import KvCopySpec
+from ..budget import Expected
+from ..buffers import Buffers
+from ..kv_blocks import BlocksCase, BlocksRecord
+from ..record import Tensors
+
+
+class KvCopyRecord(BlocksRecord):
+    op = "kv_copy"
+
+    def spec(self, case: BlocksCase) -> KvCopySpec:
+        return KvCopySpec(case.layout)
+
+    def bind(
+        self, kernel: KvCopyKernel, case: BlocksCase, inputs: Tensors, buffers: Buffers
+    ) -> Bound:
+        sources, targets = (buffers.input(name, inputs[name]) for name in ("blocks", "others"))
+        return kernel.bind(buffers.updated("pages", inputs["pages"], rows=True), sources, targets)
+
+    def expected(self, case: BlocksCase, inputs: Tensors) -> dict[str, Expected]:
+        pages = inputs["pages"].clone()
+        for source, target in zip(inputs["blocks"], inputs["others"], strict=True):
+            if source >= 0 and target >= 0:
+                pages[target] = inputs["pages"][source]
+        return {"pages": Expected(pages)}
+
+
+RECORD = KvCopyRecord()

@@ -1,0 +1,72 @@
+"""Reading keys and values back out of a cache, on the cases of the KV write.
+
+Budget: none for an unquantized cache. Otherwise one rounding to the dtype, after two of fp32 (a
+scale and its product, or a multiply-add). A rotated key adds the `sum_error` of rotating it back:
+its terms' squares add up to at most twice the vector's mean square.
+"""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from ...ops.interfaces import Bound
+from ...ops.kv_move_interfaces import KvGatherKernel
+from ...reference.kv_codecs import Codec, Rotated
+from ...reference.kv_layout import KvLayout
+from ...reference.kv_moves import KvGatherSpec
+from ..budget import U32, Expected, rounded_once, sum_error
+from ..buffers import Buffers
+from ..record import Record, Tensors
+from . import kv_write
+from .kv_write import KvWriteCase
+
+
+class KvGatherRecord(Record[KvWriteCase]):
+    op = "kv_gather"
+    per_token = ("slots",)
+
+    def cases(self) -> Iterable[KvWriteCase]:
+        return kv_write.RECORD.cases()
+
+    def slow_cases(self) -> Iterable[KvWriteCase]:
+        return kv_write.RECORD.slow_cases()
+
+    def spec(self, case: KvWriteCase) -> KvGatherSpec:
+        return KvGatherSpec(case.layout)
+
+    def inputs(self, case: KvWriteCase, rng: torch.Generator) -> Tensors:
+        written = kv_write.RECORD.inputs(case, rng)
+        pages, slots = written["pages"], written["slots"]
+        case.layout.write(pages, written["key"], written["value"], slots)
+        return {"pages": pages, "slots": slots}
+
+    def bind(
+        self, kernel: KvGatherKernel, case: KvWriteCase, inputs: Tensors, buffers: Buffers
+    ) -> Bound:
+        layout, slots = case.layout, buffers.input("slots", inputs["slots"])
+        shape = len(slots), layout.kv_heads, layout.head_dim
+        key = buffers.output("key", shape, layout.dtype, rows=True)
+        value = buffers.output("value", shape, layout.dtype, rows=case.tokens > 20)
+        return kernel.bind(buffers.input("pages", inputs["pages"], rows=True), slots, key, value)
+
+    def expected(self, case: KvWriteCase, inputs: Tensors) -> dict[str, Expected]:
+        layout, slots = case.layout, inputs["slots"]
+        key, value = layout.read(inputs["pages"], slots)
+        key[slots < 0] = value[slots < 0] = 0
+        return {
+            "key": _rounded(layout, layout.key, key),
+            "value": _rounded(layout, layout.value, value),
+        }
+
+
+def _rounded(layout: KvLayout, codec: Codec, exact: Tensor) -> Expected:
+    if not layout.format.quantized:
+        return Expected(exact)
+    error, largest = 2 * U32 * exact.abs(), torch.finfo(layout.dtype).max
+    if isinstance(codec, Rotated):
+        error += sum_error(layout.head_dim + 1, 2 * exact.square().mean(-1, keepdim=True), exact)
+    return rounded_once(exact.clamp(-largest, largest), layout.dtype, error)
+
+
+RECORD = KvGatherRecord()

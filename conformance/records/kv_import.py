@@ -1,0 +1,32 @@
+"""From token-major blocks to head-major pages: exact."""
+
+from ...ops.interfaces import Bound
+from ...ops.kv_move_interfaces import KvImportKernel
+from ...reference.kv_moves import KvImportSpec
+from ..budget import Expected
+from ..buffers import Buffers
+from ..kv_blocks import BlocksCase, BlocksRecord, offsets_in_page
+from ..record import Tensors
+
+
+class KvImportRecord(BlocksRecord):
+    op = "kv_import"
+
+    def spec(self, case: BlocksCase) -> KvImportSpec:
+        return KvImportSpec(case.layout)
+
+    def bind(
+        self, kernel: KvImportKernel, case: BlocksCase, inputs: Tensors, buffers: Buffers
+    ) -> Bound:
+        blocks, data = (buffers.input(name, inputs[name]) for name in ("blocks", "token_major"))
+        return kernel.bind(buffers.updated("pages", inputs["pages"], rows=True), blocks, data)
+
+    def expected(self, case: BlocksCase, inputs: Tensors) -> dict[str, Expected]:
+        pages, offsets = inputs["pages"].clone(), offsets_in_page(case.layout)
+        for block, data in zip(inputs["blocks"], inputs["token_major"], strict=True):
+            if block >= 0:
+                pages[block, offsets] = data
+        return {"pages": Expected(pages)}
+
+
+RECORD = KvImportRecord()

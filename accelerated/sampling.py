@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..reference.sample import NO_TOKEN, Logprob, SampleOutput, SampleSpec
 from ..reference.sample_row import SampleRow
-from ..reference.sampling_params import SamplingParams
+from ..reference.sampling_params import SamplingParams, normal_fp32
 
 #: Token ids times four must fit the noise's 32-bit counters.
 MAX_VOCAB_SIZE = 2**30
@@ -99,7 +99,7 @@ class Plan:
             params.inverse_temperature,
             -math.inf if greedy else params.min_p_offset,
             params.top_k if 0 < params.top_k < self.vocab_size and not greedy else 0,
-            1.0 if greedy else params.top_p,
+            1.0 if greedy else normal_fp32(params.top_p),  # flushed to 0, it would reject for ever
             params.allowed_token_ids is not None,
             params.logprobs_mode == "processed_logprobs",
             top,

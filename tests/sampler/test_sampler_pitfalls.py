@@ -51,6 +51,15 @@ def test_a_tiny_temperature_is_not_raised(backend):
     assert report[0].logprob - report[1].logprob == pytest.approx(1)
 
 
+def test_a_subnormal_top_p_keeps_the_best_token_when_subnormals_are_flushed(fused):
+    params = SamplingParams(top_p=5e-324, seed=0)
+    torch.set_flush_denormal(True)
+    try:
+        assert fused.tokens([[0.0, 0.1, 0.0]], params) == [1]
+    finally:
+        torch.set_flush_denormal(False)
+
+
 def test_a_token_follows_its_seed_and_not_its_row(backend):
     def tokens(*seeds):
         return backend.tokens(torch.zeros(len(seeds), 999), [SamplingParams(seed=s) for s in seeds])

@@ -117,6 +117,8 @@ def _integer(low: int, high: int = 2**63 - 1) -> Check:
 def _number(span: str, allows: Callable[[Any], bool]) -> Check:
     def check(name: str, value: Any) -> float:
         real = isinstance(value, Real) and not isinstance(value, bool)
+        if real and hasattr(value, "item"):
+            value = value.item()  # numpy would compare in fp16, where FP32_MAX is infinite
         if not (real and abs(value) <= FP32_MAX and allows(value)):
             raise ValueError(f"{name} must be a finite number {span}, not {value!r}")
         return float(value)

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 
+import numpy as np
 import pytest
 import torch
 
@@ -15,7 +16,7 @@ FIELDS = [field.name for field in dataclasses.fields(SamplingParams)]
 
 REFUSED = {
     "n": [0, 1.5, True, 10**6],
-    "temperature": [-0.1, math.inf, 10**400, "1"],
+    "temperature": [-0.1, math.inf, np.float16("inf"), 10**400, "1"],
     "top_k": [-2, 2.0],
     "top_p": [0, 1.01],
     "min_p": [-0.1, 1.1],

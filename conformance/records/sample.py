@@ -7,6 +7,11 @@ Budget: a logprob is (logit - peak) * scale - ln(mass) in fp64, so only the mass
 of each of its terms is rounded up to four times, and weighted by mass the exponents average at most
 ln(vocab) in size. exp may lose 6 U32, and a block's fp32 sum, at most 32 additions deep, 32 U32.
 The rest is fp64's rounding of the logprob itself.
+
+Near-ties, for up to 2^20 tokens: the mass errs by under 94 U32 of itself, and any part of it by no
+more, so a share of the mass errs by under 188 U32. Noise lies in (-3.2, 27.8), so a token that can
+win has a scaled logit in (-31, 0], whose three roundings lose 93 U32. Its wait may lose 16 U32 of
+itself, the logarithm 2 ulp (64 U32), and the sum 16 U32: 189 U32 for each of two scores.
 """
 
 import math
@@ -26,6 +31,11 @@ from ..budget import U32, Expected
 from ..buffers import Buffers
 from ..record import Case, Record, Tensors
 from ..values import DTYPES, around
+
+#: Two scores this far apart are ordered correctly.
+SCORE_MARGIN = 512 * U32
+#: A share of the mass this far from top_p is on the correct side of it.
+SHARE_MARGIN = 256 * U32
 
 _TOP = 3
 _PROCESSED: dict[str, Any] = {"logprobs": _TOP, "logprobs_mode": "processed_logprobs"}

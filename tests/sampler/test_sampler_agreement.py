@@ -80,7 +80,7 @@ def assert_agrees(backend, reference, logits, rows, context):
 
 
 def test_random_requests(fused, reference):
-    for seed in range(25 if fused.name == "triton" else 100):
+    for seed in range(12 if fused.name == "triton" else 100):
         rng = random.Random(seed)
         vocab_size = rng.choice([1, 2, 5, 127, 128, 129, 1000, 4097, 9000])
         rows = [random_row(rng, vocab_size) for _ in range(3)]

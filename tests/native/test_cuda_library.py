@@ -30,7 +30,8 @@ def test_a_build_without_a_working_nvcc_keeps_the_reason(tmp_path, monkeypatch, 
 def test_what_torch_lacks_is_a_reason(monkeypatch, version, why):
     monkeypatch.setattr(torch.version, "cuda", version)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    assert why in library.describe_gpu(torch.device("cuda")).unavailable["cuda"]
+    unavailable = library.describe_gpu(torch.device("cuda")).unavailable
+    assert why in unavailable["cuda"] and why in unavailable["triton"]
 
 
 @needs_library

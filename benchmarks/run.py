@@ -30,7 +30,6 @@ def main() -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     parser.add_argument("--peers-dir", type=Path, default=Path.home() / ".cache/verikern-peers")
-    parser.add_argument("--kv-cache-dtypes", nargs="*", default=[], help="our formats to add")
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     if {"llama.cpp", "vllm"} & set(args.peers):
@@ -39,19 +38,18 @@ def main() -> None:
     if not Path(folder).is_dir():
         folder = snapshot_download(folder, allow_patterns=["*.json", "*.safetensors", "*.txt"])
 
-    rows = {"verikern": verikern(folder, "auto", args.repeats)}
-    rows |= {f"verikern, KV {f}": verikern(folder, f, args.repeats) for f in args.kv_cache_dtypes}
+    ours = verikern(folder, args.repeats)
     runners = {"llama.cpp": llama_cpp, "vllm": vllm, "transformers": transformers}
     peers = {}
     for name in args.peers:
         peers[name] = runners[name](folder, args.peers_dir, args.repeats)
         print(name, peers[name], file=sys.stderr)
-    print_table(rows, peers)
+    print_table(ours, peers)
 
 
-def verikern(folder: str, kv_cache_dtype: str, repeats: int) -> Rates:
+def verikern(folder: str, repeats: int) -> Rates:
     command = [Path(sys.executable).with_name("verikern"), "bench", "--json", "--model", folder]
-    flags = ["--dtype", "bfloat16", "--kv-cache-dtype", kv_cache_dtype, "--repeats", repeats]
+    flags = ["--dtype", "bfloat16", "--repeats", repeats]
     result = json.loads(output_of([*command, *flags]))
     print(json.dumps(result), file=sys.stderr)
     return {row["workload"]: row["tokens_per_second"] for row in result["workloads"]}
@@ -117,19 +115,18 @@ def output_of(command: list[object], env: dict[str, str] | None = None) -> str:
     return result.stdout
 
 
-def print_table(ours: dict[str, Rates], peers: dict[str, Rates]) -> None:
+def print_table(ours: Rates, peers: dict[str, Rates]) -> None:
     names = [w.name for w in WORKLOADS]
     print("| tokens/s |", " | ".join(names), "|")
     print("|---" * (len(names) + 1) + "|")
-    for label, rates in (ours | peers).items():
+    for label, rates in ({"verikern": ours} | peers).items():
         print(
             f"| {label} |",
             " | ".join(f"{rates[n]:.1f}" if rates.get(n) else "" for n in names),
             "|",
         )
     best = {n: max((rates.get(n, 0) for rates in peers.values()), default=0) for n in names}
-    mine = ours["verikern"]
-    ratios = (f"{mine[n] / best[n]:.2f}x" if best[n] and mine[n] else "" for n in names)
+    ratios = (f"{ours[n] / best[n]:.2f}x" if best[n] and ours[n] else "" for n in names)
     print("| verikern / best peer |", " | ".join(ratios), "|")
 
 

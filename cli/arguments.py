@@ -34,9 +34,9 @@ def parser() -> ArgumentParser:
     bench.add_argument(
         "what",
         nargs="?",
-        choices=("speed", "quality", "sampler"),
+        choices=("speed", "quality", "sampler", "kv"),
         default="speed",
-        help="a model's speed (the default), its KV format's quality, or the sampler's speed",
+        help="speed (the default) and quality measure a model; sampler and kv, single kernels",
     )
     bench.add_argument("--repeats", type=int, default=3, help="speed: runs to take the median of")
     bench.add_argument("--text", help="quality: a UTF-8 file to measure on, in place of ours")
@@ -60,7 +60,7 @@ def _sampling_flags(sub: ArgumentParser) -> None:
 def _model_flags(sub: ArgumentParser) -> None:
     flag = sub.add_argument_group("model", argument_default=SUPPRESS).add_argument
     flag("--model", default=DEFAULT_MODEL, help="a Hub name or a folder; default %(default)s")
-    flag("--device", help="auto or cpu")
+    flag("--device", help="auto or cpu; for `bench sampler` and `bench kv`, also cuda")
     flag("--dtype", help="auto (the checkpoint's), bfloat16, float16 or float32")
     flag("--backend", help="the best tier to use: auto, avx512, avx2, portable or reference")
     flag("--op-backends", action="append", metavar="OP=BACKEND", help="may be repeated")

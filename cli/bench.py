@@ -1,18 +1,29 @@
 from argparse import Namespace
 from pathlib import Path
+from typing import Any
 
-from ..bench import quality, speed
+from ..bench import kv, quality, sampler, speed
+from ..ops.checks import usable_device
 from . import shared
 
 
 def run(args: Namespace) -> None:
-    options = shared.options(args)
+    result: Any
     if args.what == "speed":
-        result = speed.run(args.model, options, args.repeats)
+        result = speed.run(args.model, shared.options(args), args.repeats)
         text = speed.format(result)
-    else:
-        result = quality.run(args.model, options, Path(args.text) if args.text else quality.TEXT)
+    elif args.what == "quality":
+        result = quality.run(args.model, shared.options(args), Path(args.text or quality.TEXT))
         text = quality.format(result)
+    else:
+        name = getattr(args, "device", "auto")
+        device = usable_device("cpu" if name == "auto" else name)
+        if args.what == "sampler":
+            result = sampler.run(device, getattr(args, "backend", "auto"))
+            text = sampler.format(result)
+        else:
+            result = kv.run(device)
+            text = kv.format(result)
     if args.json:
         shared.print_json(result)
     else:

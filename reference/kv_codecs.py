@@ -107,7 +107,7 @@ class Uniform(Codec):
 
     def decode(self, codes: Tensor, parameters: Tensor, dim: int) -> Tensor:
         step, low = parameters.double().split(1, dim=-1)
-        return unpack_bits(codes, self.bits, dim) * step + low
+        return torch.addcmul(low, unpack_bits(codes, self.bits, dim).double(), step)
 
 
 @dataclass(frozen=True)
@@ -163,7 +163,7 @@ def _bits_of(x: Tensor, width: int) -> Tensor:
 
 def _from_bits(stream: Tensor, width: int) -> Tensor:
     shifts = torch.arange(width, dtype=torch.uint8, device=stream.device)
-    return (stream.unflatten(-1, (stream.shape[-1] // width, width)) << shifts).sum(-1)
+    return torch.sum(stream.unflatten(-1, (stream.shape[-1] // width, width)) << shifts, -1)
 
 
 def _rms(x: Tensor) -> Tensor:

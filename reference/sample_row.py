@@ -57,6 +57,7 @@ class SampleRow:
         if not all(self.bad_words):
             raise ValueError("bad_words has a word with no tokens")
 
+        self._banned: set[int] = set()
         self.edits: TokenEdits | None = None
         self._penalizes = bool(
             params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
@@ -97,7 +98,7 @@ class SampleRow:
         for word in self.bad_words:
             self._endings.setdefault(word[:-1], []).append(word[-1])
         self._prefix_lengths = set(map(len, self._endings))
-        self._banned: set[int] = self._banned_now()
+        self._banned = self._banned_now()
         tokens = self._banned | self._ids("logit_bias", list(self._bias))
         if self._repetition != 1:
             tokens |= self.prompt

@@ -26,6 +26,7 @@ class Panels:
         pair = 2 if dtype == torch.bfloat16 else 1
         data = lazy_zeros(count * self.features * depth * dtype.itemsize)
         self.data = data.view(dtype).view(count, self.features // WIDTH, depth // pair, WIDTH, pair)
+        self._mapped = False
 
     def write(self, matrix: int, weight: Tensor, first: int, run: int = WIDTH) -> None:
         """Packs `weight`'s rows from feature `first` on, `run` of them in every WIDTH features."""
@@ -33,6 +34,11 @@ class Panels:
         if first < 0 or first + last // run * WIDTH + last % run >= self.features:
             raise ValueError(f"{len(weight)} rows from row {first} do not fit in the weight")
         source = rows("weight", weight.contiguous(), self.data.dtype, len(weight), self.in_features)
+        if not self._mapped:
+            # One matrix lies in one or two huge pages, so packing would have a single thread clear
+            # them while the others wait. This has every thread map its share of all the matrices.
+            self.data.zero_()
+            self._mapped = True
         Call(
             "vk_pack",
             "PackArgs",

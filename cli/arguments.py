@@ -48,7 +48,7 @@ def parser() -> ArgumentParser:
 def _sampling_flags(sub: ArgumentParser) -> None:
     flag = sub.add_argument_group("sampling", argument_default=SUPPRESS).add_argument
     flag("--max-tokens", type=int, default=DEFAULT_MAX_TOKENS, help="default %(default)s")
-    flag("--temperature", type=float, default=0.0, help="default 0: always the likeliest token")
+    flag("--temperature", type=float, help="default 0, or 1 if a filter or a seed is given")
     for name in ("top-k", "min-tokens", "seed"):
         flag(f"--{name}", type=int, metavar="N")
     for name in ("top-p", "min-p", "repetition-penalty", "presence-penalty", "frequency-penalty"):

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from .kv_layout import KvLayout
-from .precision import widen
+from .precision import widen, without_autocast
 
 _SCORES_AT_ONCE = 1 << 24  # bounds the memory of a long prefill
 
@@ -88,7 +88,8 @@ def attention(
     share a KV head.
     """
     q = widen(query).unflatten(1, (key.shape[1], -1))
-    scores = torch.einsum("qhgd,khd->hgqk", q, key.to(q.dtype)) * scale
+    with without_autocast(q):
+        scores = torch.einsum("qhgd,khd->hgqk", q, key.to(q.dtype)) * scale
     positions = torch.arange(len(key), device=key.device)
     age = positions[len(key) - len(q) :, None] - positions
     scores = scores.masked_fill((age < 0) | (age >= (window or len(key))), -torch.inf)
@@ -96,4 +97,5 @@ def attention(
         sink_scores = sinks.to(q.dtype).reshape(key.shape[1], -1, 1, 1).expand(-1, -1, len(q), 1)
         scores = torch.cat([scores, sink_scores], dim=-1)
     weights = scores.softmax(-1)[..., : len(key)]
-    return torch.einsum("hgqk,khd->qhgd", weights, value.to(q.dtype)).flatten(1, 2)
+    with without_autocast(q):
+        return torch.einsum("hgqk,khd->qhgd", weights, value.to(q.dtype)).flatten(1, 2)

@@ -4,7 +4,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from .precision import widen
+from .precision import widen, without_autocast
 
 _WIDENED_AT_ONCE = 1 << 20  # weights; a wide copy of a whole LM head would take gigabytes
 
@@ -26,5 +26,6 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, scale: float =
     """
     x = widen(x)
     slabs = weight.split(max(1, _WIDENED_AT_ONCE // weight.shape[1]))
-    y = torch.cat([x @ slab.to(x.dtype).T for slab in slabs], dim=1)
+    with without_autocast(x):
+        y = torch.cat([x @ slab.to(x.dtype).T for slab in slabs], dim=1)
     return (y if bias is None else y + bias.to(y.dtype)) * scale

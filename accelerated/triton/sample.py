@@ -11,12 +11,18 @@ from .sample_kernels import draw, find_maxima, report
 from .sample_logits import TILE, Batch
 
 # Fusing a penalty's multiply and subtract would round it differently from the other backends.
-OPTIONS = {"num_warps": 8, "enable_fp_fusion": False}
+OPTIONS: dict[str, int] = {"num_warps": 8, "enable_fp_fusion": False}
+
+
+def row_options(*, amd: bool) -> dict[str, int]:
+    """For kernels with one program a row. Left alone, ptxas spills to fit two on a processor."""
+    return OPTIONS if amd else OPTIONS | {"maxnreg": 255}
 
 
 class Sample(FusedSampler):
     def __init__(self, spec: SampleSpec, device: torch.device) -> None:
         self.spec = spec
+        self._row_options = row_options(amd=torch.version.hip is not None)
         # Stand-ins for empty arrays: a None would compile another variant of each kernel.
         self._no_ids = torch.empty(1, dtype=torch.int32, device=device)
         self._no_floats = torch.empty(1, dtype=torch.float32, device=device)
@@ -42,10 +48,10 @@ class Sample(FusedSampler):
             find_maxima[(tiles,)](batch, False, **OPTIONS)
             if plan.edit_count:
                 find_maxima[(tiles,)](batch, True, **OPTIONS)
-            draw[(rows,)](batch, buffers.tokens, cuts, **OPTIONS)
+            draw[(rows,)](batch, buffers.tokens, cuts, **self._row_options)
             if not plan.requests:
                 return
             top_ids = buffers.top_ids if plan.top_count else self._no_ids
             top_logits = buffers.top_logits if plan.top_count else self._no_floats
             outputs = buffers.reports, top_ids, top_logits
-            report[(rows,)](batch, buffers.tokens, cuts, *outputs, **OPTIONS)
+            report[(rows,)](batch, buffers.tokens, cuts, *outputs, **self._row_options)

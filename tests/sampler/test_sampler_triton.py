@@ -49,23 +49,21 @@ assert "triton" not in sys.modules and not torch.cuda.is_initialized()
 @pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize(("logits", "size"), [("*bf16:16", "i32:16"), ("*fp32", "i32")])
-def test_it_compiles_without_spills(request, target, logits, size):
+def test_it_compiles_without_spills(target, logits, size):
     pytest.importorskip("triton")
-    if logits == "*fp32" and target != "gfx942":
-        reason = "draw spills up to 24 bytes on unaligned fp32 rows"
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
-    from verikern.accelerated.triton.sample import OPTIONS
+    from verikern.accelerated.triton.sample import OPTIONS, row_options
 
     package = "verikern.accelerated.triton"
     i32, i64, fp32, fp64 = (f"*{kind}:16" for kind in ("i32", "i64", "fp32", "fp64"))
     batch = f"{package}.sample_logits:Batch", [logits, size, size, i64, i32, fp32, fp32, i32]
+    for_rows = row_options(amd=target == "gfx942")
     launches = [
-        ("find_maxima", [batch, False]),
-        ("find_maxima", [batch, True]),
-        ("draw", [batch, i64, i64]),
-        ("report", [batch, i64, i64, fp64, i32, fp32]),
+        ("find_maxima", [batch, False], OPTIONS),
+        ("find_maxima", [batch, True], OPTIONS),
+        ("draw", [batch, i64, i64], for_rows),
+        ("report", [batch, i64, i64, fp64, i32, fp32], for_rows),
     ]
-    variants = [Variant(f"{package}.sample_kernels:{n}", a, OPTIONS) for n, a in launches]
+    variants = [Variant(f"{package}.sample_kernels:{n}", *rest) for n, *rest in launches]
     used = usage(variants, target)
     assert [each.scratch for each in used] == [0] * len(launches), used
     assert used[0].registers <= 64, "the pass over memory needs many programs in flight"

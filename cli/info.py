@@ -7,17 +7,19 @@ import torch
 from ..engine.plan import available_memory, size
 from ..ops.catalog import KERNELS, default_backend, describe, why_backend_unavailable
 from ..registry import BACKENDS, Kernel, thread_count, why_unavailable
+from ..registry.x86 import FEATURES
 from . import shared
 
 
 def run(args: Namespace) -> None:
     cpu = describe()
+    blocked = {feature: why for feature, why in cpu.blocked.items() if feature in FEATURES}
     data: dict[str, Any] = {
         "version": version("verikern"),
         "torch": torch.__version__,
         "cpu": cpu.name,
         "features": sorted(cpu.features),
-        "blocked_features": dict(cpu.blocked),
+        "blocked_features": blocked,
         "threads": thread_count(),
         "free_memory": available_memory(),
         "default_backend": default_backend(),
@@ -29,7 +31,7 @@ def run(args: Namespace) -> None:
     print(f"verikern {data['version']}, torch {data['torch']}")
     print(f"CPU: {cpu.name}, {data['threads']} threads, {size(data['free_memory'])} free")
     print(f"Features: {' '.join(data['features']) or 'none known'}")
-    for feature, why in cpu.blocked.items():
+    for feature, why in blocked.items():
         print(f"  not {feature}: {why}")
     print(f"Default backend: {data['default_backend']}\n")
     for row in data["kernels"]:

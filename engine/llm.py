@@ -27,7 +27,6 @@ class LLM:
     def __init__(
         self,
         model: str | os.PathLike[str] = DEFAULT_MODEL,
-        *,
         device: str | torch.device = "auto",
         dtype: str | torch.dtype = "auto",
         backend: str = "auto",
@@ -37,11 +36,12 @@ class LLM:
         kv_cache_memory_bytes: int | None = None,
         max_model_len: int | None = None,
         max_num_batched_tokens: int = DEFAULT_BATCHED_TOKENS,
-        max_num_seqs: int = DEFAULT_SEQS,
         enable_prefix_caching: bool = True,
         tensor_parallel_size: int = 1,
         debug: str | None = None,
         op_backends: Mapping[str, str] | None = None,
+        *,
+        max_num_seqs: int = DEFAULT_SEQS,
     ) -> None:
         options = Options(
             device=device,

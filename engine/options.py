@@ -41,7 +41,7 @@ class Options:
     op_backends: Mapping[str, str] | None = None
 
     def __post_init__(self) -> None:
-        if str(self.device) not in ("auto", "cpu"):
+        if str(self.device) not in ("auto", "cpu", "cpu:0"):
             if str(self.device).partition(":")[0] not in ("cuda", "xpu", "mps"):
                 raise ValueError(f"unknown device {self.device!r}; use auto or cpu")
             raise UnsupportedError(f"the engine does not run on {self.device}; use auto or cpu")

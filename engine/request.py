@@ -35,7 +35,7 @@ class Request:
         #: Set when the engine had to drop it.
         self.lost = False
         bad_word_ids = [ids for word in params.bad_words or () for ids in tokenizer.spellings(word)]
-        eos_token_ids = () if params.ignore_eos else tuple(tokenizer.eos_token_ids)
+        eos_token_ids = tuple(tokenizer.eos_token_ids)
         self.completions: list[Completion] = []
         seed = None
         for index in range(params.n):

@@ -48,9 +48,13 @@ class Source:
             return path
         raise FileNotFoundError(self.missing(name))
 
+    def unreached(self, name: str) -> bool:
+        """Whether `find` could not tell if the model has this file."""
+        return name in self._unreached
+
     def missing(self, name: str) -> str:
         """Says why `find` did not find it."""
-        if name in self._unreached:
+        if self.unreached(name):
             return f"{name} of {self.name} is not cached, and the Hub could not be reached"
         return f"{name} is missing from {self.name}"
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from ..registry import warn_once
 from .config import ModelConfig
 from .source import Source
 
@@ -35,6 +36,11 @@ class Tokenizer:
             source.read_json(settings).get("eos_token_id") if source.find(settings) else None,
             getattr(self._inner, "eos_token_id", None),
         )
+        needed = [settings, "tokenizer_config.json"]
+        if not self.has_chat_template:
+            needed.append("chat_template.jinja")
+        for name in filter(source.unreached, needed):
+            warn_once(f"{source.missing(name)}, so a chat template or stop tokens may be missing.")
         ids = {i for end in ends for i in (end if isinstance(end, list) else [end])}
         self.eos_token_ids = frozenset(
             i for i in ids if type(i) is int and 0 <= i < config.vocab_size

@@ -28,12 +28,10 @@ class Sampler:
         dtype: torch.dtype,
         device: torch.device | str,
         backend: str = "auto",
-        *,
-        or_below: bool = False,
     ) -> None:
         spec = SampleSpec(checks.positive_int("vocab_size", vocab_size), checks.float_dtype(dtype))
         self._device = torch.empty(0, device=device).device  # with its index
-        chosen = select(spec, self._device, backend, or_below=or_below).require()
+        chosen = select(spec, self._device, backend).require()
         self.backend = chosen.backend
         self._kernel: SampleKernel = chosen.factory(spec, self._device)
 

@@ -53,7 +53,7 @@ def describe(device: Device) -> Device:
         reason = "triton is not installed; install verikern[gpu]"
         missing = dict.fromkeys(("triton", INTERPRETER), reason)
         return replace(device, unavailable={**device.unavailable, **missing})
-    reason = "that is used only with backend='triton' and TRITON_INTERPRET=1"
+    reason = "without a GPU, Triton runs only under TRITON_INTERPRET=1 and backend='triton'"
     return replace(device, blocked={**device.blocked, INTERPRETER: reason})
 
 

@@ -99,6 +99,11 @@ def test_min_tokens_holds_off_the_end_of_text_and_stop_ids(llm, end):
     assert result.token_ids.index(end) == 5 == len(result.token_ids) - 1
 
 
+def test_min_tokens_holds_off_the_end_of_text_even_if_that_is_ignored(llm):
+    result = one(llm, logit_bias={EOS: 100}, min_tokens=3, max_tokens=5, ignore_eos=True)
+    assert [token == EOS for token in result.token_ids] == [False] * 3 + [True] * 2
+
+
 def test_bad_words_are_banned_bare_and_after_a_space(llm, say):
     assert say(["x", "y", "z"], bad_words=["yz"]).text[:2] == "xy"
     for tokens in (["x", "b", "z"], ["x", "Ġb", "z"]):

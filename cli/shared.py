@@ -25,7 +25,8 @@ def options(args: Namespace) -> Options:
 def sampling_params(args: Namespace) -> SamplingParams:
     given = _given(args, SamplingParams)
     wants_a_draw = given.keys() & {"top_k", "top_p", "min_p", "seed"}
-    return SamplingParams(**{"temperature": 1 if wants_a_draw else 0} | given)
+    given.setdefault("temperature", 1 if wants_a_draw else 0)
+    return SamplingParams(**given)
 
 
 def opening(args: Namespace) -> list[dict[str, str]]:

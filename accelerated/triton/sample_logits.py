@@ -16,7 +16,7 @@ from .interpreter_safe import load_fp32
 from .sample_noise import BLOCK
 
 #: The blocks whose logits a program holds at once, and those whose maxima it does.
-TILE = tl.constexpr(32)
+TILE = tl.constexpr(16)
 SPAN = tl.constexpr(2048)
 
 NEVER = tl.constexpr(float("-inf"))

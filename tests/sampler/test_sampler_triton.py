@@ -47,8 +47,15 @@ assert "triton" not in sys.modules and not torch.cuda.is_initialized()
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize(("logits", "size"), [("*bf16:16", "i32:16"), ("*fp32", "i32")])
+@pytest.mark.parametrize(
+    ("target", "logits", "size"),
+    [
+        *((target, "*fp32", "i32") for target in TARGETS),
+        *((target, "*bf16:16", "i32:16") for target in TARGETS),
+        ("sm_90", "*bf16", "i32"),
+        ("sm_80", "*fp16:16", "i32:16"),
+    ],
+)
 def test_it_compiles_without_spills(target, logits, size):
     pytest.importorskip("triton")
     from verikern.accelerated.triton.sample import OPTIONS, row_options

@@ -34,11 +34,11 @@ class Options:
     kv_cache_memory_bytes: int | None = None
     max_model_len: int | None = None
     max_num_batched_tokens: int = DEFAULT_BATCHED_TOKENS
-    max_num_seqs: int = DEFAULT_SEQS
     enable_prefix_caching: bool = True
     tensor_parallel_size: int = 1
     debug: str | None = None
     op_backends: Mapping[str, str] | None = None
+    max_num_seqs: int = DEFAULT_SEQS
 
     def __post_init__(self) -> None:
         if str(self.device) not in ("auto", "cpu", "cpu:0"):

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from ..reference.kv_layout import KvLayout
+
 _CPU = torch.device("cpu")
 
 
@@ -27,3 +29,30 @@ def dense(
     if not rows(name, tensor, dtype, *shape, device=device).is_contiguous():
         raise ValueError(f"{name} must be contiguous")
     return tensor
+
+
+def check_attention(
+    layout: KvLayout,
+    query: Tensor,
+    block_tables: Tensor,
+    seq_lens: Tensor,
+    query_lens: Tensor,
+    out: Tensor,
+    window: int | None,
+    sinks: Tensor | None,
+    device: torch.device = _CPU,
+) -> None:
+    """What every attention kernel asks of its arguments, other than the pages."""
+    tokens, heads = query.shape[:2]
+    seqs, table_width = block_tables.shape
+    if not heads or heads % layout.kv_heads:
+        raise ValueError(f"{heads} heads are not a multiple of {layout.kv_heads} KV heads")
+    if window is not None and window < 1:
+        raise ValueError(f"window must be at least 1, not {window}")
+    rows("query", query, layout.dtype, tokens, heads, layout.head_dim, device=device)
+    rows("out", out, layout.dtype, tokens, heads, layout.head_dim, device=device)
+    dense("block_tables", block_tables, torch.int32, seqs, table_width, device=device)
+    dense("seq_lens", seq_lens, torch.int32, seqs, device=device)
+    dense("query_lens", query_lens, torch.int32, seqs, device=device)
+    if sinks is not None:
+        dense("sinks", sinks, torch.float32, heads, device=device)

@@ -30,7 +30,7 @@ class Sampler:
         backend: str = "auto",
     ) -> None:
         spec = SampleSpec(checks.positive_int("vocab_size", vocab_size), checks.float_dtype(dtype))
-        self._device = torch.empty(0, device=device).device  # with its index
+        self._device = checks.usable_device(device)
         chosen = select(spec, self._device, backend).require()
         self.backend = chosen.backend
         self._kernel: SampleKernel = chosen.factory(spec, self._device)

@@ -9,7 +9,7 @@ from ...reference.attention import AttentionSpec, KvWriteSpec
 from ...reference.kv_codecs import Rotated
 from ...reference.kv_layout import KvLayout
 from ...reference.turboquant import centroids, rotation
-from ..tensors import dense, rows
+from ..tensors import check_attention, dense, rows
 from .abi import CONSTANTS
 from .call import Call, Native
 
@@ -62,18 +62,15 @@ class Attention(Native):
         layout = self.spec.layout
         tokens, heads = query.shape[:2]
         seqs, table_width = block_tables.shape
-        if not heads or heads % layout.kv_heads:
-            raise ValueError(f"{heads} heads are not a multiple of {layout.kv_heads} KV heads")
-        if window is not None and window < 1:
-            raise ValueError(f"window must be at least 1, not {window}")
+        check_attention(layout, query, block_tables, seq_lens, query_lens, out, window, sinks)
         return self.call(
             "AttentionArgs",
-            query=rows("query", query, layout.dtype, tokens, heads, layout.head_dim),
-            block_tables=dense("block_tables", block_tables, torch.int32, seqs, table_width),
-            seq_lens=dense("seq_lens", seq_lens, torch.int32, seqs),
-            query_lens=dense("query_lens", query_lens, torch.int32, seqs),
-            sinks=None if sinks is None else dense("sinks", sinks, torch.float32, heads),
-            out=rows("out", out, layout.dtype, tokens, heads, layout.head_dim),
+            query=query,
+            block_tables=block_tables,
+            seq_lens=seq_lens,
+            query_lens=query_lens,
+            sinks=sinks,
+            out=out,
             seqs=seqs,
             tokens=tokens,
             heads=heads,

@@ -14,7 +14,7 @@ from torch import Tensor
 from ...reference.attention import AttentionSpec
 from ...reference.kv_codecs import Rotated
 from ...reference.turboquant import rotation
-from ..tensors import dense, rows
+from ..tensors import check_attention, rows
 from . import attention_kernels as kernels
 from .attention_kernels import Batch, Partials
 from .attention_pages import E4M3_GAIN
@@ -57,19 +57,12 @@ class Attention:
         layout, device = self.spec.layout, self._device
         tokens, heads = query.shape[:2]
         seqs, table_width = block_tables.shape
-        if not heads or heads % layout.kv_heads:
-            raise ValueError(f"{heads} heads are not a multiple of {layout.kv_heads} KV heads")
-        if window is not None and window < 1:
-            raise ValueError(f"window must be at least 1, not {window}")
+        check_attention(
+            layout, query, block_tables, seq_lens, query_lens, out, window, sinks, device
+        )
+        rows("pages", pages, torch.uint8, len(pages), layout.page_bytes, device=device)
         if sinks is None:
             sinks = torch.full((heads,), -math.inf, dtype=torch.float32, device=device)
-        rows("query", query, layout.dtype, tokens, heads, layout.head_dim, device=device)
-        rows("out", out, layout.dtype, tokens, heads, layout.head_dim, device=device)
-        rows("pages", pages, torch.uint8, len(pages), layout.page_bytes, device=device)
-        dense("block_tables", block_tables, torch.int32, seqs, table_width, device=device)
-        dense("seq_lens", seq_lens, torch.int32, seqs, device=device)
-        dense("query_lens", query_lens, torch.int32, seqs, device=device)
-        dense("sinks", sinks, torch.float32, heads, device=device)
 
         even = (pages.data_ptr() | pages.stride(0)) % 2 == 0
         decode = shape_for(layout, heads, even_pages=even, decode=True)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 __all__ = [
     "LLM",
+    "ClampedSwiGLU",
     "CompletionOutput",
     "Experts",
     "Linear",
@@ -15,6 +16,7 @@ __all__ = [
     "UnsupportedError",
     "notices",
     "paged_attention",
+    "quantized_weight",
     "sample",
 ]
 
@@ -24,7 +26,9 @@ if TYPE_CHECKING:
     from .ops.experts import Experts
     from .ops.kv_cache import PagedKVCache, paged_attention
     from .ops.linear import Linear
+    from .ops.quantized import quantized_weight
     from .ops.sample import sample
+    from .reference.activation import ClampedSwiGLU
     from .reference.sample import Logprob
     from .reference.sampling_params import SamplingParams
     from .registry import UnsupportedError, notices
@@ -32,6 +36,7 @@ if TYPE_CHECKING:
 # Imported on first use, so that the command can print help or take Ctrl-C before torch has loaded.
 _HOMES = {
     "LLM": ".engine.llm",
+    "ClampedSwiGLU": ".reference.activation",
     "CompletionOutput": ".engine.outputs",
     "Experts": ".ops.experts",
     "Linear": ".ops.linear",
@@ -42,6 +47,7 @@ _HOMES = {
     "UnsupportedError": ".registry",
     "notices": ".registry",
     "paged_attention": ".ops.kv_cache",
+    "quantized_weight": ".ops.quantized",
     "sample": ".ops.sample",
 }
 

@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 from numbers import Integral
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..reference.weight_codes import CODES
+from ..reference.weight_formats import QuantizedWeight, Weight
 from ..registry import UnsupportedError
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -40,11 +43,20 @@ def usable_device(name: str | torch.device) -> torch.device:
         raise UnsupportedError(f"device {str(device)!r} is not available: {cause}") from None
 
 
-def no_quantization(quantization: object) -> None:
-    if quantization in ("int8", "fp8", "mxfp4", "int4"):
-        raise UnsupportedError(f"quantization={quantization!r} is not implemented; use None")
-    if quantization is not None:
-        raise ValueError(f"unknown quantization {quantization!r}; use None")
+def quantization(name: object, *, optional: bool = True) -> Any:
+    if not (name is None and optional) and not (isinstance(name, str) and name in CODES):
+        raise ValueError(f"unknown quantization {name!r}; choose from {', '.join(CODES)}")
+    return name
+
+
+def weight(name: str, value: object, shape: Shape, device: torch.device | None = None) -> Weight:
+    """Checks a floating-point tensor or a quantized weight."""
+    if not isinstance(value, QuantizedWeight):
+        return floats(name, value, shape, device)
+    if device is not None and value.device != device:
+        raise ValueError(f"{name} must be on {device}, not on {value.device}")
+    _check_shape(name, value, shape)
+    return value
 
 
 def floats(
@@ -99,8 +111,8 @@ def with_dense_rows(tensor: Tensor) -> Tensor:
     return tensor if tensor[:1].is_contiguous() else tensor.contiguous()
 
 
-def _check_shape(name: str, tensor: Tensor, shape: Shape) -> None:
+def _check_shape(name: str, tensor: Weight, shape: Shape) -> None:
     sizes = zip(tensor.shape, shape, strict=False)
-    if tensor.ndim != len(shape) or any(isinstance(n, int) and n != size for size, n in sizes):
+    if len(tensor.shape) != len(shape) or any(isinstance(n, int) and n != s for s, n in sizes):
         wanted = ", ".join(map(str, shape))
         raise ValueError(f"{name} must have shape [{wanted}], not {list(tensor.shape)}")

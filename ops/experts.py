@@ -1,52 +1,54 @@
 import torch
 from torch import Tensor
 
+from ..reference.activation import ACTIVATIONS, ClampedSwiGLU
 from ..reference.experts import ExpertsSpec
 from ..reference.precision import widen
+from ..reference.weight_formats import QuantizedWeight, Weight
 from ..registry import UnsupportedError
 from . import checks
-from .catalog import select
 from .interfaces import ExpertsKernel
+from .weights import activation_dtype, format_for, kernel_and_converter
 
 
 class Experts:
     """A fused mixture-of-experts layer, with its weights copied and packed once.
 
     gate_up is [E, 2I, H], gate rows first, and down is [E, H, I]; their biases are [E, 2I] and
-    [E, H]. `dtype` is that of the activations, and by default the weights'. `backend` runs or
-    raises; afterwards the attribute `backend` names the one that was chosen.
+    [E, H]. `quantization` converts tensors; a `quantized_weight` is kept as it is. `dtype` is that
+    of the activations: by default the tensors', or bf16. `backend` runs or raises; afterwards the
+    attribute `backend` names the one that was chosen.
     """
 
     def __init__(
         self,
-        gate_up: Tensor,
-        down: Tensor,
+        gate_up: Weight,
+        down: Weight,
         *,
         gate_up_bias: Tensor | None = None,
         down_bias: Tensor | None = None,
-        activation: str = "silu",
+        activation: str | ClampedSwiGLU = "silu",
         quantization: str | None = None,
         dtype: torch.dtype | None = None,
         backend: str = "auto",
     ) -> None:
-        checks.no_quantization(quantization)
-        if activation != "silu":
-            raise UnsupportedError(f"activation {activation!r} is not implemented; use 'silu'")
-        down = checks.floats("down", down, ("E", "H", "I"))
+        down = checks.weight("down", down, ("E", "H", "I"))
         e, h, i = (checks.positive_int("each size of down", size) for size in down.shape)
         self._device = device = down.device
-        gate_up = checks.floats("gate_up", gate_up, (e, 2 * i, h), device, down.dtype)
+        gate_up = checks.weight("gate_up", gate_up, (e, 2 * i, h), device)
+        gate_up, down = _in_one_format(gate_up, down)
         if gate_up_bias is not None:
             gate_up_bias = checks.floats("gate_up_bias", gate_up_bias, (e, 2 * i), device)
         if down_bias is not None:
             down_bias = checks.floats("down_bias", down_bias, (e, h), device)
-        spec = ExpertsSpec(e, h, i, checks.float_dtype(down.dtype if dtype is None else dtype))
-        chosen = select(spec, device, backend).require()
+        format = format_for("down", down, quantization)
+        spec = ExpertsSpec(e, h, i, activation_dtype(down, dtype), format, _activation(activation))
+        chosen, convert = kernel_and_converter(spec, down, backend)
         self.backend = chosen.backend
         self._kernel: ExpertsKernel = chosen.factory(spec, device)
         for part, weights in (("gate", gate_up[:, :i]), ("up", gate_up[:, i:]), ("down", down)):
-            for expert, weight in enumerate(weights):
-                self._kernel.load(expert, part, checks.converted(part, weight, spec.dtype))
+            for expert in range(e):
+                self._kernel.load(expert, part, convert(part, weights[expert]))
         self._kernel.load_bias(gate_up_bias, down_bias)
 
     def __call__(self, hidden: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
@@ -62,5 +64,29 @@ class Experts:
         return out
 
     def dequantized(self) -> tuple[Tensor, Tensor]:
-        """Copies of (gate_up, down), as the kernel sees them."""
+        """Copies of (gate_up, down), as the kernel sees them: in fp32, if they are quantized."""
         return self._kernel.dequantized()
+
+
+def _activation(given: object) -> ClampedSwiGLU:
+    if isinstance(given, ClampedSwiGLU):
+        return given
+    if isinstance(given, str) and given in ACTIVATIONS:
+        return ACTIVATIONS[given]
+    names = ", ".join(map(repr, ACTIVATIONS))
+    raise UnsupportedError(
+        f"activation {given!r} is not implemented; use {names} or a ClampedSwiGLU"
+    )
+
+
+def _in_one_format(gate_up: Weight, down: Weight) -> tuple[Weight, Weight]:
+    if isinstance(gate_up, QuantizedWeight) and isinstance(down, QuantizedWeight):
+        for group in (gate_up.format.group, down.format.group, 0):
+            if (first := gate_up.regrouped(group)).format == (
+                second := down.regrouped(group)
+            ).format:
+                return first, second
+    mine, wanted = (w.dtype if isinstance(w, Tensor) else w.format for w in (gate_up, down))
+    if mine != wanted:
+        raise ValueError(f"gate_up must be {wanted}, as down is, not {mine}")
+    return gate_up, down

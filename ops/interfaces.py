@@ -14,11 +14,13 @@ from torch import Tensor
 from ..reference.attention import AttentionSpec, KvWriteSpec, paged_attention
 from ..reference.experts import ExpertsSpec, experts
 from ..reference.linear import LinearSpec, linear
+from ..reference.quantize import QuantizeSpec, quantize
 from ..reference.rms_norm import RmsNormSpec, rms_norm
 from ..reference.rope import RopeSpec, rope
 from ..reference.route import RouteSpec, route
 from ..reference.sample import Logprob, SampleOutput, SampleSpec, logprobs, sample
 from ..reference.sample_row import SampleRow
+from ..reference.weight_formats import Weight, empty_weight, values_of
 from ..registry import Kernel
 from .kv_move_interfaces import KV_MOVES
 
@@ -29,11 +31,11 @@ class LinearKernel:
     def __init__(self, spec: LinearSpec, device: torch.device) -> None:
         self.spec = spec
         shape = spec.out_features, spec.in_features
-        self._weight = torch.empty(shape, dtype=spec.dtype, device=device)
+        self._weight = empty_weight(spec.weights, spec.dtype, shape, device)
         self._bias: Tensor | None = None
 
-    def load(self, weight: Tensor, first: int = 0) -> None:
-        """Takes the weight's rows from row `first` on."""
+    def load(self, weight: Weight, first: int = 0) -> None:
+        """Takes the weight's rows, in the spec's format, from row `first` on."""
         self._weight[first : first + len(weight)] = weight
 
     def load_bias(self, bias: Tensor) -> None:
@@ -41,7 +43,7 @@ class LinearKernel:
 
     def rows(self, ids: Tensor) -> Tensor:
         """These rows of the weight: a tied embedding needs no second copy."""
-        return self._weight[ids]
+        return values_of(self._weight[ids])
 
     def bind(self, x: Tensor, out: Tensor, scale: float = 1.0) -> Bound:
         """`out` has the spec's dtype, or is fp32."""
@@ -52,24 +54,46 @@ class ExpertsKernel:
     def __init__(self, spec: ExpertsSpec, device: torch.device) -> None:
         self.spec = spec
         e, h, i = spec.experts, spec.hidden, spec.intermediate
-        self._gate_up = torch.empty(e, 2 * i, h, dtype=spec.dtype, device=device)
-        self._down = torch.empty(e, h, i, dtype=spec.dtype, device=device)
-        self._biases: list[Tensor | None] = []
+        self._gate_up = empty_weight(spec.weights, spec.dtype, (e, 2 * i, h), device)
+        self._down = empty_weight(spec.weights, spec.dtype, (e, h, i), device)
+        self._biases: list[Tensor | None] = [None, None]
 
-    def load(self, expert: int, part: str, weight: Tensor) -> None:
+    def load(self, expert: int, part: str, weight: Weight) -> None:
         """Takes one expert's "gate" or "up" [I, H], or its "down" [H, I]."""
-        gate, up = self._gate_up[expert].chunk(2)
-        {"gate": gate, "up": up, "down": self._down[expert]}[part].copy_(weight)
+        if part == "down":
+            self._down[expert] = weight
+        else:
+            first = {"gate": 0, "up": self.spec.intermediate}[part]
+            self._gate_up[expert, first : first + self.spec.intermediate] = weight
 
     def load_bias(self, gate_up: Tensor | None, down: Tensor | None) -> None:
         self._biases = [None if bias is None else bias.clone() for bias in (gate_up, down)]
 
     def dequantized(self) -> tuple[Tensor, Tensor]:
-        return self._gate_up.clone(), self._down.clone()
+        return values_of(self._gate_up).clone(), values_of(self._down).clone()
 
     def bind(self, x: Tensor, ids: Tensor, weights: Tensor, out: Tensor) -> Bound:
         """ids are int32, and weights fp32."""
-        return lambda: out.copy_(experts(x, ids, weights, self._gate_up, self._down, *self._biases))
+
+        def call() -> None:
+            gate_up_bias, down_bias = self._biases
+            layer = self._gate_up, self._down, gate_up_bias, down_bias, self.spec.activation
+            out.copy_(experts(x, ids, weights, *layer))
+
+        return call
+
+
+class QuantizeKernel:
+    def __init__(self, spec: QuantizeSpec, device: torch.device) -> None:
+        self.spec = spec
+
+    def bind(self, weight: Tensor, codes: Tensor, scales: Tensor) -> Bound:
+        """Fills the parts of a quantized weight from a finite one in bf16, fp16 or fp32."""
+
+        def call() -> None:
+            codes[:], scales[:] = quantize(weight, self.spec.quantization).parts
+
+        return call
 
 
 class RouteKernel:
@@ -158,6 +182,7 @@ class SampleKernel:
 _CLASSES: dict[str, Callable[..., object]] = {
     "linear": LinearKernel,
     "experts": ExpertsKernel,
+    "quantize": QuantizeKernel,
     "route": RouteKernel,
     "rms_norm": RmsNormKernel,
     "rope": RopeKernel,

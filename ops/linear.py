@@ -2,40 +2,41 @@ import torch
 from torch import Tensor
 
 from ..reference.linear import LinearSpec
+from ..reference.weight_formats import Weight
 from . import checks
-from .catalog import select
 from .interfaces import LinearKernel
+from .weights import activation_dtype, format_for, kernel_and_converter
 
 
 class Linear:
     """x Wᵀ + bias, with the weight [out_features, in_features] copied and packed once.
 
-    `dtype` is that of the activations, and by default the weight's. `backend` runs or raises;
-    afterwards the attribute `backend` names the one that was chosen.
+    `quantization` converts a tensor; a `quantized_weight` is kept as it is. `dtype` is that of the
+    activations: by default the tensor's, or bf16. `backend` runs or raises; afterwards the
+    attribute `backend` names the one that was chosen.
     """
 
     def __init__(
         self,
-        weight: Tensor,
+        weight: Weight,
         bias: Tensor | None = None,
         *,
         quantization: str | None = None,
         dtype: torch.dtype | None = None,
         backend: str = "auto",
     ) -> None:
-        checks.no_quantization(quantization)
-        weight = checks.floats("weight", weight, ("out_features", "in_features"))
+        weight = checks.weight("weight", weight, ("out_features", "in_features"))
         out_features = checks.positive_int("out_features", weight.shape[0])
         in_features = checks.positive_int("in_features", weight.shape[1])
         self._device = weight.device
         if bias is not None:
             bias = checks.floats("bias", bias, (out_features,), self._device)
-        dtype = checks.float_dtype(weight.dtype if dtype is None else dtype)
-        spec = LinearSpec(in_features, out_features, dtype)
-        chosen = select(spec, self._device, backend).require()
+        format = format_for("weight", weight, quantization)
+        spec = LinearSpec(in_features, out_features, activation_dtype(weight, dtype), format)
+        chosen, convert = kernel_and_converter(spec, weight, backend)
         self.backend = chosen.backend
         self._kernel: LinearKernel = chosen.factory(spec, self._device)
-        self._kernel.load(checks.converted("weight", weight, dtype))
+        self._kernel.load(convert("weight", weight))
         if bias is not None:
             self._kernel.load_bias(bias)
 
@@ -51,5 +52,5 @@ class Linear:
         return out.view(*x.shape[:-1], spec.out_features)
 
     def dequantized(self) -> Tensor:
-        """A copy of the weight, as the kernel sees it."""
+        """A copy of the weight, as the kernel sees it: in fp32, if it is quantized."""
         return self._kernel.rows(torch.arange(self._kernel.spec.out_features, device=self._device))

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any
 
@@ -16,29 +16,36 @@ from ..reference.linear import LinearSpec
 from ..reference.sample import SampleSpec
 from ..reference.sample_row import SampleRow
 from ..reference.sampling_params import SamplingParams
+from ..reference.weight_formats import Weight
 from ..registry import Kernel, Spec
 from . import interfaces
 from .kv_trials import KV_TRIALS
+from .random_weights import random_weight
 
 # Two bf16 roundings of the largest output. This catches a broken kernel, not an imprecise one.
 _TOLERANCE = 2**-6
 
 Factory = Callable[[Any, torch.device], Any]
-#: Its second argument is a dtype or, for attention, a layout.
+#: Its second argument is a dtype, a KV layout or a small spec.
 Trial = Callable[[Factory, Any, torch.device], Tensor]
 
 
 def failure(kernel: Kernel, spec: Spec, device: torch.device) -> str | None:
-    """How `kernel` differs from the reference in the spec's dtype, or None if it agrees."""
+    """How `kernel` differs from the reference in the spec's dtype and format; None if it agrees."""
     if isinstance(spec, AttentionSpec):
         # Each format and size is code of its own. A layer's scales and heads make no difference.
         layout = replace(spec.layout, kv_heads=2, format=spec.layout.format.scaled(0.5, 1.5))
         return _failure(kernel, layout, device)
+    if isinstance(spec, LinearSpec):
+        return _failure(kernel, replace(spec, in_features=_depth(spec), out_features=35), device)
+    if isinstance(spec, ExpertsSpec):
+        small = replace(spec, experts=3, hidden=_depth(spec), intermediate=35)
+        return _failure(kernel, small, device)
     return _failure(kernel, getattr(spec, "dtype", torch.float32), device)
 
 
 @functools.cache
-def _failure(kernel: Kernel, variant: torch.dtype | KvLayout, device: torch.device) -> str | None:
+def _failure(kernel: Kernel, variant: Hashable, device: torch.device) -> str | None:
     trial = TRIALS[kernel.op]
     reference = next(k for k in interfaces.KERNELS if k.op == kernel.op)
     expected = trial(reference.factory, variant, device).double()
@@ -57,23 +64,38 @@ def _random(dtype: torch.dtype, device: torch.device, *shape: int) -> Tensor:
     return (torch.randn(shape, generator=generator, device="cpu") / 4).to(device, dtype)
 
 
-def _linear(factory: Factory, dtype: torch.dtype, device: torch.device) -> Tensor:
-    kernel = factory(LinearSpec(67, 35, dtype), device)
-    kernel.load(_random(dtype, device, 35, 67))
-    out = torch.zeros(27, 35, dtype=dtype, device=device)
-    kernel.bind(_random(dtype, device, 27, 67), out)()
+def _weight(spec: Any, device: torch.device, seed: int, *shape: int) -> Weight:
+    rng = torch.Generator().manual_seed(seed)
+    weight = random_weight(rng, spec.weights, spec.dtype, shape, std=0.25)
+    return weight.to(device) if isinstance(weight, Tensor) else weight.map(lambda t: t.to(device))
+
+
+def _depth(spec: Any) -> int:
+    """Has whole groups of scales and a part of one."""
+    return 2 * min(max(spec.weights.group, spec.weights.block), 512) + 3 if spec.weights else 67
+
+
+def _linear(factory: Factory, spec: LinearSpec, device: torch.device) -> Tensor:
+    kernel = factory(spec, device)
+    kernel.load(_weight(spec, device, 0, spec.out_features, spec.in_features))
+    x = _random(spec.dtype, device, 40, spec.in_features)
+    out = x.new_zeros(len(x), spec.out_features)
+    for rows in (slice(0, 1), slice(1, None)):  # a kernel may treat a small batch differently
+        kernel.bind(x[rows], out[rows])()
     return out
 
 
-def _experts(factory: Factory, dtype: torch.dtype, device: torch.device) -> Tensor:
-    kernel = factory(ExpertsSpec(3, 67, 35, dtype), device)
-    for expert, (gate, up, down) in enumerate(_random(dtype, device, 3, 3, 35, 67)):
-        for part, weight in (("gate", gate), ("up", up), ("down", down.T)):
-            kernel.load(expert, part, weight)
-    ids = torch.arange(54, dtype=torch.int32, device=device).view(27, 2) % 4 - 1
-    out = torch.zeros(27, 67, dtype=dtype, device=device)
-    weights = _random(torch.float32, device, 27, 2)
-    kernel.bind(_random(dtype, device, 27, 67), ids, weights, out)()
+def _experts(factory: Factory, spec: ExpertsSpec, device: torch.device) -> Tensor:
+    kernel, shape = factory(spec, device), (spec.intermediate, spec.hidden)
+    for expert in range(spec.experts):
+        for seed, part in enumerate(("gate", "up", "down"), 3 * expert):
+            size = shape[::-1] if part == "down" else shape
+            kernel.load(expert, part, _weight(spec, device, seed, *size))
+    ids = torch.arange(80, dtype=torch.int32, device=device).view(40, 2) % 4 - 1
+    x, weights = _random(spec.dtype, device, 40, spec.hidden), _random(torch.float32, device, 40, 2)
+    out = torch.zeros_like(x)
+    for rows in (slice(0, 1), slice(1, None)):
+        kernel.bind(x[rows], ids[rows], weights[rows], out[rows])()
     return out
 
 

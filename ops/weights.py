@@ -1,0 +1,62 @@
+"""Brings a weight into the form that its kernel loads."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..reference.quantize import CONVERSIONS, QuantizeSpec
+from ..reference.weight_formats import QuantizedWeight, Weight, WeightFormat
+from ..registry import Kernel
+from . import checks
+from .catalog import select_together
+from .interfaces import QuantizeKernel
+
+
+@dataclass(frozen=True)
+class Converter:
+    """Converts a tensor to `dtype` or, given a kernel, quantizes it."""
+
+    dtype: torch.dtype
+    quantizer: QuantizeKernel | None = None
+
+    def __call__(self, name: str, weight: Weight) -> Weight:
+        if isinstance(weight, QuantizedWeight):
+            return weight
+        if self.quantizer is None:
+            return checks.converted(name, weight, self.dtype)
+        weight = weight.float() if weight.dtype == torch.float64 else weight
+        if not all(extreme.isfinite() for extreme in weight.aminmax()):
+            raise ValueError(f"{name} has NaN or infinity, which cannot be quantized")
+        format = CONVERSIONS[self.quantizer.spec.quantization]
+        result = QuantizedWeight.empty(format, weight.shape, weight.device)
+        self.quantizer.bind(checks.with_dense_rows(weight), result.codes, result.scales)()
+        return result
+
+
+def format_for(name: str, weight: Weight, quantization: str | None) -> WeightFormat | None:
+    """The format that a public op keeps `weight` in."""
+    checks.quantization(quantization)
+    if isinstance(weight, Tensor):
+        return CONVERSIONS[quantization] if quantization else None
+    if quantization not in (None, weight.format.code.name):
+        raise ValueError(
+            f"{name} is already {weight.format.code.name}, and is not converted to {quantization}"
+        )
+    return weight.format
+
+
+def activation_dtype(weight: Weight, dtype: torch.dtype | None) -> torch.dtype:
+    if dtype is None:
+        dtype = weight.dtype if isinstance(weight, Tensor) else torch.bfloat16
+    return checks.float_dtype(dtype)
+
+
+def kernel_and_converter(spec: Any, weight: Weight, backend: str) -> tuple[Kernel, Converter]:
+    """For a public op with this spec, and weights like `weight`."""
+    converts = spec.quantization and isinstance(weight, Tensor)
+    specs = [spec, QuantizeSpec(spec.quantization)] if converts else [spec]
+    chosen, *others = select_together(specs, weight.device, backend)
+    quantizer = others[0].factory(specs[1], weight.device) if others else None
+    return chosen, Converter(spec.dtype, quantizer)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..reference.weight_formats import Weight
 from .budget import same_bits
 
 #: As bytes of any float this is NaN, and of any signed integer -1.
@@ -42,6 +43,12 @@ class Buffers:
     def weight(self, name: str, contents: Tensor) -> Tensor:
         """An input that is filled at once, for a kernel's `load`."""
         return self.input(name, contents, rows=True).copy_(contents)
+
+    def weights(self, name: str, contents: Weight) -> Weight:
+        """As `weight`, for each part of one that may be quantized."""
+        if isinstance(contents, Tensor):
+            return self.weight(name, contents)
+        return contents.map(lambda part: self.weight(name, part))
 
     def updated(self, name: str, contents: Tensor, *, rows: bool = False) -> Tensor:
         """An input that is also an output."""

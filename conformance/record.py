@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..ops.interfaces import Bound
+from ..reference.weight_formats import WeightFormat
 from ..registry import Spec
 from ..registry.kernel import show
 from .budget import Expected
@@ -36,7 +37,9 @@ class Case:
 def _settings(item: Any) -> Iterator[str]:
     for field in fields(item):
         value = getattr(item, field.name)
-        if is_dataclass(value):
+        if isinstance(value, WeightFormat):
+            yield f"{field.name}={value.name}"
+        elif is_dataclass(value):
             yield from _settings(value)
         elif value != field.default:
             parts = value if isinstance(value, tuple) else (value,)

@@ -1,7 +1,14 @@
 """The sizes, dtypes and values that cases are made of."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
+
+from ..ops.random_weights import random_weight
+from ..reference.quantize import CONVERSIONS
+from ..reference.weight_codes import FP8, INT4, INT8
+from ..reference.weight_formats import QuantizedWeight, Weight, WeightFormat
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -9,6 +16,17 @@ DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 LANES = (4, 8, 16)
 #: Rows of a matrix tile in those tiers, and of a block of tiles.
 ROW_TILES = (6, 12, 48)
+
+#: What conversion gives, and the other kinds of scale that checkpoints have.
+WEIGHT_FORMATS = (
+    *CONVERSIONS.values(),
+    WeightFormat(INT8, 0, torch.float32),
+    WeightFormat(FP8, 0, torch.float16),
+    WeightFormat(FP8, 256, torch.float32),
+    WeightFormat(INT4, 0, torch.bfloat16, zero_points=True),
+    WeightFormat(INT4, 96, torch.float32, zero_points=True),
+    WeightFormat(INT4, 128, torch.float16, zero_points=True),
+)
 
 
 def around(*tiles: int) -> list[int]:
@@ -18,6 +36,32 @@ def around(*tiles: int) -> list[int]:
 
 def normal(rng: torch.Generator, dtype: torch.dtype, *shape: int, std: float = 1.0) -> Tensor:
     return (torch.randn(shape, generator=rng) * std).to(dtype)
+
+
+def weights(
+    name: str,
+    rng: torch.Generator,
+    format: WeightFormat | None,
+    dtype: torch.dtype,
+    *shape: int,
+    std: float,
+) -> dict[str, Tensor]:
+    """A weight's parts, as inputs."""
+    weight = random_weight(rng, format, dtype, shape, std)
+    parts = weight.parts if isinstance(weight, QuantizedWeight) else (weight,)
+    return dict(zip(_part_names(name), parts, strict=False))
+
+
+def weight_in(
+    inputs: Mapping[str, Tensor], name: str, format: WeightFormat | None, in_features: int
+) -> Weight:
+    """The weight whose parts are among these inputs."""
+    parts = [inputs[part] for part in _part_names(name) if part in inputs]
+    return QuantizedWeight(format, in_features, *parts) if format else parts[0]
+
+
+def _part_names(name: str) -> tuple[str, ...]:
+    return name, f"{name}_scales", f"{name}_zeros"
 
 
 def activations(

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..accelerated.cpu.call import joined
 from ..ops.catalog import CPU
 from ..ops.interfaces import Bound
 from ..ops.kv_cache import allocate_pages
@@ -19,6 +20,7 @@ from .specs import Kernels, cache_specs
 
 S = TypeVar("S", bound=Sequence)
 _BOUND_SHAPES = 64
+_JOINED_TOKENS = 32  # in a larger step Python costs nothing, and Ctrl-C needs the gaps
 
 
 class Runner:
@@ -50,7 +52,8 @@ class Runner:
         # These do not refer to self, so that dropping the LLM frees its memory at once.
         @functools.lru_cache(_BOUND_SHAPES)
         def forward(tokens: int, seqs: int) -> list[Bound]:
-            return list(decoder.bind(Step(buffers, tokens, seqs), caches))
+            calls = decoder.bind(Step(buffers, tokens, seqs), caches)
+            return joined(calls) if tokens <= _JOINED_TOKENS else list(calls)
 
         @functools.lru_cache(_BOUND_SHAPES)
         def head(rows: int) -> Bound:

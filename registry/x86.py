@@ -16,6 +16,7 @@ FEATURES = {
     "fma": (1, 0, ECX, 12, "AVX"),
     "f16c": (1, 0, ECX, 29, "AVX"),
     "avx2": (7, 0, EBX, 5, "AVX"),
+    "avx_vnni": (7, 1, EAX, 4, "AVX"),
     "avx512f": (7, 0, EBX, 16, "AVX-512"),
     "avx512dq": (7, 0, EBX, 17, "AVX-512"),
     "avx512bw": (7, 0, EBX, 30, "AVX-512"),

@@ -55,4 +55,5 @@ DTYPES = {
     torch.bfloat16: CONSTANTS["kBf16"],
     torch.float16: CONSTANTS["kFp16"],
     torch.float32: CONSTANTS["kFp32"],
+    torch.uint8: CONSTANTS["kE8M0"],
 }

@@ -29,7 +29,7 @@ FLAGS_OF_OUR_CODE = ("-fvisibility=hidden", "-Wall", "-Wextra", f"-I{SOURCES}")
 
 
 class Tier(NamedTuple):
-    """One compilation of tier.cpp."""
+    """One compilation of the tier_*.cpp files."""
 
     name: str
     header: str
@@ -37,6 +37,8 @@ class Tier(NamedTuple):
     #: The CPU features that it needs; each is also a compiler flag.
     features: tuple[str, ...] = ()
     defines: tuple[str, ...] = ()
+    #: A variant of a tier has only the products that its extra instructions change.
+    parts: tuple[str, ...] = ("products", "ops")
 
     @property
     def flags(self) -> list[str]:
@@ -44,17 +46,20 @@ class Tier(NamedTuple):
         return [
             f'-DVK_ISA_HEADER="{self.header}"',
             *(f"-D{define}" for define in defines),
-            *(f"-m{feature.replace('_', '')}" for feature in self.features),
+            *(f"-m{name.replace('_', '-' if 'amx' in name else '')}" for name in self.features),
         ]
 
 
 _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+_VARIANT = ("products",)
 TIERS = (
     Tier("portable", "isa/portable.h", 4),
     Tier("avx2", "isa/avx2.h", 8, _AVX2),
     Tier("avx512", "isa/avx512.h", 16, _AVX512),
-    Tier("avx512_bf16", "isa/avx512.h", 16, (*_AVX512, "avx512_bf16"), ("VK_BF16_DOT",)),
+    Tier("avx2_vnni", "isa/avx2.h", 8, (*_AVX2, "avx_vnni"), ("VK_VNNI",), _VARIANT),
+    Tier("avx512_vnni", "isa/avx512.h", 16, (*_AVX512, "avx512_vnni"), ("VK_VNNI",), _VARIANT),
+    Tier("avx512_bf16", "isa/avx512.h", 16, (*_AVX512, "avx512_bf16"), ("VK_BF16_DOT",), _VARIANT),
 )
 
 
@@ -105,9 +110,13 @@ def _compile(compiler: list[str], tiers: list[Tier], work: Path, library: Path) 
     units = {
         path.stem: [f'-DVK_SOURCE_HASH="{source_hash()}"', str(path)]
         for path in sorted(SOURCES.glob("*.cpp"))
-        if path.stem != "tier"
+        if not path.stem.startswith("tier_")
     }
-    units |= {tier.name: [*tier.flags, str(SOURCES / "tier.cpp")] for tier in tiers}
+    units |= {
+        f"{tier.name}_{part}": [*tier.flags, str(SOURCES / f"tier_{part}.cpp")]
+        for tier in tiers
+        for part in tier.parts
+    }
 
     def compile_unit(name: str) -> str:
         target = str(work / f"{name}.o")

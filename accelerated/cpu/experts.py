@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from ...reference.experts import ExpertsSpec
+from ...reference.weight_formats import Weight
 from ..tensors import dense, rows
 from .call import Call, Native
-from .panels import CHUNK, WIDTH, Panels, round_up
+from .panels import WIDTH, Panels, round_up
 
 _GATE_WIDTH = WIDTH // 2  # a panel has this many gate features, then their up features
 
@@ -16,13 +17,13 @@ class Experts(Native):
 
     def __init__(self, spec: ExpertsSpec, device: torch.device, tier: str) -> None:
         super().__init__(spec, device, tier)
-        padded = round_up(spec.intermediate, CHUNK)
-        self._gate_up = Panels(spec.experts, 2 * padded, spec.hidden, spec.dtype)
-        self._down = Panels(spec.experts, spec.hidden, spec.intermediate, spec.dtype)
+        padded = round_up(spec.intermediate, _GATE_WIDTH)
+        self._gate_up = Panels(spec.experts, 2 * padded, spec.hidden, spec.dtype, spec.weights)
+        self._down = Panels(spec.experts, spec.hidden, spec.intermediate, spec.dtype, spec.weights)
         self._gate_up_bias: Tensor | None = None
         self._down_bias: Tensor | None = None
 
-    def load(self, expert: int, part: str, weight: Tensor) -> None:
+    def load(self, expert: int, part: str, weight: Weight) -> None:
         if part == "down":
             self._down.write(expert, weight, 0)
         else:
@@ -61,9 +62,13 @@ class Experts(Native):
             experts=spec.experts,
             hidden=spec.hidden,
             intermediate=spec.intermediate,
+            gate_up_panel_bytes=self._gate_up.panel_bytes,
+            down_panel_bytes=self._down.panel_bytes,
             x_stride=x.stride(0),
             out_stride=out.stride(0),
             dtype=spec.dtype,
+            **vars(spec.activation),
+            **self._down.fields,
         )
 
     def _gate_up_features(self) -> Tensor:

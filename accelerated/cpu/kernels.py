@@ -11,16 +11,20 @@ from .build import TIERS
 from .call import Native
 from .experts import Experts
 from .linear import Linear
+from .quantize import Quantize
 from .rowwise import RmsNorm, Rope, Route
 from .sample import Sample
 
 _HALF = OneOf("dtype", (torch.bfloat16, torch.float16))
 _HALF_OR_SINGLE = OneOf("dtype", (*_HALF.values, torch.float32))
 _BF16 = OneOf("dtype", (torch.bfloat16,))
+_INTEGER = OneOf("quantization", ("int8", "int4"))
+_UNQUANTIZED = OneOf("quantization", (None,))
 
 _OPS: dict[str, tuple[type[Native], tuple[Limit, ...]]] = {
     "linear": (Linear, (_HALF,)),
     "experts": (Experts, (_HALF,)),
+    "quantize": (Quantize, ()),
     "route": (Route, ()),
     "rms_norm": (RmsNorm, (_HALF,)),
     "rope": (Rope, (_HALF, MultipleOf("head_dim", 2))),
@@ -30,8 +34,16 @@ _OPS: dict[str, tuple[type[Native], tuple[Limit, ...]]] = {
 }
 
 
+#: The variants of a backend: (tier, backend, the products that it is for, evidence).
+_VARIANTS: tuple[tuple[str, str, tuple[Limit, ...], Evidence], ...] = (
+    ("avx2_vnni", "avx2", (_HALF, _INTEGER), "emulated"),
+    ("avx512_vnni", "avx512", (_HALF, _INTEGER), "emulated"),
+    ("avx512_bf16", "avx512", (_BF16, _UNQUANTIZED), "emulated"),
+)
+
+
 def _kernel(
-    op: str, backend: str, tier: str, limits: tuple[Limit, ...], evidence: Evidence = "hardware"
+    op: str, tier: str, backend: str, limits: tuple[Limit, ...], evidence: Evidence
 ) -> Kernel:
     features = next(t.features for t in TIERS if t.name == tier)
     return Kernel(
@@ -50,9 +62,9 @@ def _kernel(
 
 KERNELS = (
     *(
-        _kernel(op, tier, tier, limits)
+        _kernel(op, tier, tier, limits, "hardware")
         for op, (_, limits) in _OPS.items()
         for tier in ("portable", "avx2", "avx512")
     ),
-    *(_kernel(op, "avx512", "avx512_bf16", (_BF16,), "emulated") for op in ("linear", "experts")),
+    *(_kernel(op, *variant) for op in ("linear", "experts") for variant in _VARIANTS),
 )

@@ -2,6 +2,7 @@ import torch
 from torch import Tensor
 
 from ...reference.linear import LinearSpec
+from ...reference.weight_formats import Weight
 from ..tensors import rows
 from .call import Call, Native
 from .panels import Panels
@@ -12,10 +13,10 @@ class Linear(Native):
 
     def __init__(self, spec: LinearSpec, device: torch.device, tier: str) -> None:
         super().__init__(spec, device, tier)
-        self._weight = Panels(1, spec.out_features, spec.in_features, spec.dtype)
+        self._weight = Panels(1, spec.out_features, spec.in_features, spec.dtype, spec.weights)
         self._bias: Tensor | None = None
 
-    def load(self, weight: Tensor, first: int = 0) -> None:
+    def load(self, weight: Weight, first: int = 0) -> None:
         self._weight.write(0, weight, first)
 
     def load_bias(self, bias: Tensor) -> None:
@@ -37,9 +38,11 @@ class Linear(Native):
             tokens=len(x),
             in_features=spec.in_features,
             out_features=spec.out_features,
+            panel_bytes=self._weight.panel_bytes,
             x_stride=x.stride(0),
             out_stride=out.stride(0),
             dtype=spec.dtype,
             out_dtype=out_dtype,
             scale=scale,
+            **self._weight.fields,
         )

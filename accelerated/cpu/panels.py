@@ -1,59 +1,142 @@
 """Weight matrices packed into the panels that csrc/abi.h describes."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from ..tensors import rows
-from .abi import CONSTANTS
+from ...reference.weight_codes import FP8, INT4, INT8, MXFP4
+from ...reference.weight_formats import QuantizedWeight, Weight, WeightFormat
+from ..tensors import dense
+from .abi import CONSTANTS, DTYPES
 from .call import Call
 from .memory import lazy_zeros
 
 WIDTH = CONSTANTS["kPanelWidth"]
 CHUNK = CONSTANTS["kChunk"]
+CODE_IDS = {
+    INT8: CONSTANTS["kInt8"],
+    FP8: CONSTANTS["kE4M3"],
+    MXFP4: CONSTANTS["kMxfp4"],
+    INT4: CONSTANTS["kInt4"],
+}
+_CACHE_LINE = 64
+_UNIT_DTYPES = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+_SIGN_OF_EACH_BYTE = -0x7F7F7F80
 
 
 def round_up(n: int, step: int) -> int:
     return -(-n // step) * step
 
 
+class _Part(NamedTuple):
+    """Where a row's codes, scales or zero points lie in a panel."""
+
+    dtype: torch.dtype
+    width: int
+    #: A feature's bytes lie in units of this many, and the first feature's at these offsets.
+    unit: int
+    offsets: Tensor
+    #: The bits that are inverted in each unit.
+    flip: int = 0
+
+
 class Panels:
     """`count` matrices of one shape, zero until they are written."""
 
-    def __init__(self, count: int, out_features: int, in_features: int, dtype: torch.dtype) -> None:
-        self.in_features = in_features
+    def __init__(
+        self,
+        count: int,
+        out_features: int,
+        in_features: int,
+        dtype: torch.dtype,
+        format: WeightFormat | None,
+    ) -> None:
+        self.format, self.in_features = format, in_features
         self.features = round_up(out_features, WIDTH)
-        depth = round_up(in_features, CHUNK)
-        pair = 2 if dtype == torch.bfloat16 else 1
-        data = lazy_zeros(count * self.features * depth * dtype.itemsize)
-        self.data = data.view(dtype).view(count, self.features // WIDTH, depth // pair, WIDTH, pair)
+        bits = format.code.bits if format else 16
+        header = WIDTH * (format.scale_dtype.itemsize + format.zero_points) if format else 0
+        groups = format.groups(in_features) if format else 1
+        codes = round_up(in_features, CHUNK) * WIDTH * bits // 8
+        self.panel_bytes = round_up(groups * header + codes, _CACHE_LINE)
+        #: Of `WeightArgs`.
+        self.fields = {
+            "code": CODE_IDS[format.code] if format else DTYPES[dtype],
+            "bits": bits,
+            "group": format.group if format else 0,
+            "header_bytes": header,
+            "scale_dtype": format.scale_dtype if format else dtype,
+            "zero_points": bool(format and format.zero_points),
+        }
+        self._parts = (
+            _quantized(format, in_features, header) if format else _plain(dtype, in_features)
+        )
+        self.data = lazy_zeros(count * self.features // WIDTH * self.panel_bytes).view(count, -1)
         self._mapped = False
 
-    def write(self, matrix: int, weight: Tensor, first: int, run: int = WIDTH) -> None:
+    def write(self, matrix: int, weight: Weight, first: int, run: int = WIDTH) -> None:
         """Packs `weight`'s rows from feature `first` on, `run` of them in every WIDTH features."""
         last = len(weight) - 1
         if first < 0 or first + last // run * WIDTH + last % run >= self.features:
             raise ValueError(f"{len(weight)} rows from row {first} do not fit in the weight")
-        source = rows("weight", weight.contiguous(), self.data.dtype, len(weight), self.in_features)
+        given = weight.format if isinstance(weight, QuantizedWeight) else None
+        if given != self.format:
+            raise ValueError(
+                f"weight must be {self.format or 'a tensor'}, not {given or 'a tensor'}"
+            )
         if not self._mapped:
             # One matrix lies in one or two huge pages, so packing would have a single thread clear
             # them while the others wait. This has every thread map its share of all the matrices.
-            self.data.zero_()
+            self.data.view(torch.int32).zero_()
             self._mapped = True
-        Call(
-            "vk_pack",
-            "PackArgs",
-            source=source,
-            panels=self.data[matrix],
-            rows=len(source),
-            in_features=self.in_features,
-            source_stride=source.stride(0),
-            first=first,
-            run=run,
-            run_stride=WIDTH,
-            dtype=source.dtype,
-        )()
+        sources = weight.parts if isinstance(weight, QuantizedWeight) else (weight,)
+        for part, source in zip(self._parts, sources, strict=True):
+            Call(
+                "vk_pack",
+                "PackArgs",
+                source=dense("weight", source.contiguous(), part.dtype, len(weight), part.width),
+                offsets=part.offsets,
+                panels=self.data[matrix],
+                rows=len(weight),
+                row_bytes=part.width * part.dtype.itemsize,
+                unit=part.unit,
+                flip=part.flip,
+                panel_bytes=self.panel_bytes,
+                first=first,
+                run=run,
+                run_stride=WIDTH,
+            )()
 
     def read(self, matrix: int, features: Tensor) -> Tensor:
-        """The rows of these output features, unpacked."""
-        picked = self.data[matrix][features // WIDTH, :, features % WIDTH]
-        return picked.flatten(1)[:, : self.in_features]
+        """The rows of these output features, unpacked; in fp32 if they are quantized."""
+        panels, columns, parts = features // WIDTH * self.panel_bytes, features % WIDTH, []
+        for part in self._parts:
+            where = (panels[:, None] + part.offsets) // part.unit + columns[:, None]
+            units = self.data[matrix].view(_UNIT_DTYPES[part.unit])[where] ^ part.flip
+            parts.append(units.view(part.dtype)[:, : part.width])
+        if self.format is None:
+            return parts[0]
+        return QuantizedWeight(self.format, self.in_features, *parts).dequantize()
+
+
+def _plain(dtype: torch.dtype, in_features: int) -> list[_Part]:
+    unit = 4 if dtype == torch.bfloat16 else 2
+    return [_Part(dtype, in_features, unit, _units(in_features * 2, unit) * (WIDTH * unit))]
+
+
+def _quantized(format: WeightFormat, in_features: int, header: int) -> list[_Part]:
+    unit, nbytes = 2 if format.code == FP8 else 4, format.code_bytes(in_features)
+    units, groups = _units(nbytes, unit), format.groups(in_features)
+    units_in_group = format.code_bytes(format.group) // unit or len(units)
+    codes = units * (WIDTH * unit) + (units // units_in_group + 1) * header
+    headers = codes[::units_in_group] - header
+    parts = [
+        _Part(torch.uint8, nbytes, unit, codes, _SIGN_OF_EACH_BYTE if format.code == INT8 else 0),
+        _Part(format.scale_dtype, groups, format.scale_dtype.itemsize, headers),
+        _Part(torch.uint8, groups, 1, headers + (header - WIDTH)),
+    ]
+    return parts[: 2 + format.zero_points]
+
+
+def _units(nbytes: int, unit: int) -> Tensor:
+    return torch.arange(-(-nbytes // unit), device="cpu")

@@ -1,26 +1,44 @@
 """The fused MoE layer.
 
-Budget: the oracle rounds nothing, so an activation a = silu(gate) * up may be off by its rounding
-to the dtype, by the `sum_error` of gate and of up carried through the product, and by 8 U32 for exp
-and the division. A rounding's standard deviation is about 0.42 of its bound, so it counts twice:
-that is 4.8 deviations, and a strict bound for up to four terms. These errors are independent of
-each other and of the `sum_error` of the down projection and of the combination, so all add as a
-root sum of squares. The result is then rounded once.
+Budget: the oracle rounds nothing, so an activation a = f(gate, up) may be off by its rounding to
+the dtype, by the `sum_error` of gate and of up carried through the product, and by 8 U32 for exp
+and the division, and a further U32 |alpha gate| for exp's argument. A rounding's standard deviation
+is about 0.42 of its bound, so it counts twice: that is 4.8 deviations, and a strict bound for up to
+four terms. These errors are independent of each other and of the `sum_error` of the down projection
+and of the combination, so all add as a root sum of squares. The result is then rounded once.
+
+Near ties: an integer format rounds `a` to the dtype and then to integers, and the oracle does both.
+Where the error of `a`, or of the largest `a` in its block, leaves either rounding open, the
+activation may be off by the distance to the farthest outcome. Everywhere else it must be exact.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from typing import Literal
 
 import torch
+from torch import Tensor
 
 from ...ops.interfaces import Bound, ExpertsKernel
+from ...reference.activation import SILU, ClampedSwiGLU
 from ...reference.experts import ExpertsSpec
+from ...reference.quantize import CONVERSIONS
+from ...reference.weight_formats import Weight, WeightFormat, in_groups, to_int8, values_of
 from ..budget import U32, Expected, rounded_once, rounding_error, sum_error
 from ..buffers import Buffers
 from ..record import Case, Record, Tensors
-from ..values import DTYPES, ROW_TILES, activations, around, normal
+from ..values import (
+    DTYPES,
+    ROW_TILES,
+    WEIGHT_FORMATS,
+    activations,
+    around,
+    normal,
+    weight_in,
+    weights,
+)
 from .linear import affine
 
 _GATE_WIDTH, _PANEL, _TOKENS_PER_PASS = 16, 32, 1024
@@ -39,6 +57,13 @@ class ExpertsCase(Case):
     bias: bool = False
     up_scale: float = 1.0
     extreme: bool = False
+    weights: WeightFormat | None = None
+    #: With one, the activation is gpt-oss's.
+    limit: float | None = None
+
+    @property
+    def activation(self) -> ClampedSwiGLU:
+        return SILU if self.limit is None else ClampedSwiGLU(self.limit)
 
 
 class ExpertsRecord(Record[ExpertsCase]):
@@ -64,21 +89,33 @@ class ExpertsRecord(Record[ExpertsCase]):
             yield case(5, routing="none", bias=True)
             yield case(9, up_scale=8.0)
             yield case(14, extreme=True)
+            yield case(9, up_scale=8.0, limit=0.75, bias=True)
+            yield case(14, limit=7.0, extreme=True)
+        for format in WEIGHT_FORMATS:
+            yield from _quantized_cases(format, torch.bfloat16, format in CONVERSIONS.values())
+            yield from _quantized_cases(format, torch.float16, thorough=False)
+
+    def slow_cases(self) -> Iterator[ExpertsCase]:
+        quick = set(self.cases())
+        for format, dtype in product(WEIGHT_FORMATS, DTYPES[:2]):
+            yield from (c for c in _quantized_cases(format, dtype, thorough=True) if c not in quick)
 
     def spec(self, case: ExpertsCase) -> ExpertsSpec:
-        return ExpertsSpec(case.experts, case.hidden, case.width, case.dtype)
+        return ExpertsSpec(
+            case.experts, case.hidden, case.width, case.dtype, case.weights, case.activation
+        )
 
     def inputs(self, case: ExpertsCase, rng: torch.Generator) -> Tensors:
         e, h, i, dtype = case.experts, case.hidden, case.width, case.dtype
         ids = _choices(case, rng).int()
-        weights = torch.rand(ids.shape, generator=rng)
+        shares = torch.rand(ids.shape, generator=rng)
         return {
             "x": activations(rng, dtype, case.tokens, h, extreme=case.extreme, degree=2),
             "ids": ids,
-            "weights": weights.masked_fill(ids < 0, torch.nan),
-            "gate": normal(rng, dtype, e, i, h, std=h**-0.5),
-            "up": normal(rng, dtype, e, i, h, std=h**-0.5 * case.up_scale),
-            "down": normal(rng, dtype, e, h, i, std=i**-0.5),
+            "weights": shares.masked_fill(ids < 0, torch.nan),
+            **weights("gate", rng, case.weights, dtype, e, i, h, std=h**-0.5),
+            **weights("up", rng, case.weights, dtype, e, i, h, std=h**-0.5 * case.up_scale),
+            **weights("down", rng, case.weights, dtype, e, h, i, std=i**-0.5),
             "gate_up_bias": normal(rng, dtype, e, 2 * i, std=float(case.bias)),
             "down_bias": normal(rng, dtype, e, h, std=float(case.bias)),
         }
@@ -86,9 +123,10 @@ class ExpertsRecord(Record[ExpertsCase]):
     def bind(
         self, kernel: ExpertsKernel, case: ExpertsCase, inputs: Tensors, buffers: Buffers
     ) -> Bound:
-        for part in ("down", "up", "gate"):
-            for expert, weight in enumerate(buffers.weight(part, inputs[part])):
-                kernel.load(expert, part, weight)
+        for part, weight in _matrices(case, inputs).items():
+            guarded = buffers.weights(part, weight)
+            for expert in range(case.experts):
+                kernel.load(expert, part, guarded[expert])
         if case.bias:
             kernel.load_bias(*(buffers.weight(n, inputs[n]) for n in ("gate_up_bias", "down_bias")))
         x = buffers.input("x", inputs["x"], rows=True)
@@ -96,30 +134,86 @@ class ExpertsRecord(Record[ExpertsCase]):
         return kernel.bind(x, ids, weights, buffers.output("out", x.shape, x.dtype, rows=True))
 
     def expected(self, case: ExpertsCase, inputs: Tensors) -> dict[str, Expected]:
-        wide = {name: tensor.double() for name, tensor in inputs.items()}
+        wide = {
+            name: inputs[name].double() for name in ("x", "weights", "gate_up_bias", "down_bias")
+        }
+        matrices = _matrices(case, inputs)
         total, squares, errors = torch.zeros(3, *wide["x"].shape, dtype=torch.float64)
         for e in range(case.experts):
             chosen = inputs["ids"] == e
             tokens = chosen.any(1)
             weight = torch.where(chosen, wide["weights"], 0.0).sum(1, keepdim=True)[tokens]
             gate_bias, up_bias = wide["gate_up_bias"][e].chunk(2)
-            gate, gate_error = affine(wide["x"][tokens], wide["gate"][e], gate_bias)
-            up, up_error = affine(wide["x"][tokens], wide["up"][e], up_bias)
-            silu = gate * gate.sigmoid()
-            a = silu * up
-            slope = gate.sigmoid() * (1 + gate - silu)
-            a_errors = (2 * rounding_error(a, case.dtype)).square() + (8 * U32 * a).square()
-            a_errors += (gate_error * slope * up).square() + (up_error * silu).square()
-            y, y_error = affine(a, wide["down"][e], wide["down_bias"][e])
+            gate, gate_error = affine(wide["x"][tokens], matrices["gate"][e], gate_bias)
+            up, up_error = affine(wide["x"][tokens], matrices["up"][e], up_bias)
+            a, a_error = _activate(case.activation, gate, up, gate_error, up_error)
+            if case.weights and case.weights.quantizes_activations:
+                a, a_error = _open_roundings(a, a_error, case.dtype, case.weights.block)
+            else:
+                a_error = a_error.hypot(2 * rounding_error(a, case.dtype))
+            y, y_error = affine(a, matrices["down"][e], wide["down_bias"][e])
             total[tokens] += weight * y
             squares[tokens] += (weight * y).square()
-            y_errors = a_errors @ wide["down"][e].square().T + y_error.square()
+            y_errors = (
+                a_error.square() @ values_of(matrices["down"][e], torch.float64).square().T
+                + y_error.square()
+            )
             errors[tokens] += weight.square() * y_errors
         error = errors.sqrt().hypot(sum_error(case.top_k, squares, total))
         return {"out": rounded_once(total, case.dtype, error)}
 
 
-def _choices(case: ExpertsCase, rng: torch.Generator) -> torch.Tensor:
+def _quantized_cases(
+    format: WeightFormat, dtype: torch.dtype, thorough: bool
+) -> Iterator[ExpertsCase]:
+    case = partial(ExpertsCase, dtype, weights=format)
+    yield case(9, hidden=300, width=176, up_scale=8.0)
+    yield case(40, hidden=131, width=31, routing="any", bias=True, limit=0.75, strided=True)
+    if thorough:
+        for tokens in (0, 1, 13, 49, 97):
+            yield case(tokens, hidden=130, width=130, routing="same")
+        for width in around(_GATE_WIDTH, _PANEL, 128):
+            yield case(5, width=width, experts=2, bias=True)
+        yield case(15, hidden=1030, width=70, experts=2)
+        yield case(15, hidden=130, width=1030, experts=2)
+        yield case(14, extreme=True)
+
+
+def _matrices(case: ExpertsCase, inputs: Tensors) -> dict[str, Weight]:
+    widths = {"down": case.width, "up": case.hidden, "gate": case.hidden}
+    return {part: weight_in(inputs, part, case.weights, k) for part, k in widths.items()}
+
+
+def _activate(
+    f: ClampedSwiGLU, gate: Tensor, up: Tensor, gate_error: Tensor, up_error: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The activation, and what its fp32 value may be off by."""
+    gate, up = gate.clamp(max=f.limit), up.clamp(-f.limit, f.limit) + f.beta
+    z = f.alpha * gate
+    glu, slope = gate * z.sigmoid(), z.sigmoid() * (1 + z * (-z).sigmoid())
+    own = U32 * (8 + (f.alpha != 1) * z.abs() * (-z).sigmoid()) * glu * up
+    return glu * up, own.hypot(gate_error * slope * up).hypot(up_error * glu)
+
+
+def _open_roundings(
+    a: Tensor, error: Tensor, dtype: torch.dtype, block: int
+) -> tuple[Tensor, Tensor]:
+    """`a` in `dtype`, and how far from its own its quantized value may be."""
+    centre, low, high = (in_groups((a + e).to(dtype).float(), block) for e in (0, -error, error))
+    least = torch.where(low * high > 0, low.abs().minimum(high.abs()), 0).amax(-1, keepdim=True)
+    most = low.abs().maximum(high.abs()).amax(-1, keepdim=True)
+
+    def quantized(x: Tensor, largest: Tensor) -> Tensor:
+        codes, scale = to_int8(x, largest)
+        return codes.double() * scale
+
+    exact = quantized(centre, centre.abs().amax(-1, keepdim=True))
+    outcomes = torch.stack([quantized(x, top) for x in (low, high) for top in (least, most)])
+    distance = (outcomes - exact).abs().amax(0).flatten(1)[:, : a.shape[1]]
+    return a.to(dtype).double(), distance
+
+
+def _choices(case: ExpertsCase, rng: torch.Generator) -> Tensor:
     shape = case.tokens, case.top_k
     match case.routing:
         case "distinct":

@@ -1,24 +1,43 @@
 """Linear.
 
-Budget: an output is one fp32 sum of K products and a bias, scaled, and rounded once. So it may
-lose `sum_error` of K + 2 terms, times the scale, and one rounding to the output's dtype.
+Budget: an output is one fp32 sum of K products and a bias, scaled, and rounded once. So it may lose
+`sum_error` of K + 2 terms, times the scale, and one rounding to the output's dtype. Applying a
+group's scale to a block's sum adds two roundings of that sum, which 2 more terms cover.
+
+The oracle dequantizes the weights exactly. Where the format quantizes activations, it does so with
+the format's own fp32 operations, so a kernel must find the same integers: there are no near ties.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 
 import torch
 
 from ...ops.interfaces import Bound, LinearKernel
 from ...reference.linear import LinearSpec
+from ...reference.quantize import CONVERSIONS
+from ...reference.weight_codes import FP8, INT8
+from ...reference.weight_formats import QuantizedWeight, Weight, WeightFormat, values_of
 from ..budget import Expected, rounded_once, sum_error
 from ..buffers import Buffers
 from ..record import Case, Record, Tensors
-from ..values import DTYPES, LANES, ROW_TILES, activations, around, normal
+from ..values import (
+    DTYPES,
+    LANES,
+    ROW_TILES,
+    WEIGHT_FORMATS,
+    activations,
+    around,
+    normal,
+    weight_in,
+    weights,
+)
 
 _PANEL = 32  # output features
 _DEPTHS = (32, 64, 256, 1024)  # a chunk, the two sizes of piece, and a slab
+_EXTREME_BYTES = {INT8: (0x7F, 0x80), FP8: (0x7E, 0xFE, 0x01, 0x87)}  # FP8's subnormals too
 
 
 @dataclass(frozen=True)
@@ -31,6 +50,10 @@ class LinearCase(Case):
     scale: float = 1.0
     fp32_out: bool = False
     extreme: bool = False
+    weights: WeightFormat | None = None
+    #: Every weight and activation at the end of its range, where narrow sums would overflow. Equal
+    #: terms do not round independently, as `sum_error` assumes, so the output is not fp32.
+    saturated: bool = False
 
     @property
     def out_dtype(self) -> torch.dtype:
@@ -57,21 +80,36 @@ class LinearRecord(Record[LinearCase]):
             yield case(14, 45, 100, extreme=True)
             yield case(14, 45, 100, scale=-30.0, extreme=True, strided=True)  # overflows fp16
             yield case(14, 45, 100, bias=True, scale=1 / 6, fp32_out=True, extreme=True)
+        for format in WEIGHT_FORMATS:
+            yield from _quantized_cases(format, torch.bfloat16, format in CONVERSIONS.values())
+            yield from _quantized_cases(format, torch.float16, thorough=False)
+
+    def slow_cases(self) -> Iterator[LinearCase]:
+        quick = set(self.cases())
+        for format, dtype in product(WEIGHT_FORMATS, DTYPES[:2]):
+            yield from (c for c in _quantized_cases(format, dtype, thorough=True) if c not in quick)
 
     def spec(self, case: LinearCase) -> LinearSpec:
-        return LinearSpec(case.k, case.n, case.dtype)
+        return LinearSpec(case.k, case.n, case.dtype, case.weights)
 
     def inputs(self, case: LinearCase, rng: torch.Generator) -> Tensors:
-        return {
+        inputs = {
             "x": activations(rng, case.dtype, case.m, case.k, extreme=case.extreme),
-            "weight": normal(rng, case.dtype, case.n, case.k, std=case.k**-0.5),
+            **weights("weight", rng, case.weights, case.dtype, case.n, case.k, std=case.k**-0.5),
             "bias": normal(rng, case.dtype, case.n, std=float(case.bias)),
         }
+        if case.saturated and case.weights:
+            inputs["x"] = inputs["x"][:, :1].expand(-1, case.k)
+            extremes = _EXTREME_BYTES.get(case.weights.code, (0x00, 0x77, 0xFF))
+            for first, byte in enumerate(extremes):
+                inputs["weight"][first :: len(extremes)] = byte
+        return inputs
 
     def bind(
         self, kernel: LinearKernel, case: LinearCase, inputs: Tensors, buffers: Buffers
     ) -> Bound:
-        weight, cut = buffers.weight("weight", inputs["weight"]), case.n // 3
+        weight = buffers.weights("weight", weight_in(inputs, "weight", case.weights, case.k))
+        cut = case.n // 3
         kernel.load(weight[cut:], cut)
         if cut:
             kernel.load(weight[:cut])
@@ -82,16 +120,39 @@ class LinearRecord(Record[LinearCase]):
         return kernel.bind(x, out, case.scale)
 
     def expected(self, case: LinearCase, inputs: Tensors) -> dict[str, Expected]:
-        y, error = affine(inputs["x"].double(), inputs["weight"].double(), inputs["bias"].double())
+        weight = weight_in(inputs, "weight", case.weights, case.k)
+        y, error = affine(inputs["x"].double(), weight, inputs["bias"].double())
         return {"out": rounded_once(y * case.scale, case.out_dtype, error * abs(case.scale))}
 
 
+def _quantized_cases(
+    format: WeightFormat, dtype: torch.dtype, thorough: bool
+) -> Iterator[LinearCase]:
+    case = partial(LinearCase, dtype, weights=format)
+    yield case(31, 31, 128)
+    yield case(1, 70, 2100, fp32_out=True)
+    yield case(50, 33, 1100, bias=True, scale=0.125, strided=True)
+    yield case(14, 45, 300, fp32_out=True, extreme=True)
+    yield case(19, 33, 256, saturated=True)
+    if thorough:
+        for m in (0, 2, 3, 4, 8, 9, 10, 97, *around(*ROW_TILES)):
+            yield case(m, 37, 170, fp32_out=m % 2 == 0, strided=m % 3 == 0)
+        for n in around(_PANEL):
+            yield case(7, n, 40, bias=True, strided=True)
+        for k in (2, *around(128, *_DEPTHS)):
+            yield case(13, 33, k, fp32_out=True, strided=True)
+
+
 def affine(
-    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor
+    x: torch.Tensor, weight: Weight, bias: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """x Wᵀ + bias, and what computing it in fp32 may lose."""
-    y = x @ weight.T + bias
-    return y, sum_error(x.shape[1] + 2, x.square() @ weight.square().T + bias.square(), y)
+    """x Wᵀ + bias in fp64, and what computing it in fp32 may lose."""
+    terms = x.shape[1] + 2
+    if isinstance(weight, QuantizedWeight):
+        x, terms = weight.format.activations(x), terms + 2
+    wide = values_of(weight, torch.float64)
+    y = x @ wide.T + bias
+    return y, sum_error(terms, x.square() @ wide.square().T + bias.square(), y)
 
 
 RECORD = LinearRecord()

@@ -19,28 +19,67 @@ constexpr int64_t kOk = 0;
 constexpr int64_t kBadIndex = 1;
 constexpr int64_t kNoMemory = 2;
 
+// Codes of quantized weights, beside kE4M3, and the dtype of MXFP4's scales.
+constexpr int64_t kInt8 = 9;
+constexpr int64_t kInt4 = 10;
+constexpr int64_t kMxfp4 = 11;
+constexpr int64_t kE8M0 = 12;
+
 // A packed matrix is a run of panels, each holding kPanelWidth output features over the whole
-// depth (the input features, zero-padded to a multiple of kChunk):
-//   bf16  [depth / 2][kPanelWidth][2]   a 32-bit lane is a pair along the depth
-//   fp16  [depth][kPanelWidth]
+// depth (the input features, zero-padded to a multiple of kChunk). A few consecutive depths of one
+// feature stay together, first in the low bits:
+//   bf16         [depth / 2][kPanelWidth][2]
+//   fp16         [depth][kPanelWidth]
+//   fp8          [depth / 2][kPanelWidth][2]
+//   int8         [depth / 4][kPanelWidth][4]   plus 128, so unsigned
+//   int4, mxfp4  [depth / 8][kPanelWidth][8]
+// In a quantized panel a header comes before each group of depths: kPanelWidth scales, and then as
+// many bytes of zero points if there are any. So a panel is read as one stream.
 constexpr int64_t kPanelWidth = 32;
 constexpr int64_t kChunk = 32;
 
-// Writes `rows` rows of `source` into zeroed panels. Row r becomes output feature
-// first + (r / run) * run_stride + r % run, which lets gate and up rows share panels.
+struct WeightArgs {
+  int64_t code;
+  int64_t bits;
+  int64_t group;  // 0: the whole depth
+  int64_t header_bytes;
+  int64_t scale_dtype;
+  int64_t zero_points;
+};
+
+// Writes the codes, the scales or the zero points of `rows` contiguous rows into zeroed panels. Row
+// r becomes output feature first + (r / run) * run_stride + r % run, which lets gate and up rows
+// share panels.
 struct PackArgs {
   const void* source;
+  const int64_t* offsets;  // in a panel, of its first feature's copy of each unit of a row
   void* panels;
   int64_t rows;
-  int64_t in_features;
-  int64_t source_stride;
+  int64_t row_bytes;
+  int64_t unit;  // bytes that stay together
+  int64_t flip;  // bits to invert in each unit
+  int64_t panel_bytes;
   int64_t first;
   int64_t run;
   int64_t run_stride;
+};
+
+constexpr int64_t kMostCandidates = 16;
+
+struct QuantizeArgs {
+  const void* weight;
+  const float* candidates;  // padded to kMostCandidates
+  uint8_t* codes;
+  void* scales;
+  int64_t rows;
+  int64_t in_features;
+  int64_t weight_stride;
+  int64_t candidate_count;
+  int64_t code;
   int64_t dtype;
 };
 
-struct LinearArgs {
+struct LinearArgs : WeightArgs {
   const void* x;
   const void* panels;
   const float* bias;  // padded to whole panels, or null
@@ -48,6 +87,7 @@ struct LinearArgs {
   int64_t tokens;
   int64_t in_features;
   int64_t out_features;
+  int64_t panel_bytes;
   int64_t x_stride;
   int64_t out_stride;
   int64_t dtype;
@@ -55,7 +95,7 @@ struct LinearArgs {
   double scale;
 };
 
-struct ExpertsArgs {
+struct ExpertsArgs : WeightArgs {
   const void* x;
   const int32_t* ids;
   const float* weights;
@@ -69,9 +109,14 @@ struct ExpertsArgs {
   int64_t experts;
   int64_t hidden;
   int64_t intermediate;
+  int64_t gate_up_panel_bytes;
+  int64_t down_panel_bytes;
   int64_t x_stride;
   int64_t out_stride;
   int64_t dtype;
+  double limit;  // these three are ClampedSwiGLU's
+  double alpha;
+  double beta;
 };
 
 struct RouteArgs {
@@ -215,6 +260,13 @@ struct CeilingArgs {
   double* result;  // [2]: FLOPs done, and a checksum that keeps the work from being optimized out
   int64_t bytes;
   int64_t rounds;
+};
+
+// Runs bound calls in order, and stops at the first that fails.
+struct ReplayArgs {
+  const int64_t* calls;  // [count][2]: the addresses of an entry point and of its arguments
+  int64_t* reached;      // the index of the last call that was made
+  int64_t count;
 };
 
 }  // namespace vk

@@ -39,6 +39,16 @@ void* scratch_slot(int index, int64_t bytes) {
 
 VK_EXPORT const char* vk_source_hash() { return VK_SOURCE_HASH; }
 
+VK_EXPORT int64_t vk_replay(const vk::ReplayArgs* a, int64_t threads) {
+  for (int64_t i = 0; i < a->count; ++i) {
+    *a->reached = i;
+    const auto entry = reinterpret_cast<int64_t (*)(const void*, int64_t)>(a->calls[2 * i]);
+    if (const int64_t status = entry(reinterpret_cast<const void*>(a->calls[2 * i + 1]), threads))
+      return status;
+  }
+  return vk::kOk;
+}
+
 // While on, this thread's scratch starts as NaN, so that reading it before writing it shows.
 VK_EXPORT void vk_poison_scratch(int64_t on) { vk::poisoned = on; }
 

@@ -1,21 +1,38 @@
 // Weight decoders: how one step of a matrix product reads a panel (abi.h has the layouts).
 //
-// A step adds two consecutive depths to the sums of R rows by C vectors of output features. The
-// operations on one sum are the same for every R and C, which is what makes results independent of
-// the batch. `x` points into a staged tile, whose rows are kChunk apart.
+// A step adds kStepDepth consecutive depths to the sums of R rows by C vectors of output features.
+// The operations on one sum are the same for every R and C, which is what makes results independent
+// of the batch. `x` points into a staged chunk, whose rows are kChunk apart.
 #pragma once
 
-#include "core/vec.h"
+#include "core/tile.h"
 
 namespace vk::VK_TIER {
 
-constexpr int64_t kStepDepth = 2;
-constexpr int64_t kStepBytes = kStepDepth * kPanelWidth * 2;
+VK_INLINE u32v load_lanes(const char* w, int64_t column) { return read<u32v>(w + column * 4); }
+
+// sums[r][c] = add(x[r], weights[c], sums[r][c]), where x[r] is the 32 bits at the start of row r.
+template <class Sum, int R, int C, class Staged, class Vector, class Add>
+VK_INLINE void outer_product(Sum (&sums)[R][C], const Staged* x, const Vector (&weights)[C],
+                             Add add) {
+  VK_UNROLL
+  for (int r = 0; r < R; ++r) {
+    const Vector activation = broadcast<Vector>(x + r * kChunk);
+    VK_UNROLL
+    for (int c = 0; c < C; ++c) sums[r][c] = add(activation, weights[c], sums[r][c]);
+  }
+}
 
 // Widens weights to fp32 in registers and multiplies them by fp32 activations.
-template <class Decoder>
-struct WidenedWeights {
+template <class Self, int kWidth>
+struct WidenedStep {
   using Staged = float;
+  using Sum = f32v;
+  static constexpr int kBits = kWidth, kStepDepth = 32 / kBits;
+  static constexpr bool kEvensFirst = false;
+  static constexpr float kGain = 1;  // what a decoded weight is still to be multiplied by
+
+  static VK_INLINE f32v total(f32v sum) { return sum; }
 
   template <int R, int C>
   static VK_INLINE void step(f32v (&sums)[R][C], const float* x, const char* w, int64_t column) {
@@ -23,55 +40,127 @@ struct WidenedWeights {
     for (int k = 0; k < kStepDepth; ++k) {
       f32v weights[C];
       VK_UNROLL
-      for (int c = 0; c < C; ++c) weights[c] = Decoder::decode(w, k, column + c * kLanes);
-      VK_UNROLL
-      for (int r = 0; r < R; ++r) {
-        const f32v activation = splat(x[r * kChunk + k]);
-        VK_UNROLL
-        for (int c = 0; c < C; ++c) sums[r][c] = fma(activation, weights[c], sums[r][c]);
-      }
+      for (int c = 0; c < C; ++c) weights[c] = Self::decode(w, k, column, c);
+      outer_product(sums, x + k, weights, [](f32v a, f32v b, f32v s) { return fma(a, b, s); });
     }
   }
 };
 
-template <class T>
-struct Weights;
-
-template <>
-struct Weights<Fp16> : WidenedWeights<Weights<Fp16>> {
-  static VK_INLINE f32v decode(const char* w, int k, int64_t column) {
-    return load(reinterpret_cast<const Fp16*>(w) + k * kPanelWidth + column);
+struct Fp16Step : WidenedStep<Fp16Step, 16> {
+  static VK_INLINE f32v decode(const char* w, int k, int64_t column, int c) {
+    return load(reinterpret_cast<const Fp16*>(w) + k * kPanelWidth + column + c * kLanes);
   }
 };
 
-VK_INLINE u32v load_pairs(const char* w, int64_t column) { return read<u32v>(w + column * 4); }
+struct Bf16Step : WidenedStep<Bf16Step, 16> {
+  static VK_INLINE f32v decode(const char* w, int k, int64_t column, int c) {
+    const u32v pairs = load_lanes(w, column + c * kLanes);
+    return (f32v)(k == 0 ? pairs << 16 : pairs & 0xFFFF0000);
+  }
+};
+
+// A code is read as fp16, whose exponent bias is 8 more and whose subnormals line up with its own.
+// Two vectors' codes are moved into place at once. No weight is NaN.
+struct Fp8Step : WidenedStep<Fp8Step, 8> {
+  static constexpr float kGain = 256;
+
+  static VK_INLINE f32v decode(const char* w, int k, int64_t column, int c) {
+    const i16w pairs = read<i16w>(w + (k / 2 * kPanelWidth + column + c / 2 * 2 * kLanes) * 2);
+    const i16w top = k % 2 ? pairs : pairs << 8;
+    return from_fp16(half_of(top >> 1 & static_cast<int16_t>(0xBF80), c % 2));
+  }
+};
+
+struct Mxfp4Step : WidenedStep<Mxfp4Step, 4> {
+  static VK_INLINE f32v decode(const char* w, int k, int64_t column, int c) {
+    alignas(kCacheLine) static constexpr float kValues[16] = {0, 0.5,  1,  1.5,  2,  3,  4,  6,
+                                                              0, -0.5, -1, -1.5, -2, -3, -4, -6};
+    return look_up<4>(kValues, load_lanes(w, column + c * kLanes) >> 4 * k);
+  }
+};
+
+// Unsigned codes times activations from -127 to 127. A block's sum stays below 2^24, so fp32 gives
+// the same exact result as the integer instructions below.
+template <int kWidth>
+struct IntegersAsFloatsStep : WidenedStep<IntegersAsFloatsStep<kWidth>, kWidth> {
+  static VK_INLINE f32v decode(const char* w, int k, int64_t column, int c) {
+    const u32v codes = load_lanes(w, column + c * kLanes) >> kWidth * k & ((1 << kWidth) - 1);
+    return to_float((i32v)codes);
+  }
+};
 
 #ifdef VK_BF16_DOT
-template <>
-struct Weights<Bf16> {
+struct Bf16DotStep {
   using Staged = Bf16;
+  static constexpr int kStepDepth = 2;
 
   template <int R, int C>
   static VK_INLINE void step(f32v (&sums)[R][C], const Bf16* x, const char* w, int64_t column) {
     u32v weights[C];
     VK_UNROLL
-    for (int c = 0; c < C; ++c) weights[c] = load_pairs(w, column + c * kLanes);
+    for (int c = 0; c < C; ++c) weights[c] = load_lanes(w, column + c * kLanes);
+    outer_product(sums, x, weights, [](u32v a, u32v b, f32v s) { return dot_bf16(b, a, s); });
+  }
+};
+#endif
+
+// Takes a lane's even codes and then its odd ones, each in a field twice its width, or all at once
+// if they already fill the fields. Activations are staged in that order.
+template <class Self, int kWidth, class Field>
+struct IntegerStep {
+  using Staged = Field;
+  static constexpr int kBits = kWidth, kStepDepth = 32 / kBits, kFields = 4 / sizeof(Field);
+  static constexpr bool kEvensFirst = kFields < kStepDepth;
+  static constexpr float kGain = 1;
+
+  template <class Sum, int R, int C>
+  static VK_INLINE void step(Sum (&sums)[R][C], const Field* x, const char* w, int64_t column) {
+    constexpr uint32_t kMask = !kEvensFirst ? ~0u : kBits == 4 ? 0x0F0F0F0F : 0x00FF00FF;
     VK_UNROLL
-    for (int r = 0; r < R; ++r) {
-      const u32v activations = splat_bits(read<uint32_t>(x + r * kChunk));
+    for (int odd = 0; odd < kStepDepth / kFields; ++odd) {
+      u32v codes[C];
       VK_UNROLL
-      for (int c = 0; c < C; ++c) sums[r][c] = dot_bf16(weights[c], activations, sums[r][c]);
+      for (int c = 0; c < C; ++c)
+        codes[c] = load_lanes(w, column + c * kLanes) >> odd * kBits & kMask;
+      outer_product(sums, x + odd * kFields, codes,
+                    [](u32v a, u32v b, Sum s) { return Self::add(a, b, s); });
     }
   }
 };
-#else
-template <>
-struct Weights<Bf16> : WidenedWeights<Weights<Bf16>> {
-  static VK_INLINE f32v decode(const char* w, int k, int64_t column) {
-    const u32v pairs = load_pairs(w, column);
-    return (f32v)(k == 0 ? pairs << 16 : pairs & 0xFFFF0000);
+
+#if defined(VK_VNNI)
+template <int kWidth>
+struct VnniStep : IntegerStep<VnniStep<kWidth>, kWidth, int8_t> {
+  using Sum = i32v;
+  static VK_INLINE i32v add(u32v x, u32v codes, i32v sum) { return dot_bytes(codes, x, sum); }
+  static VK_INLINE f32v total(i32v sum) { return to_float(sum); }
+};
+
+using Int8Step = VnniStep<8>;
+using Int4Step = VnniStep<4>;
+#elif defined(__AVX2__)
+// In words, since a pair of byte products would saturate.
+struct Int8Step : IntegerStep<Int8Step, 8, int16_t> {
+  using Sum = i32v;
+  static VK_INLINE i32v add(u32v x, u32v codes, i32v sum) {
+    return pinned(sum + pair_words(codes, x));
+  }
+  static VK_INLINE f32v total(i32v sum) { return to_float(sum); }
+};
+
+// A word takes 16 products of a block, which are at most 16 * 15 * 127, and so fit.
+struct Int4Step : IntegerStep<Int4Step, 4, int8_t> {
+  using Sum = i16w;
+  static VK_INLINE i16w add(u32v x, u32v codes, i16w sum) {
+    return pinned(sum + pair_bytes(codes, x));
+  }
+  static VK_INLINE f32v total(i16w sum) {
+    return to_float(pair_words((u32v)sum, splat_bits(0x00010001)));
   }
 };
+#else
+using Int8Step = IntegersAsFloatsStep<8>;
+using Int4Step = IntegersAsFloatsStep<4>;
 #endif
 
 }  // namespace vk::VK_TIER

@@ -1,7 +1,7 @@
-// The matrix microkernel, and the layout of the activations it reads.
+// What the matrix microkernels share: the shape of a panel, and the walk of row tiles over it.
 #pragma once
 
-#include "core/weights.h"
+#include "core/vec.h"
 #include "runtime.h"
 
 namespace vk::VK_TIER {
@@ -9,68 +9,116 @@ namespace vk::VK_TIER {
 constexpr int kTileRows = kAccumulators / 2;
 constexpr int kPanelVectors = kPanelWidth / kLanes;
 
-// Activations are staged as [tile][depth / kChunk][kTileRows][kChunk], so that the microkernel
-// reads one stream at constant offsets.
-constexpr int64_t staged_offset(int64_t row, int64_t k, int64_t depth) {
-  return (row / kTileRows * depth + k / kChunk * kChunk) * kTileRows + row % kTileRows * kChunk +
-         k % kChunk;
-}
+// A step of a microkernel reads one 32-bit lane for each output feature.
+constexpr int64_t kStepBytes = kPanelWidth * 4;
 
-// Stages one row, padded with zeros to `depth`.
-template <class Staged, class T>
-void stage_row(Staged* tiles, int64_t row, int64_t depth, const T* x, int64_t width) {
-  Staged* to = tiles + staged_offset(row, 0, depth);
-  for (int64_t k = 0; k < depth; k += kChunk, to += kTileRows * kChunk) {
-    VK_UNROLL
-    for (int i = 0; i < kChunk; i += kLanes) store(to + i, load(x + k + i, width - k - i));
+// Of a panel, one piece stays in L1 while a block's tiles pass it.
+constexpr int64_t kPieceDepth = 256;
+constexpr int64_t kStreamBytes = 4096;  // the piece of a lone tile, which is bound by memory
+
+// The layout of every panel of a matrix, as abi.h describes it.
+struct PanelShape {
+  int64_t depth, bytes, depth_bytes, header_bytes, scale_dtype;
+  uint32_t group;  // 32 bits, where division is several times faster on older CPUs
+  bool zero_points;
+
+  PanelShape(const WeightArgs& a, int64_t in_features, int64_t panel_bytes)
+      : depth(round_up(in_features, kChunk)),
+        bytes(panel_bytes),
+        depth_bytes(kPanelWidth * a.bits / 8),
+        header_bytes(a.header_bytes),
+        scale_dtype(a.scale_dtype),
+        group(a.group ? a.group : round_up(depth, kPieceDepth)),
+        zero_points(a.zero_points) {}
+
+  // Where depth k starts; at a group's start, that is its header.
+  int64_t offset(uint32_t k) const {
+    return (k + group - 1) / group * header_bytes + k * depth_bytes;
   }
-}
+};
 
 // Weights that will be needed next, fetched a little at each step so that memory stays busy while
 // the arithmetic runs. `pace` is the bytes to move on for each cache line that a step consumes.
 struct Lookahead {
   const char* at;
   int64_t pace;
-};
 
-// Adds `depth` more products to sums[R][kPanelWidth], for C vectors from `column` on.
-template <class W, int R, int C>
-VK_INLINE void multiply_columns(const typename W::Staged* x, const char* w, int64_t depth,
-                                int64_t column, float* sums, bool resume, Lookahead& ahead) {
-  constexpr int kLines = ceil_div(kStepBytes * C / kPanelVectors, kCacheLine);
-  f32v tile[R][C];
-  VK_UNROLL
-  for (int r = 0; r < R; ++r) {
+  // For a step over C vectors of output features.
+  template <int C>
+  VK_INLINE void step() {
+    constexpr int kLines = ceil_div(kStepBytes * C / kPanelVectors, kCacheLine);
     VK_UNROLL
-    for (int c = 0; c < C; ++c)
-      tile[r][c] = resume ? load(sums + r * kPanelWidth + column + c * kLanes) : f32v{};
-  }
-  const char* next = ahead.at;
-  const int64_t pace = ahead.pace;
-  for (int64_t done = 0; done < depth; done += kChunk, x += kTileRows * kChunk) {
-#pragma GCC unroll 1
-    for (int k = 0; k < kChunk; k += kStepDepth, w += kStepBytes) {
-      VK_UNROLL
-      for (int line = 0; line < kLines; ++line, next += pace) __builtin_prefetch(next, 0, 3);
-      W::step(tile, x + k, w, column);
+    for (int line = 0; line < kLines; ++line) {
+      __builtin_prefetch(at, 0, 3);
+      at += pace;
     }
   }
-  ahead.at = next;
+};
+
+// Depths begin..end of one panel.
+struct Piece {
+  const PanelShape& shape;
+  const char* panel;
+  int64_t begin, end;
+};
+
+// A product in vector registers, for Matmul. Activations are staged as [tile][depth / kChunk] of
+// Micro::Chunk, so that the microkernel reads one stream at constant offsets.
+template <class Micro>
+struct Tiled {
+  using Chunk = typename Micro::Chunk;
+  static constexpr int64_t kRowStep = kTileRows, kBlockRows = 48;
+
+  static int64_t staged_bytes(int64_t depth) {
+    return kBlockRows / kTileRows * depth / kChunk * sizeof(Chunk);
+  }
+
+  template <class T>
+  static void stage(char* block, int64_t row, int64_t depth, const T* x, int64_t width) {
+    Micro::stage(reinterpret_cast<Chunk*>(block) + row / kTileRows * (depth / kChunk),
+                 row % kTileRows, depth, x, width);
+  }
+
+  // Adds a slab's products to sums[rows][kPanelWidth], which start from zero at depth 0. `after` is
+  // what this thread will probably read next.
+  static void multiply(const char* block, int64_t rows, const Piece& slab, float* sums,
+                       const char* after) {
+    const PanelShape& shape = slab.shape;
+    const int64_t tiles = ceil_div(rows, kTileRows), pace = ceil_div(kCacheLine, tiles);
+    const int64_t depth = tiles > 1 ? kPieceDepth : kStreamBytes / kStepBytes * Micro::kStepDepth;
+    for (int64_t k = slab.begin; k < slab.end; k += depth) {
+      const Piece piece{shape, slab.panel, k, min(slab.end, k + depth)};
+      Lookahead ahead{piece.end < slab.end ? slab.panel + shape.offset(piece.end) : after, pace};
+      const Chunk* x = reinterpret_cast<const Chunk*>(block) + k / kChunk;
+      for (int64_t row = 0; row < rows; row += kTileRows, x += shape.depth / kChunk)
+        with_constant<kTileRows>(rows - row, [&](auto r) {
+          multiply_tile<decltype(r)::value>(x, piece, sums + row * kPanelWidth, ahead);
+        });
+    }
+  }
+
+ private:
+  // Few rows take more columns at once, to hide the latency of each sum.
+  template <int R>
+  static VK_OUTLINE void multiply_tile(const Chunk* x, const Piece& piece, float* sums,
+                                       Lookahead& ahead) {
+    constexpr int C = R <= 2 ? min(4, kPanelVectors) : 2;
+    Lookahead local = ahead;
+#pragma GCC unroll 1
+    for (int64_t column = 0; column < kPanelWidth; column += C * kLanes)
+      Micro::template multiply<R, C>(x, piece, column, sums, local);
+    ahead = local;
+  }
+};
+
+// Calls body(r, c) for each sum of a tile, unrolled.
+template <int R, int C, class Body>
+VK_INLINE void for_tile(Body body) {
   VK_UNROLL
   for (int r = 0; r < R; ++r) {
     VK_UNROLL
-    for (int c = 0; c < C; ++c) store(sums + r * kPanelWidth + column + c * kLanes, tile[r][c]);
+    for (int c = 0; c < C; ++c) body(r, c);
   }
-}
-
-// One tile of R rows times one panel. Few rows take more columns at once, to hide FMA latency.
-template <class W, int R>
-VK_OUTLINE void multiply_tile(const typename W::Staged* x, const char* w, int64_t depth,
-                              float* sums, bool resume, Lookahead& ahead) {
-  constexpr int C = R <= 2 ? min(4, kPanelVectors) : 2;
-#pragma GCC unroll 1
-  for (int64_t column = 0; column < kPanelWidth; column += C * kLanes)
-    multiply_columns<W, R, C>(x, w, depth, column, sums, resume, ahead);
 }
 
 }  // namespace vk::VK_TIER

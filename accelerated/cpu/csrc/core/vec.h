@@ -18,6 +18,8 @@ struct Fp16 {
 };
 
 constexpr float kInfinity = __builtin_inff();
+constexpr float kRounder = 0x1.8p23f;     // adding it leaves the nearest integer in the low bits
+constexpr float kNegligible = 0x1p-100f;  // a group with nothing larger is quantized as zeros
 
 constexpr int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
 constexpr int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
@@ -63,6 +65,28 @@ VK_INLINE f32v round_to(f32v x) {
 
 // Gives b where either is NaN.
 VK_INLINE f32v max(f32v a, f32v b) { return a > b ? a : b; }
+VK_INLINE f32v min(f32v a, f32v b) { return a < b ? a : b; }
+VK_INLINE i32v max(i32v a, i32v b) { return a > b ? a : b; }
+VK_INLINE f32v magnitude(f32v x) { return (f32v)((u32v)x & 0x7FFFFFFF); }
+
+// For |x| < 2^22, with ties to even.
+VK_INLINE i32v nearest_int(f32v x) { return (i32v)((u32v)(x + kRounder) - (u32v)splat(kRounder)); }
+
+// Stores each lane as a T, which it must fit.
+template <class T>
+VK_INLINE void store_int(T* p, i32v x) {
+  typedef T Stored __attribute__((vector_size(kLanes * sizeof(T))));
+  write(p, __builtin_convertvector(x, Stored));
+}
+
+// Leaves in every lane the combination of all, for a combination whose order does not matter.
+template <class Vector, class Combine>
+VK_INLINE Vector fold_lanes(Vector x, Combine combine) {
+  VK_UNROLL
+  for (int width = kLanes / 2; width > 0; width /= 2)
+    x = combine(x, __builtin_shuffle(x, lane_indices() ^ width));
+  return x;
+}
 
 // Folds the lanes pairwise, always in the same order.
 template <class Combine>
@@ -88,7 +112,6 @@ VK_INLINE float max_lanes(f32v x) {
 // e^x for x <= 0, within 3 ulp. Exactly 1 at 0, exactly 0 below -87, and NaN for NaN.
 VK_INLINE f32v exp_nonpositive(f32v x) {
   constexpr float kLowest = -87.0f;
-  constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
   constexpr float kLog2E = 1.44269504f, kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
   const f32v shifted = fma(x, splat(kLog2E), splat(kRounder));
   const f32v n = shifted - kRounder;

@@ -3,7 +3,7 @@
 
 #include <immintrin.h>
 
-#include "isa/lanes.h"
+#include "isa/integers.h"
 
 namespace vk::VK_TIER {
 

@@ -8,7 +8,7 @@
 #include <immintrin.h>
 #pragma GCC diagnostic pop
 
-#include "isa/lanes.h"
+#include "isa/integers.h"
 
 namespace vk::VK_TIER {
 

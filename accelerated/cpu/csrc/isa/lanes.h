@@ -17,6 +17,7 @@ typedef float f32v __attribute__((vector_size(kLanes * 4)));
 typedef int32_t i32v __attribute__((vector_size(kLanes * 4)));
 typedef uint32_t u32v __attribute__((vector_size(kLanes * 4)));
 typedef uint16_t u16v __attribute__((vector_size(kLanes * 2)));
+typedef int16_t i16w __attribute__((vector_size(kLanes * 4)));  // two words a lane
 
 // An unaligned load of any type.
 template <class T>
@@ -34,6 +35,18 @@ VK_INLINE void write(void* to, T value) {
 // Subtracting +0 changes no value, -0 included, so the compiler emits just a broadcast.
 VK_INLINE f32v splat(float x) { return x - f32v{}; }
 VK_INLINE u32v splat_bits(uint32_t x) { return x + u32v{}; }
+
+// The 32 bits at `from`, in every lane.
+template <class Vector>
+VK_INLINE Vector broadcast(const void* from) {
+  return read<decltype(+Vector{}[0])>(from) - Vector{};
+}
+
+VK_INLINE f32v to_float(i32v x) { return __builtin_convertvector(x, f32v); }
+
+VK_INLINE u16v half_of(i16w x, int half) {
+  return read<u16v>(reinterpret_cast<const char*>(&x) + half * sizeof(u16v));
+}
 
 VK_INLINE i32v lane_indices() {
   i32v indices = {};

@@ -19,28 +19,22 @@ void finish_linear(const LinearArgs& a, const RowBlock& block, int64_t panel, co
   }
 }
 
-template <class T>
+template <class Product>
 int64_t linear(const LinearArgs& a, int threads) {
-  using Staged = typename Weights<T>::Staged;
-  const Matrices weights(a.panels, a.out_features, a.in_features);
+  const Matrices weights(a, a.panels, a.panel_bytes, a.out_features, a.in_features);
   Scratch scratch;
-  Matmul<Weights<T>> matmul(weights, scratch, threads);
-  RowBlock* blocks = scratch.take<RowBlock>(ceil_div(a.tokens, kBlockRows));
-  // Each thread stages its own copy of a block: that needs no barrier, and lands in its own L2.
-  const auto staged = scratch.take_per_thread<Staged>(kBlockRows * weights.depth, threads);
+  Matmul<Product> matmul(weights, a.dtype, scratch, threads);
+  RowBlock* blocks = scratch.take<RowBlock>(ceil_div(a.tokens, Product::kBlockRows));
   if (!scratch.ok()) return kNoMemory;
 
-  matmul.plan(blocks, cut_rows(blocks, 0, 0, a.tokens));
+  const auto finish = a.out_dtype == kFp32   ? finish_linear<float>
+                      : a.out_dtype == kBf16 ? finish_linear<Bf16>
+                                             : finish_linear<Fp16>;
+  matmul.plan(blocks, cut_rows<Product>(blocks, 0, 0, a.tokens));
   parallel(threads, [&](int thread) {
-    const auto stage = [&](const RowBlock& block) {
-      for (int64_t r = 0; r < block.rows; ++r)
-        stage_row(staged[thread], r, weights.depth,
-                  static_cast<const T*>(a.x) + (block.first + r) * a.x_stride, a.in_features);
-      return staged[thread];
-    };
-    matmul.run(thread, stage, [&](const RowBlock& block, int64_t panel, const float* sums) {
-      (a.out_dtype == kFp32 ? finish_linear<float> : finish_linear<T>)(a, block, panel, sums);
-    });
+    matmul.run(
+        thread, [&](int64_t row) { return static_cast<const uint16_t*>(a.x) + row * a.x_stride; },
+        [&](const RowBlock& block, int64_t p, const float* sums) { finish(a, block, p, sums); });
   });
   return kOk;
 }

@@ -1,0 +1,51 @@
+// The microkernel for unquantized weights. Every output is one running fp32 sum over the depth in
+// ascending order. Blocking only parks that sum in memory, so it changes no bit.
+#pragma once
+
+#include "core/tile.h"
+
+namespace vk::VK_TIER {
+
+// Stages one row as it is, padded with zeros to `depth`.
+template <class Chunk, class T>
+void stage_values(Chunk* chunks, int64_t row, int64_t depth, const T* x, int64_t width) {
+  for (int64_t k = 0; k < depth; k += kChunk, ++chunks) {
+    VK_UNROLL
+    for (int i = 0; i < kChunk; i += kLanes)
+      store(chunks->values[row] + i, load(x + k + i, width - k - i));
+  }
+}
+
+template <class Step>
+struct PlainMicro {
+  static constexpr int kStepDepth = Step::kStepDepth;
+
+  struct Chunk {
+    typename Step::Staged values[kTileRows][kChunk];
+  };
+
+  template <class T>
+  static void stage(Chunk* chunks, int64_t row, int64_t depth, const T* x, int64_t width) {
+    stage_values(chunks, row, depth, x, width);
+  }
+
+  // Adds a piece's products to sums[R][kPanelWidth], for C vectors from `column` on.
+  template <int R, int C>
+  static VK_INLINE void multiply(const Chunk* x, const Piece& piece, int64_t column, float* sums,
+                                 Lookahead& ahead) {
+    const auto at = [&](int r, int c) { return sums + r * kPanelWidth + column + c * kLanes; };
+    const char* w = piece.panel + piece.begin / kStepDepth * kStepBytes;
+    f32v tile[R][C];
+    for_tile<R, C>([&](int r, int c) { tile[r][c] = piece.begin ? load(at(r, c)) : f32v{}; });
+    for (const Chunk* end = x + (piece.end - piece.begin) / kChunk; x < end; ++x) {
+#pragma GCC unroll 1
+      for (int k = 0; k < kChunk; k += kStepDepth, w += kStepBytes) {
+        ahead.step<C>();
+        Step::step(tile, x->values[0] + k, w, column);
+      }
+    }
+    for_tile<R, C>([&](int r, int c) { store(at(r, c), tile[r][c]); });
+  }
+};
+
+}  // namespace vk::VK_TIER

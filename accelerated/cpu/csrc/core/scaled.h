@@ -1,0 +1,183 @@
+// The microkernel for quantized weights. It sums one block of depths at a time, 128 of 8-bit codes
+// or 32 of 4-bit ones, then scales that sum and adds it to the output's running fp32 sum.
+#pragma once
+
+#include "core/plain.h"
+
+namespace vk::VK_TIER {
+
+constexpr int block_depth(int bits) { return bits == 8 ? 128 : 32; }
+
+// The scales of kLanes output features, from a group's header.
+VK_INLINE f32v load_scales(const char* header, int64_t dtype, int64_t column) {
+  if (dtype == kBf16) return load(reinterpret_cast<const Bf16*>(header) + column);
+  if (dtype == kFp16) return load(reinterpret_cast<const Fp16*>(header) + column);
+  if (dtype == kFp32) return load(reinterpret_cast<const float*>(header) + column);
+  return (f32v)(load_bytes(reinterpret_cast<const uint8_t*>(header) + column) << 23);
+}
+
+// The codes that stand for zero.
+template <int kBits>
+VK_INLINE f32v load_zero_points(const char* header, const PanelShape& shape, int64_t column) {
+  if (kBits == 8 || !shape.zero_points) return splat(1 << (kBits - 1));
+  const char* zeros = header + shape.header_bytes - kPanelWidth;
+  return to_float((i32v)load_bytes(reinterpret_cast<const uint8_t*>(zeros) + column));
+}
+
+// Adds a block's exact sum of unsigned codes times integer activations to an output's running sum.
+// `negated_sum` is of the block's activations. Every integer kernel ends a block with this, so all
+// that have fused multiply-adds give the same bits.
+VK_INLINE f32v add_integer_block(f32v running, f32v dot, f32v zero_points, float negated_sum,
+                                 f32v weight_scales, float activation_scale) {
+  const f32v exact = fma(zero_points, splat(negated_sum), dot);
+  return fma(exact, weight_scales * activation_scale, running);
+}
+
+// One block of a row of activations, as integers from -127 to 127 and their scale.
+// reference/weight_formats.py defines the rounding.
+template <int kDepth>
+struct IntegerBlock {
+  i32v codes[kDepth / kLanes];
+  float scale, negated_sum;
+
+  template <class T>
+  VK_INLINE IntegerBlock(const T* x, int64_t width) {
+    f32v values[kDepth / kLanes];
+    i32v largest = {};  // as integers, magnitudes order as they do as floats, with NaN on top
+    for (int v = 0; v < kDepth / kLanes; ++v) {
+      values[v] = load(x + v * kLanes, width - v * kLanes);
+      largest = max((i32v)values[v] & 0x7FFFFFFF, largest);
+    }
+    const i32v bits = fold_lanes(largest, [](i32v a, i32v b) { return max(a, b); });
+    const float top = ((f32v)bits)[0];
+    const bool usable = top >= kNegligible && top < kInfinity;
+    const float inverse = usable ? 127 / top : 0;
+    scale = usable ? top / 127 : top - top;
+    i32v sum = {};
+    for (int v = 0; v < kDepth / kLanes; ++v) sum += codes[v] = nearest_int(values[v] * inverse);
+    negated_sum =
+        static_cast<int32_t>(fold_lanes(-(u32v)sum, [](u32v a, u32v b) { return a + b; })[0]);
+  }
+};
+
+// Reorders every run of kRun elements in a chunk's row: the even ones, and then the odd ones.
+template <int kRun, class T>
+VK_INLINE void put_evens_first(T* row) {
+  typedef uint8_t Bytes __attribute__((vector_size(16)));
+  Bytes order = {};
+  VK_UNROLL
+  for (unsigned byte = 0; byte < sizeof(Bytes); ++byte) {
+    const int to = byte / sizeof(T), place = to % kRun;
+    const int from = to - place + place % (kRun / 2) * 2 + place / (kRun / 2);
+    order[byte] = from * sizeof(T) + byte % sizeof(T);
+  }
+  VK_UNROLL
+  for (T* at = row; at < row + kChunk; at += sizeof(Bytes) / sizeof(T))
+    write(at, __builtin_shuffle(read<Bytes>(at), order));
+}
+
+// Walks a panel's blocks from a multiple of the block depth on.
+struct BlockCursor {
+  const char *header, *codes;
+  int64_t left;  // the depths that `header` is still good for
+
+  VK_INLINE BlockCursor(const Piece& piece) {
+    const uint32_t into_group = static_cast<uint32_t>(piece.begin) % piece.shape.group;
+    header = piece.panel + piece.shape.offset(piece.begin - into_group);
+    codes = header + piece.shape.header_bytes + into_group * piece.shape.depth_bytes;
+    left = piece.shape.group - into_group;
+  }
+
+  // Call before each block, and move `codes` over it. Returns whether it passed a header.
+  VK_INLINE bool enter(const PanelShape& shape, int64_t block_depth) {
+    const bool new_group = !left;
+    if (new_group) {
+      header = codes;
+      codes += shape.header_bytes;
+      left = shape.group;
+    }
+    left -= block_depth;
+    return new_group;
+  }
+};
+
+template <class Step, bool kInteger>
+struct ScaledMicro {
+  static constexpr int kStepDepth = Step::kStepDepth, kBlockDepth = block_depth(Step::kBits);
+
+  // An integer block's factors are in its first chunk.
+  struct alignas(kCacheLine) Chunk {
+    typename Step::Staged values[kTileRows][kChunk];
+    float scale[kTileRows], negated_sum[kTileRows];
+  };
+
+  template <class T>
+  static void stage(Chunk* chunks, int64_t row, int64_t depth, const T* x, int64_t width) {
+    if constexpr (!kInteger) {
+      stage_values(chunks, row, depth, x, width);
+    } else {
+      for (int64_t k = 0; k < depth; k += kBlockDepth) {
+        const IntegerBlock<kBlockDepth> block(x + k, width - k);
+        chunks->scale[row] = block.scale;
+        chunks->negated_sum[row] = block.negated_sum;
+        for (int64_t done = 0; done < min(kBlockDepth, depth - k); done += kChunk, ++chunks) {
+          VK_UNROLL
+          for (int i = 0; i < kChunk; i += kLanes)
+            store_int(chunks->values[row] + i, block.codes[(done + i) / kLanes]);
+          if constexpr (Step::kEvensFirst) put_evens_first<kStepDepth>(chunks->values[row]);
+        }
+      }
+    }
+  }
+
+  // Adds a piece's products to sums[R][kPanelWidth], for C vectors from `column` on.
+  template <int R, int C>
+  static VK_INLINE void multiply(const Chunk* x, const Piece& piece, int64_t column, float* sums,
+                                 Lookahead& ahead) {
+    const PanelShape shape = piece.shape;
+    const auto at = [&](int r, int c) { return sums + r * kPanelWidth + column + c * kLanes; };
+    if (!piece.begin) for_tile<R, C>([&](int r, int c) { store(at(r, c), f32v{}); });
+    const int64_t header_pace = shape.header_bytes * C / kPanelVectors * ahead.pace / kCacheLine;
+    BlockCursor w(piece);
+    for (const Chunk* end = x + (piece.end - piece.begin) / kChunk; x < end;) {
+      if (w.enter(shape, kBlockDepth)) {
+        __builtin_prefetch(ahead.at, 0, 3);
+        __builtin_prefetch(ahead.at + header_pace / 2, 0, 3);
+        ahead.at += header_pace;
+      }
+      const Chunk* const first = x;
+      typename Step::Sum tile[R][C] = {};
+      int chunks = 0;
+      do {
+        w.codes = multiply_chunk(tile, *x++, w.codes, column, ahead);
+      } while (++chunks < kBlockDepth / kChunk && x < end);
+
+      f32v scales[C], zeros[C];
+      VK_UNROLL
+      for (int c = 0; c < C; ++c) {
+        scales[c] = load_scales(w.header, shape.scale_dtype, column + c * kLanes) * Step::kGain;
+        zeros[c] = load_zero_points<Step::kBits>(w.header, shape, column + c * kLanes);
+      }
+      for_tile<R, C>([&](int r, int c) {
+        const f32v running = load(at(r, c)), dot = Step::total(tile[r][c]);
+        store(at(r, c), kInteger ? add_integer_block(running, dot, zeros[c], first->negated_sum[r],
+                                                     scales[c], first->scale[r])
+                                 : fma(dot, scales[c], running));
+      });
+    }
+  }
+
+ private:
+  template <class Sum, int R, int C>
+  static VK_INLINE const char* multiply_chunk(Sum (&tile)[R][C], const Chunk& x, const char* w,
+                                              int64_t column, Lookahead& ahead) {
+#pragma GCC unroll 1
+    for (int k = 0; k < kChunk; k += kStepDepth, w += kStepBytes) {
+      ahead.step<C>();
+      Step::step(tile, x.values[0] + k, w, column);
+    }
+    return w;
+  }
+};
+
+}  // namespace vk::VK_TIER

@@ -1,0 +1,46 @@
+// The integer multiplications of AVX2 and AVX-512, and of VNNI. Include <immintrin.h> first.
+#pragma once
+
+#include "isa/lanes.h"
+
+namespace vk::VK_TIER {
+
+#if VK_LANES == 16
+#define VK_WIDE(name, ...) _mm512_##name(__VA_ARGS__)
+using Register = __m512i;
+#else
+#define VK_WIDE(name, ...) _mm256_##name(__VA_ARGS__)
+using Register = __m256i;
+#endif
+
+// Each word is the sum of two products of an unsigned byte of `a` and a signed one of `b`.
+VK_INLINE i16w pair_bytes(u32v a, u32v b) {
+  return (i16w)VK_WIDE(maddubs_epi16, (Register)a, (Register)b);
+}
+
+// Each lane is the sum of two products of signed words.
+VK_INLINE i32v pair_words(u32v a, u32v b) {
+  return (i32v)VK_WIDE(madd_epi16, (Register)a, (Register)b);
+}
+
+// Keeps the compiler from regrouping integer sums, which takes more registers than there are.
+template <class Vector>
+VK_INLINE Vector pinned(Vector x) {
+  asm("" : "+v"(x));
+  return x;
+}
+
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
+// Adds to each lane its four products of an unsigned byte of `a` and a signed one of `b`. GCC 12's
+// intrinsic copies the sum to another register and back.
+VK_INLINE i32v dot_bytes(u32v a, u32v b, i32v sum) {
+#if VK_LANES == 16
+  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+#endif
+  return sum;
+}
+#endif
+
+}  // namespace vk::VK_TIER

@@ -1,0 +1,71 @@
+"""Conversion to a quantized format. The reference fixes every fp32 operation, so a kernel must give
+its bits; there are no near ties. tests/ops/test_weight_formats.py checks the reference itself.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+import torch
+
+from ...ops.interfaces import Bound, QuantizeKernel
+from ...reference.quantize import CONVERSIONS, QuantizeSpec, quantize
+from ..budget import Expected
+from ..buffers import Buffers
+from ..record import Case, Record, Tensors
+from ..values import DTYPES, around
+
+
+@dataclass(frozen=True)
+class QuantizeCase(Case):
+    quantization: str
+    dtype: torch.dtype
+    rows: int
+    width: int
+    values: Literal["normal", "awkward"] = "normal"
+
+
+class QuantizeRecord(Record[QuantizeCase]):
+    op = "quantize"
+    per_token = ("weight",)
+
+    def cases(self) -> Iterator[QuantizeCase]:
+        for name, format in CONVERSIONS.items():
+            case = partial(QuantizeCase, name)
+            for width in around(format.group):
+                yield case(torch.bfloat16, 3, width, strided=True)
+            for dtype in DTYPES:
+                yield case(dtype, 70, 300, "awkward")
+
+    def spec(self, case: QuantizeCase) -> QuantizeSpec:
+        return QuantizeSpec(case.quantization)
+
+    def inputs(self, case: QuantizeCase, rng: torch.Generator) -> Tensors:
+        w = torch.randn(case.rows, case.width, generator=rng)
+        if case.values == "awkward":
+            limits = torch.finfo(case.dtype)
+            w[0::10] = w[0::10].tanh() * limits.max
+            w[1::10] *= limits.tiny
+            w[2::10] = 0
+            w[3::10] = w[3::10, :1]  # constant
+            w[4::10] = (w[4::10] * 4).round().clamp(-8, 8) / 2  # ties, and extremes of both signs
+            w[5::10] = w[5::10] ** 9  # many binades
+            w[6::10] *= 2.0**-101  # around the largest that counts as zero
+        return {"weight": w.to(case.dtype)}
+
+    def bind(
+        self, kernel: QuantizeKernel, case: QuantizeCase, inputs: Tensors, buffers: Buffers
+    ) -> Bound:
+        format, width = CONVERSIONS[case.quantization], case.width
+        weight = buffers.input("weight", inputs["weight"], rows=True)
+        codes = buffers.output("codes", (len(weight), format.code_bytes(width)), torch.uint8)
+        scales = buffers.output("scales", (len(weight), format.groups(width)), format.scale_dtype)
+        return kernel.bind(weight, codes, scales)
+
+    def expected(self, case: QuantizeCase, inputs: Tensors) -> dict[str, Expected]:
+        weight = quantize(inputs["weight"], case.quantization)
+        return {"codes": Expected(weight.codes), "scales": Expected(weight.scales)}
+
+
+RECORD = QuantizeRecord()

@@ -6,7 +6,18 @@ from pathlib import Path
 from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
 
-FOLDERS = ["reference", "registry", "accelerated", "ops", "conformance", "engine", "bench", "cli"]
+FOLDERS = [
+    "reference",
+    "registry",
+    "accelerated",
+    "ops",
+    "conformance",
+    "integrations",
+    "engine",
+    "bench",
+    "server",
+    "cli",
+]
 PACKAGE_DIR = {"verikern": "api"} | {f"verikern.{folder}": folder for folder in FOLDERS}
 SUBPACKAGES = [f"verikern.{folder}.{sub}" for folder in FOLDERS for sub in find_packages(folder)]
 

@@ -4,6 +4,7 @@ from argparse import SUPPRESS, ArgumentParser, BooleanOptionalAction
 from importlib.metadata import version
 
 from ..engine.defaults import DEFAULT_BATCHED_TOKENS, DEFAULT_MODEL, DEFAULT_SEQS
+from . import conform_flags
 
 DEFAULT_MAX_TOKENS = 512
 
@@ -30,13 +31,14 @@ def parser() -> ArgumentParser:
         _sampling_flags(sub)
     explain = command("explain", "show a model's kernels and memory, without loading its weights")
     command("info", "show this machine's features and the kernels it can run")
+    conform_flags.add(command("conform", "check this machine's kernels against their references"))
     bench = command("bench", "measure speed beside this machine's ceilings, or a format's quality")
     bench.add_argument(
         "what",
         nargs="?",
-        choices=("speed", "quality", "sampler", "kv"),
+        choices=("speed", "quality", "sampler", "kv", "moe"),
         default="speed",
-        help="speed (the default) and quality measure a model; sampler and kv, single kernels",
+        help="speed (the default) and quality measure a model; the others, single kernels",
     )
     bench.add_argument("--repeats", type=int, default=3, help="speed: runs to take the median of")
     bench.add_argument("--text", help="quality: a UTF-8 file to measure on, in place of ours")
@@ -62,7 +64,8 @@ def _model_flags(sub: ArgumentParser) -> None:
     flag("--model", default=DEFAULT_MODEL, help="a Hub name or a folder; default %(default)s")
     flag("--device", help="auto or cpu; for `bench sampler` and `bench kv`, also cuda")
     flag("--dtype", help="auto (the checkpoint's), bfloat16, float16 or float32")
-    flag("--backend", help="the best tier to use: auto, avx512, avx2, portable or reference")
+    flag("--quantization", metavar="FORMAT", help="convert the weights: int8, fp8, mxfp4 or int4")
+    flag("--backend", help="the best tier to use: auto, amx, avx512, avx2, portable or reference")
     flag("--op-backends", action="append", metavar="OP=BACKEND", help="may be repeated")
     flag(
         "--kv-cache-dtype",
@@ -84,6 +87,5 @@ def _model_flags(sub: ArgumentParser) -> None:
     )
     flag("--max-num-seqs", type=int, metavar="N", help=f"default {DEFAULT_SEQS}")
     flag("--enable-prefix-caching", action=BooleanOptionalAction, help="default: on")
-    for unimplemented in ("--quantization", "--debug"):
-        flag(unimplemented, help=SUPPRESS)
+    flag("--debug", choices=("shadow",), help="check every accelerated call against the reference")
     flag("--tensor-parallel-size", type=int, help=SUPPRESS)

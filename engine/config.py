@@ -1,12 +1,14 @@
 """A model's config.json, reduced to what the decoder needs. What it cannot honour is refused."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from ..ops.checks import positive_int
+from ..reference.quantize import CONVERSIONS
+from ..reference.weight_formats import WeightFormat
 from ..registry import UnsupportedError
 from .families import Family, family_of
 from .rotary import Rotary, read_rotary
@@ -24,6 +26,10 @@ class LayerConfig:
     experts: int
     top_k: int
     width: int
+    #: The formats of its weights. None is the activations' dtype, which the router always has.
+    qkv_format: WeightFormat | None = None
+    out_format: WeightFormat | None = None
+    experts_format: WeightFormat | None = None
 
 
 @dataclass(frozen=True)
@@ -51,6 +57,9 @@ class ModelConfig:
     embedding_scale: float
     residual_scale: float
     logits_scale: float
+    head_format: WeightFormat | None = None
+    #: The formats that unquantized tensors are converted to while they load.
+    conversions: tuple[str, ...] = ()
 
     @property
     def qkv_width(self) -> int:
@@ -73,6 +82,21 @@ def read_config(raw: dict[str, Any]) -> ModelConfig:
             f"{error} is missing" if isinstance(error, KeyError) else " ".join(str(error).split())
         )
         raise ValueError(f"config.json: {cause}") from None
+
+
+def converted_to(config: ModelConfig, quantization: str | None) -> ModelConfig:
+    """The model with its projections and experts in this format, and its LM head in int8."""
+    if quantization is None:
+        return config
+    formats = dict.fromkeys(
+        ("qkv_format", "out_format", "experts_format"), CONVERSIONS[quantization]
+    )
+    return replace(
+        config,
+        layers=tuple(replace(layer, **formats) for layer in config.layers),  # type: ignore[arg-type]
+        head_format=CONVERSIONS["int8"],
+        conversions=tuple(dict.fromkeys((quantization, "int8"))),
+    )
 
 
 def _reduce(parsed: Any, family: Family) -> ModelConfig:

@@ -6,12 +6,20 @@ import torch
 from tqdm import tqdm
 
 from ..ops.checks import converted
+from ..ops.interfaces import ExpertsKernel, LinearKernel
+from ..ops.weights import Converter
 from .checkpoint import Checkpoint
 from .decoder import Decoder, Layer
 from .manifest import Weight, manifest
+from .specs import Kernels, conversion_specs
 
 
-def load_weights(decoder: Decoder, checkpoint: Checkpoint) -> None:
+def load_weights(decoder: Decoder, checkpoint: Checkpoint, kernels: Kernels) -> None:
+    quantizers = kernels.build(conversion_specs(decoder.config))
+
+    def converter(kernel: LinearKernel | ExpertsKernel) -> Converter:
+        return Converter(decoder.dtype, quantizers.get(kernel.spec.quantization or ""))
+
     weights = list(manifest(decoder.config, checkpoint.entries))
     total = sum(math.prod(weight.shape) for weight in weights)
     # Shown only when it takes a while.
@@ -22,11 +30,13 @@ def load_weights(decoder: Decoder, checkpoint: Checkpoint) -> None:
                 vector = owner.vectors[weight.role][weight.first :]
                 vector[: weight.shape[0]] = checkpoint.read(weight.name)
             elif weight.role in owner.linears:
+                linear = owner.linears[weight.role]
                 for first, slab in checkpoint.slabs(weight.name):
-                    rows = converted(f"tensor {weight.name}", slab, decoder.dtype)
-                    owner.linears[weight.role].load(rows, weight.first + first)
+                    linear.load(
+                        converter(linear)(f"tensor {weight.name}", slab), weight.first + first
+                    )
             elif isinstance(owner, Layer):
-                _load_experts(owner, weight, checkpoint, decoder.dtype)
+                _load_experts(owner, weight, checkpoint, converter(owner.experts))
             else:
                 for first, slab in checkpoint.slabs(weight.name):
                     rows = converted(f"tensor {weight.name}", slab, decoder.dtype)
@@ -36,17 +46,17 @@ def load_weights(decoder: Decoder, checkpoint: Checkpoint) -> None:
         _load_biases(layer)
 
 
-def _load_experts(layer: Layer, weight: Weight, checkpoint: Checkpoint, dtype: torch.dtype) -> None:
+def _load_experts(layer: Layer, weight: Weight, checkpoint: Checkpoint, convert: Converter) -> None:
     label = f"tensor {weight.name}"
     if len(weight.shape) == 2:
-        matrix = converted(label, checkpoint.read(weight.name), dtype)
+        matrix = convert(label, checkpoint.read(weight.name))
         layer.experts.load(weight.first, weight.role, matrix)
         return
     parts = ("gate", "up") if weight.role == "stacked_gate_up" else ("down",)
     for first, slab in checkpoint.slabs(weight.name):
-        for expert, stacked in enumerate(converted(label, slab, dtype), first):
+        for expert, stacked in enumerate(slab, first):
             for part, matrix in zip(parts, stacked.chunk(len(parts)), strict=True):
-                layer.experts.load(expert, part, matrix)
+                layer.experts.load(expert, part, convert(label, matrix))
 
 
 def _load_biases(layer: Layer) -> None:

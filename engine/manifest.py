@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from ..reference.weight_formats import WeightFormat, row_bytes
 from ..registry import UnsupportedError, warn_once
 from .checkpoint import Checkpoint
 from .config import ModelConfig
@@ -48,8 +49,21 @@ def manifest(config: ModelConfig, present: Container[str] = ()) -> Iterator[Weig
             yield replace(weight, name=prefix + weight.name, layer=layer)
 
 
-def parameter_count(config: ModelConfig) -> int:
-    return sum(math.prod(weight.shape) for weight in manifest(config))
+def format_of(config: ModelConfig, weight: Weight) -> WeightFormat | None:
+    """The format that the decoder keeps a tensor in."""
+    if weight.layer is None:
+        return config.head_format if weight.role == "head" else None
+    layer = config.layers[weight.layer]
+    if weight.role in (*_PARTS, "stacked_gate_up", "stacked_down"):
+        return layer.experts_format
+    return {"qkv": layer.qkv_format, "out": layer.out_format}.get(weight.role)
+
+
+def weight_bytes(config: ModelConfig, dtype: torch.dtype) -> int:
+    return sum(
+        math.prod(weight.shape[:-1]) * row_bytes(format_of(config, weight), dtype, weight.shape[-1])
+        for weight in manifest(config)
+    )
 
 
 def reconcile(config: ModelConfig, checkpoint: Checkpoint) -> ModelConfig:

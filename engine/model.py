@@ -10,7 +10,7 @@ from ..registry import thread_count
 from . import report
 from .calibration import calibrate
 from .checkpoint import Checkpoint
-from .config import read_config
+from .config import converted_to, read_config
 from .core import Engine
 from .decoder import Decoder
 from .loader import load_weights
@@ -30,6 +30,7 @@ class Model:
         self._kernels = Kernels(options.backend, options.op_backends)
         self._source = Source(model)
         config = read_config(self._source.read_json("config.json"))
+        config = converted_to(config, options.quantization)
         self.plan = make_plan(self._source.name, config, options, self._kernels)
 
     def prompts(self) -> PromptEncoder:
@@ -53,7 +54,7 @@ class Model:
         report.log_start(plan)
         with torch.inference_mode(False), torch.device("cpu"), torch.autocast("cpu", enabled=False):
             decoder = Decoder(config, plan.dtype, self._kernels)
-            load_weights(decoder, checkpoint)
+            load_weights(decoder, checkpoint, self._kernels)
             calibrate(decoder, self._kernels, plan.kv, tokenizer)
             return Engine(plan, decoder, self._kernels, tokenizer)
 

@@ -46,7 +46,7 @@ class Options:
                 raise ValueError(f"unknown device {self.device!r}; use auto or cpu")
             raise UnsupportedError(f"the engine does not run on {self.device}; use auto or cpu")
         self.resolve_dtype(None)
-        checks.no_quantization(self.quantization)
+        checks.quantization(self.quantization)
         kv_format(self.kv_cache_dtype)
         if isinstance(self.kv_cache_dtype_skip_layers, Iterator):
             object.__setattr__(
@@ -62,8 +62,8 @@ class Options:
             raise ValueError("enable_prefix_caching must be True or False")
         if checks.positive_int("tensor_parallel_size", self.tensor_parallel_size) > 1:
             raise UnsupportedError("tensor_parallel_size above 1 is not implemented")
-        if self.debug is not None:
-            raise UnsupportedError(f"debug={self.debug!r} is not implemented")
+        if self.debug not in (None, "shadow"):
+            raise ValueError(f"unknown debug mode {self.debug!r}; use None or 'shadow'")
 
     def resolve_dtype(self, stored: torch.dtype | None) -> torch.dtype:
         """The dtype to run in, given the checkpoint's where that is known."""

@@ -13,7 +13,7 @@ from ..registry.cgroup import memory_headroom
 from .buffers import working_bytes
 from .config import ModelConfig
 from .kv_plan import BLOCK_SIZE, KvPlan, plan_kv, skipped_layers
-from .manifest import parameter_count
+from .manifest import weight_bytes
 from .options import Options
 from .specs import Kernels
 
@@ -78,7 +78,7 @@ def make_plan(
     formats = [chosen.scaled(*s) if s else chosen for s in kv_scales or [None] * len(config.layers)]
     skipped = skipped_layers(config, chosen, options.kv_cache_dtype_skip_layers)
     kv = plan_kv(config, dtype, formats, skipped)
-    weights = parameter_count(config) * dtype.itemsize
+    weights = weight_bytes(config, dtype)
     working = working_bytes(config, dtype, options.max_num_batched_tokens, options.max_num_seqs)
     available = available_memory()
     num_blocks, max_model_len = _size_cache(config, options, kv, available - weights - working)

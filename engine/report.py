@@ -17,7 +17,7 @@ _logger = logging.getLogger("verikern")
 
 def log_start(plan: Plan) -> None:
     kernels = dict.fromkeys(selection.require().name for selection in plan.selections)
-    running = f"{show(plan.dtype)} on {', '.join(kernels)} with {thread_count()} threads"
+    running = f"{_precision(plan)} on {', '.join(kernels)} with {thread_count()} threads"
     for line in (f"{plan.model}: {running}", *_cache_lines(plan)):
         _logger.info(line)
 
@@ -27,6 +27,7 @@ def as_data(plan: Plan) -> dict[str, Any]:
         "model": plan.model,
         "model_type": plan.config.model_type,
         "dtype": show(plan.dtype),
+        "weight_formats": _weight_formats(plan),
         "device": describe().name,
         "threads": thread_count(),
         "batch_invariant": all(selection.require().invariant for selection in plan.selections),
@@ -52,7 +53,7 @@ def as_data(plan: Plan) -> dict[str, Any]:
 def as_text(plan: Plan) -> str:
     data = as_data(plan)
     lines = [
-        f"{plan.model} ({data['model_type']}, {data['dtype']})",
+        f"{plan.model} ({data['model_type']}, {_precision(plan)})",
         f"{data['device']}, {data['threads']} threads",
         "",
     ]
@@ -69,6 +70,16 @@ def as_text(plan: Plan) -> str:
         f"of {size(plan.available_bytes)} free{fits}"
     )
     return "\n".join([*lines, "", memory, *_cache_lines(plan)])
+
+
+def _weight_formats(plan: Plan) -> list[str]:
+    formats = (getattr(selection.spec, "weights", None) for selection in plan.selections)
+    return sorted({format.name for format in formats if format})
+
+
+def _precision(plan: Plan) -> str:
+    formats = " and ".join(_weight_formats(plan))
+    return f"{show(plan.dtype)}{f' with {formats} weights' * bool(formats)}"
 
 
 def _cache_lines(plan: Plan) -> list[str]:
@@ -111,6 +122,6 @@ def _call(spec: Spec | KvLayout) -> str:
         value = getattr(spec, field.name)
         if isinstance(value, KvLayout):
             parts.append(_call(value))
-        else:
+        elif value != field.default:
             parts.append(f"{field.name}={show(getattr(value, 'name', value))}")
     return " ".join(parts)

@@ -10,6 +10,7 @@ from ..reference.attention import AttentionSpec, KvWriteSpec
 from ..reference.experts import ExpertsSpec
 from ..reference.kv_layout import KvLayout
 from ..reference.linear import LinearSpec
+from ..reference.quantize import QuantizeSpec
 from ..reference.rms_norm import RmsNormSpec
 from ..reference.rope import RopeSpec
 from ..reference.route import RouteSpec
@@ -22,7 +23,7 @@ from .config import LayerConfig, ModelConfig
 def model_specs(config: ModelConfig, dtype: torch.dtype) -> dict[str, Spec]:
     return {
         "norm": RmsNormSpec(config.hidden, config.eps, dtype),
-        "head": LinearSpec(config.hidden, config.vocab_size, dtype),
+        "head": LinearSpec(config.hidden, config.vocab_size, dtype, config.head_format),
         "sampler": SampleSpec(config.vocab_size, torch.float32),
     }
 
@@ -30,10 +31,12 @@ def model_specs(config: ModelConfig, dtype: torch.dtype) -> dict[str, Spec]:
 def layer_specs(config: ModelConfig, layer: LayerConfig, dtype: torch.dtype) -> dict[str, Spec]:
     specs: dict[str, Spec] = {
         "norm": RmsNormSpec(config.hidden, config.eps, dtype),
-        "qkv": LinearSpec(config.hidden, config.qkv_width, dtype),
+        "qkv": LinearSpec(config.hidden, config.qkv_width, dtype, layer.qkv_format),
         "rope": RopeSpec(config.head_dim, dtype),
-        "out": LinearSpec(config.heads * config.head_dim, config.hidden, dtype),
-        "experts": ExpertsSpec(layer.experts, config.hidden, layer.width, dtype),
+        "out": LinearSpec(config.heads * config.head_dim, config.hidden, dtype, layer.out_format),
+        "experts": ExpertsSpec(
+            layer.experts, config.hidden, layer.width, dtype, layer.experts_format
+        ),
     }
     if config.family.qk_norm:
         specs["qk_norm"] = RmsNormSpec(config.head_dim, config.eps, dtype)
@@ -41,6 +44,10 @@ def layer_specs(config: ModelConfig, layer: LayerConfig, dtype: torch.dtype) -> 
         specs["router"] = LinearSpec(config.hidden, layer.experts, dtype)
         specs["route"] = RouteSpec(layer.experts, layer.top_k, config.renormalize)
     return specs
+
+
+def conversion_specs(config: ModelConfig) -> dict[str, Spec]:
+    return {name: QuantizeSpec(name) for name in config.conversions}
 
 
 def cache_specs(layout: KvLayout) -> dict[str, Spec]:
@@ -80,6 +87,7 @@ class Kernels:
             *(layer_specs(config, layer, dtype) for layer in config.layers),
             *map(cache_specs, layouts),
             model_specs(config, dtype),
+            conversion_specs(config),
         ]
         specs = dict.fromkeys(spec for group in groups for spec in group.values())
         return [self.select(spec) for spec in sorted(specs, key=lambda spec: OPS.index(spec.op))]

@@ -1,3 +1,5 @@
+from typing import cast
+
 import torch
 from torch import Tensor
 
@@ -8,10 +10,11 @@ from ..reference.weight_formats import QuantizedWeight, Weight
 from ..registry import UnsupportedError
 from . import checks
 from .interfaces import ExpertsKernel
+from .tracing import OPS, Traceable, custom_op, owner, traced
 from .weights import activation_dtype, format_for, kernel_and_converter
 
 
-class Experts:
+class Experts(Traceable):
     """A fused mixture-of-experts layer, with its weights copied and packed once.
 
     gate_up is [E, 2I, H], gate rows first, and down is [E, H, I]; their biases are [E, 2I] and
@@ -53,6 +56,8 @@ class Experts:
 
     def __call__(self, hidden: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
         """hidden is [tokens, H]; ids and weights are [tokens, top_k]. An id of -1 adds nothing."""
+        if torch.compiler.is_compiling():
+            return cast(Tensor, OPS.experts(self._handle, *traced(hidden, topk_ids, topk_weights)))
         spec, device = self._kernel.spec, self._device
         hidden = checks.floats("hidden", hidden, ("tokens", spec.hidden), device, spec.dtype)
         shape = len(hidden), "top_k"
@@ -66,6 +71,14 @@ class Experts:
     def dequantized(self) -> tuple[Tensor, Tensor]:
         """Copies of (gate_up, down), as the kernel sees them: in fp32, if they are quantized."""
         return self._kernel.dequantized()
+
+
+@custom_op(
+    "experts(Tensor layer, Tensor hidden, Tensor topk_ids, Tensor topk_weights) -> Tensor",
+    lambda layer, hidden, *_: hidden.new_empty(hidden.shape),
+)
+def _experts(layer: Tensor, *arguments: Tensor) -> object:
+    return owner(layer)(*arguments)
 
 
 def _activation(given: object) -> ClampedSwiGLU:

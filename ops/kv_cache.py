@@ -1,8 +1,9 @@
 """The paged KV cache, and attention over it."""
 
+import copy
 import math
 from numbers import Real
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -18,6 +19,7 @@ from .catalog import select, select_together
 from .checks import Indices
 from .interfaces import AttentionKernel, KvWriteKernel
 from .kv_move_interfaces import KvCopyKernel, KvExportKernel, KvGatherKernel, KvImportKernel
+from .tracing import OPS, Traceable, custom_op, owner, traced
 
 _INT32_MAX = 2**31 - 1
 _KEYS_TO_JUDGE = 8
@@ -31,7 +33,7 @@ def allocate_pages(num_blocks: int, page_bytes: int, device: torch.device) -> Te
     return torch.zeros(num_blocks, page_bytes, dtype=torch.uint8, device=device)
 
 
-class PagedKVCache:
+class PagedKVCache(Traceable):
     """One layer's keys and values, in `num_blocks` blocks of `block_size` tokens.
 
     Slot s is token s % block_size of block s // block_size. `backend` runs or raises. If it has
@@ -77,6 +79,9 @@ class PagedKVCache:
 
     def write(self, key: Tensor, value: Tensor, slots: Indices) -> None:
         """Stores key and value, [tokens, num_kv_heads, head_dim]. A slot of -1 is skipped."""
+        if torch.compiler.is_compiling():
+            OPS.kv_write(self._handle, self._pages, *traced(key, value, slots))
+            return
         layout, device = self._layout, self._pages.device
         shape = "tokens", layout.kv_heads, layout.head_dim
         key = checks.floats("key", key, shape, device, layout.dtype)
@@ -93,8 +98,12 @@ class PagedKVCache:
 
     def read(self, slots: Indices) -> tuple[Tensor, Tensor]:
         """The (key, value) in `slots`. A slot that was never written reads as zeros."""
-        slots = checks.indices("slots", slots, ("tokens",), self._pages.device, 0, self._last_slot)
         layout = self._layout
+        if torch.compiler.is_compiling():
+            vector = [layout.kv_heads, layout.head_dim], layout.dtype
+            key, value = OPS.kv_read(self._handle, self._pages, *traced(slots), *vector)
+            return key, value
+        slots = checks.indices("slots", slots, ("tokens",), self._pages.device, 0, self._last_slot)
         shape = len(slots), layout.kv_heads, layout.head_dim
         key, value = (self._pages.new_empty(shape, dtype=layout.dtype) for _ in range(2))
         self._gather.bind(self._pages, slots, key, value)()
@@ -166,6 +175,11 @@ def paged_attention(
     """
     if not isinstance(cache, PagedKVCache):
         raise ValueError(f"cache must be a PagedKVCache, not {type(cache).__name__}")
+    if torch.compiler.is_compiling():
+        tensors = traced(query, block_tables, seq_lens, query_lens, sinks)
+        return cast(
+            Tensor, OPS.paged_attention(cache._handle, cache._pages, *tensors, scale, window)
+        )
     layout, pages, device = cache._layout, cache._pages, cache._pages.device
     query = checks.floats(
         "query", query, ("tokens", "heads", layout.head_dim), device, layout.dtype
@@ -202,6 +216,46 @@ def paged_attention(
     cached = pages, tables.int(), lengths.int(), queries.int()
     cache._attention.bind(checks.with_dense_rows(query), *cached, out, scale, window, sinks)()
     return out
+
+
+def _over(handle: Tensor, pages: Tensor) -> PagedKVCache:
+    """The cache, on the copy of its pages that a compiled graph may be working on."""
+    cache: PagedKVCache = owner(handle)
+    if pages.data_ptr() != cache._pages.data_ptr():
+        cache = copy.copy(cache)
+        cache._pages = pages
+    return cache
+
+
+@custom_op(
+    "kv_write(Tensor cache, Tensor(a!) pages, Tensor key, Tensor value, Tensor slots) -> ()",
+    lambda *_: None,
+)
+def _write(cache: Tensor, pages: Tensor, *arguments: Tensor) -> None:
+    _over(cache, pages).write(*arguments)
+
+
+@custom_op(
+    "kv_read(Tensor cache, Tensor pages, Tensor slots, int[] shape, ScalarType dtype)"
+    " -> (Tensor, Tensor)",
+    lambda cache, pages, slots, shape, dtype: tuple(
+        pages.new_empty(slots.shape[0], *shape, dtype=dtype) for _ in range(2)
+    ),
+)
+def _read(cache: Tensor, pages: Tensor, slots: Tensor, *_: object) -> object:
+    return _over(cache, pages).read(slots)
+
+
+@custom_op(
+    "paged_attention(Tensor cache, Tensor pages, Tensor query, Tensor block_tables,"
+    " Tensor seq_lens, Tensor? query_lens, Tensor? sinks, float? scale, int? window) -> Tensor",
+    lambda cache, pages, query, *_: query.new_empty(query.shape),
+)
+def _attend(cache: Tensor, pages: Tensor, query: Tensor, *arguments: Any) -> Tensor:
+    *batch, sinks, scale, window = arguments
+    return paged_attention(
+        query, _over(cache, pages), *batch, scale=scale, window=window, sinks=sinks
+    )
 
 
 def _mover(spec: KvSpec, device: torch.device, writer: str) -> Any:

@@ -1,3 +1,5 @@
+from typing import cast
+
 import torch
 from torch import Tensor
 
@@ -5,10 +7,11 @@ from ..reference.linear import LinearSpec
 from ..reference.weight_formats import Weight
 from . import checks
 from .interfaces import LinearKernel
+from .tracing import OPS, Traceable, custom_op, owner, traced
 from .weights import activation_dtype, format_for, kernel_and_converter
 
 
-class Linear:
+class Linear(Traceable):
     """x Wᵀ + bias, with the weight [out_features, in_features] copied and packed once.
 
     `quantization` converts a tensor; a `quantized_weight` is kept as it is. `dtype` is that of the
@@ -43,6 +46,8 @@ class Linear:
     def __call__(self, x: Tensor) -> Tensor:
         """[..., in_features] to [..., out_features]."""
         spec = self._kernel.spec
+        if torch.compiler.is_compiling():
+            return cast(Tensor, OPS.linear(self._handle, *traced(x), spec.out_features))
         x = checks.floats("x", x, None, self._device, spec.dtype)
         if x.shape[-1:] != (spec.in_features,):
             raise ValueError(f"x must have shape [..., {spec.in_features}], not {list(x.shape)}")
@@ -54,3 +59,11 @@ class Linear:
     def dequantized(self) -> Tensor:
         """A copy of the weight, as the kernel sees it: in fp32, if it is quantized."""
         return self._kernel.rows(torch.arange(self._kernel.spec.out_features, device=self._device))
+
+
+@custom_op(
+    "linear(Tensor layer, Tensor x, int out_features) -> Tensor",
+    lambda layer, x, out_features: x.new_empty(*x.shape[:-1], out_features),
+)
+def _linear(layer: Tensor, x: Tensor, out_features: int) -> object:
+    return owner(layer)(x)

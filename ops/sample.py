@@ -9,10 +9,12 @@ from ..reference import sampling_params
 from ..reference.sample import Logprob, SampleOutput, SampleSpec
 from ..reference.sample_row import SampleRow, draw_seeds
 from ..reference.sampling_params import SamplingParams
+from ..registry import UnsupportedError
 from ..registry.selection import check_backend_name
 from . import checks
 from .catalog import default_backend, select
 from .interfaces import SampleKernel
+from .tracing import OPS, custom_op, traced
 
 __all__ = ["Logprob", "SampleOutput", "SampleRow", "Sampler", "sample"]
 
@@ -70,6 +72,15 @@ def sample(
     prompt and output so far. The noise depends on the seed and the position, which defaults to the
     length of the output: a seeded caller advances one or the other between steps.
     """
+    if torch.compiler.is_compiling():
+        each = [params] if isinstance(params, SamplingParams) else params
+        if any(p.logprobs is not None for p in each):
+            raise UnsupportedError(
+                "logprobs are Python objects, which a compiled graph cannot hold"
+            )
+        tensors = traced(logits, positions, prompt_token_ids, output_token_ids)
+        tokens = OPS.sample(*tensors, [p._json for p in each], each is not params, backend)
+        return SampleOutput(tokens, [None] * logits.shape[0])
     logits = checks.floats("logits", logits, ("rows", "vocab_size"))
     count, vocab_size = logits.shape
     check_backend_name(backend)
@@ -82,6 +93,20 @@ def sample(
     else:
         rows = _rows([params] * count, vocab_size, *histories)
     return sampler(logits, rows)
+
+
+@custom_op(
+    "sample(Tensor logits, Tensor? positions, Tensor? prompt_token_ids, Tensor? output_token_ids,"
+    " str[] params, bool shared, str backend) -> Tensor",
+    lambda logits, *_: logits.new_empty(logits.shape[0], dtype=torch.int64),
+    torch.Tag.nondeterministic_seeded,
+)
+def _sample(logits: Tensor, *arguments: Any) -> Tensor:
+    positions, prompts, outputs, described, shared, backend = arguments
+    each = list(map(sampling_params.from_json, described))
+    return sample(
+        logits, each[0] if shared else each, positions, prompts, outputs, backend
+    ).token_ids
 
 
 @functools.lru_cache(maxsize=64)

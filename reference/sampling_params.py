@@ -1,10 +1,12 @@
 """What a request may ask of the sampler, under vLLM's names."""
 
+import functools
+import json
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 
@@ -46,6 +48,10 @@ class SamplingParams:
     include_stop_str_in_output: bool = False
     detokenize: bool = True
 
+    if TYPE_CHECKING:
+        #: The fields as one constant, which a compiled graph can hold and be guarded on.
+        _json: ClassVar[str]
+
     def __post_init__(self) -> None:
         for field in fields(SamplingParams):
             value = _CHECKS[field.name](field.name, getattr(self, field.name))
@@ -60,6 +66,8 @@ class SamplingParams:
             raise ValueError(f"n must be 1 when temperature is 0, not {self.n}")
         if self.stop and not self.detokenize:
             raise ValueError("stop strings need detokenize=True")
+        values = {field.name: getattr(self, field.name) for field in fields(SamplingParams)}
+        object.__setattr__(self, "_json", json.dumps(values))
 
     @property
     def greedy(self) -> bool:
@@ -75,6 +83,13 @@ class SamplingParams:
         """Added to the best logit, this gives the lowest logit that `min_p` keeps."""
         offset = self.temperature * math.log(self.min_p) if self.min_p else -math.inf
         return offset if offset >= -FP32_MAX else -math.inf
+
+
+@functools.lru_cache(maxsize=256)
+def from_json(text: str) -> SamplingParams:
+    values = json.loads(text)
+    biases = {int(token): bias for token, bias in (values.pop("logit_bias") or {}).items()}
+    return SamplingParams(**values, logit_bias=biases or None)
 
 
 def normal_fp32(value: float) -> float:

@@ -1,0 +1,117 @@
+"""`use_experts` on tiny random transformers models, which are their own oracle."""
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import verikern as vk
+from verikern.integrations.transformers import use_experts
+
+TOKENS = torch.arange(24).view(2, 12)
+SIZES = {
+    "vocab_size": 64,
+    "hidden_size": 64,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "initializer_range": 0.2,
+}
+# Every token takes every expert, so that rounding cannot change the routing.
+ROUTED = {"num_local_experts": 3, "num_experts_per_tok": 3}
+
+
+def tiny(model_type="granitemoe", dtype=torch.bfloat16, **settings):
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(model_type, **SIZES | ROUTED | settings)
+    model = AutoModelForCausalLM.from_config(config, dtype=dtype, experts_implementation="eager")
+    for name, parameter in model.named_parameters():
+        if name.endswith("proj_bias"):
+            parameter.data.normal_()
+    return model.eval()
+
+
+def distance(a, b):
+    return float((a.float() - b.float()).norm() / b.float().norm())
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("model_type", ["granitemoe", "mixtral", "gpt_oss"])
+def test_the_logits_are_the_models_own(model_type):
+    model = tiny(model_type, torch.float16)
+    expected = model(TOKENS).logits
+    assert len(use_experts(model)) == 2
+    assert 0 < distance(model(TOKENS).logits, expected) < 0.01
+    assert vk.notices() == []
+    model.set_experts_implementation("eager")
+    assert torch.equal(model(TOKENS).logits, expected)
+
+
+@torch.no_grad()
+def test_quantization_reaches_the_experts():
+    model = tiny(dtype=torch.float16)
+    expected, distances = model(TOKENS).logits, []
+    for quantization in (None, "int8", "int4"):
+        use_experts(model, quantization=quantization)
+        distances.append(distance(model(TOKENS).logits, expected))
+    assert 0 < 2 * distances[0] < distances[1] < distances[2] / 2 < 0.25
+
+
+def test_a_clamp_is_found_though_the_weights_never_reach_it():
+    model = tiny()
+    for layer in model.model.layers:
+        experts = layer.block_sparse_moe.experts
+        experts.swiglu_limit = 900.0
+        experts._apply_gate = lambda x: vk.ClampedSwiGLU(900, 1, 0)(*x.chunk(2, -1))
+    use_experts(model)
+    assert experts._verikern_experts.layer._kernel.spec.activation == vk.ClampedSwiGLU(900, 1, 0)
+
+
+def doubled(experts):
+    experts.act_fn.register_forward_hook(lambda module, x, y: y * (2 if y.shape[-1] > 1 else 1))
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda m: setattr(m, "act_fn", torch.nn.GELU()), "neither SiLU nor a clamped SwiGLU"),
+        (lambda m: setattr(m, "has_gate", False), "no gate"),
+        (lambda m: setattr(m, "norm", torch.nn.LayerNorm(4)), "the parameter norm.weight"),
+        (lambda m: m.to(torch.float8_e4m3fn), "quantized"),
+        (doubled, "does more than"),
+    ],
+)
+def test_another_kind_of_expert_is_declined_and_nothing_changes(change, reason):
+    model = tiny()
+    change(model.model.layers[1].block_sparse_moe.experts)
+    with pytest.raises(vk.UnsupportedError, match=f"layers.1.*{reason}"):
+        use_experts(model)
+    assert model.config._experts_implementation == "eager"
+    assert not any(hasattr(module, "_verikern_experts") for module in model.modules())
+
+
+def test_a_model_with_no_experts_is_refused():
+    dense = AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", **SIZES))
+    with pytest.raises(vk.UnsupportedError, match="LlamaForCausalLM has no experts"):
+        use_experts(dense)
+    with pytest.raises(ValueError, match="not str"):
+        use_experts("a/name")
+
+
+def test_neither_a_gradient_nor_a_stale_copy_passes_in_silence():
+    model = tiny()
+    use_experts(model)
+    with pytest.raises(vk.UnsupportedError, match="no gradient"):
+        model(TOKENS).logits.sum().backward()
+    model.load_state_dict(tiny().state_dict())
+    with pytest.raises(ValueError, match="call use_experts again"):
+        model(TOKENS)
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_the_model_compiles_whole():
+    model = tiny()
+    use_experts(model, quantization="int8")
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    assert torch.equal(*(run(TOKENS, use_cache=False).logits for run in (compiled, model)))

@@ -1,4 +1,4 @@
-"""How far a KV format moves a model's predictions from those with an unquantized cache."""
+"""How far a weight or KV format moves a model's predictions from the unquantized ones."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from ..engine import report
 from ..engine.core import Engine
 from ..engine.model import Model
 from ..engine.options import Options
@@ -23,13 +24,31 @@ MOST_WINDOWS = 16
 _MOST_CHARACTERS = 64 * WINDOW * MOST_WINDOWS
 
 
-def run(model: str, options: Options, text: Path = TEXT) -> dict[str, Any]:
+def run(
+    model: str, options: Options, text: Path = TEXT, baseline: str | None = None
+) -> dict[str, Any]:
+    """`baseline` is the model that a quantized checkpoint was made from."""
     options = replace(options, max_model_len=WINDOW, enable_prefix_caching=False)
     tested = Model(model, options)
+    plain = Model(baseline or model, replace(options, quantization=None, kv_cache_dtype="auto"))
+    formats = [report.as_data(m.plan)["weight_formats"] for m in (tested, plain)]
+    if formats[1] and options.kv_cache_dtype == "auto":
+        raise ValueError(
+            f"{baseline or model} is quantized; name the unquantized model with --baseline"
+        )
     cut = windows(tested.prompts().tokenizer, text)
-    baseline = list(predictions(Model(model, replace(options, kv_cache_dtype="auto")).load(), cut))
-    result = compare(baseline, predictions(tested.load(), cut), cut)
-    return {"model": model, "kv_cache_dtype": options.kv_cache_dtype, **result}
+    same_tokens = windows(plain.prompts().tokenizer, text) == cut
+    if not same_tokens or plain.plan.config.vocab_size != tested.plan.config.vocab_size:
+        raise ValueError(f"{baseline} and {model} have different vocabularies")
+    result = compare(list(predictions(plain.load(), cut)), predictions(tested.load(), cut), cut)
+    return {
+        "model": model,
+        "weight_formats": formats[0],
+        "kv_cache_dtype": options.kv_cache_dtype,
+        "baseline": baseline or model,
+        "baseline_weight_formats": formats[1],
+        **result,
+    }
 
 
 def windows(tokenizer: Tokenizer, text: Path) -> list[list[int]]:
@@ -84,10 +103,15 @@ def compare(
 
 
 def format(result: dict[str, Any]) -> str:
+    def weights(formats: list[str]) -> str:
+        return f"{' and '.join(formats) or 'unquantized'} weights"
+
     return (
-        f"{result['model']}, KV cache {result['kv_cache_dtype']} against auto, "
-        f"over {result['tokens']:,} tokens\n"
+        f"{result['model']}: {weights(result['weight_formats'])}, "
+        f"KV cache {result['kv_cache_dtype']}\n"
+        f"against {result['baseline']}: {weights(result['baseline_weight_formats'])}, "
+        f"KV cache auto; over {result['tokens']:,} tokens\n"
         f"mean KL          {result['kl']:.4f} nats\n"
         f"top-1 agreement  {result['top1_agreement']:.1%}\n"
-        f"perplexity       {result['perplexity']:.2f} (auto: {result['baseline_perplexity']:.2f})"
+        f"perplexity       {result['perplexity']:.2f} (against {result['baseline_perplexity']:.2f})"
     )

@@ -52,7 +52,7 @@ def run(model: str, options: Options, repeats: int = 3) -> dict[str, Any]:
             }
         )
     data = report.as_data(plan)
-    return {key: data[key] for key in ("model", "dtype", "device", "threads")} | {
+    return {key: data[key] for key in ("model", "dtype", "weight_formats", "device", "threads")} | {
         "kv_cache_dtype": options.kv_cache_dtype,
         "kernels": sorted({op["kernel"] for op in data["ops"]}),
         "bytes_per_second": limits and limits.bytes_per_second,
@@ -69,8 +69,9 @@ def rates(engine: Engine, workload: Workload, repeats: int) -> list[float]:
 
 
 def format(result: dict[str, Any]) -> str:
+    precision = ", ".join([result["dtype"], *result["weight_formats"]])
     lines = [
-        f"{result['model']}, {result['dtype']}, KV cache {result['kv_cache_dtype']}",
+        f"{result['model']}, {precision}, KV cache {result['kv_cache_dtype']}",
         f"{result['device']}, {result['threads']} threads, kernels: {', '.join(result['kernels'])}",
     ]
     if result["bytes_per_second"]:

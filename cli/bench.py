@@ -2,7 +2,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from ..bench import kv, quality, sampler, speed
+from ..bench import kv, moe, quality, sampler, speed
 from ..ops.checks import usable_device
 from . import shared
 
@@ -13,8 +13,14 @@ def run(args: Namespace) -> None:
         result = speed.run(args.model, shared.options(args), args.repeats)
         text = speed.format(result)
     elif args.what == "quality":
-        result = quality.run(args.model, shared.options(args), Path(args.text or quality.TEXT))
+        source = Path(args.text or quality.TEXT)
+        result = quality.run(
+            args.model, shared.options(args), source, getattr(args, "baseline", None)
+        )
         text = quality.format(result)
+    elif args.what == "moe":
+        result = moe.run(getattr(args, "backend", "auto"))
+        text = moe.format(result)
     else:
         name = getattr(args, "device", "auto")
         device = usable_device("cpu" if name == "auto" else name)

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 from tiny_models import VOCAB, copy
 
-from verikern.bench import ceilings, quality, speed
+from verikern.bench import ceilings, moe, quality, speed
 from verikern.cli.main import main
 from verikern.engine.model import Model
 from verikern.engine.options import Options
@@ -56,6 +56,26 @@ def test_quality_falls_with_the_bits(bench, tiny, tmp_path):
     assert 0 == auto["kl"] < fp8["kl"] < three["kl"]
     assert three["baseline_perplexity"] == auto["perplexity"]
     assert f"{three['kl']:.4f} nats" in quality.format(three)
+
+
+def test_quality_of_weights_falls_with_the_bits(tiny, tmp_path):
+    text = tmp_path / "text.txt"
+    text.write_text(quality.TEXT.read_text(encoding="utf-8")[:600], encoding="utf-8")
+    results = [
+        quality.run(str(tiny("dense")), Options(quantization=name), text)
+        for name in (None, "int8", "fp8", "int4")
+    ]
+    assert 0 == results[0]["kl"] < results[1]["kl"] < results[2]["kl"] < results[3]["kl"]
+    assert "int4-g32 and int8-g128 weights" in quality.format(results[3])
+
+
+def test_moe_counts_the_bytes_of_each_format(monkeypatch, capsys):
+    monkeypatch.setattr(moe, "LAYERS", {"small": (moe.ExpertsSpec(2, 128, 128, torch.bfloat16), 2)})
+    assert main(["bench", "moe", "--json"]) == 0
+    rows = json.loads(capsys.readouterr().out)
+    bits = {row["weights"]: 8 * row["bytes"] / (2 * 3 * 128 * 128) for row in rows}
+    assert bits == {"bf16": 16, "int8": 8.125, "fp8": 8.125, "mxfp4": 4.25, "int4": 4.5}
+    assert len(moe.format(rows).splitlines()) == 1 + 5 * len(moe.CALLS)
 
 
 @pytest.mark.parametrize(

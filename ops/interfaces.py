@@ -17,7 +17,7 @@ from ..reference.linear import LinearSpec, linear
 from ..reference.quantize import QuantizeSpec, quantize
 from ..reference.rms_norm import RmsNormSpec, rms_norm
 from ..reference.rope import RopeSpec, rope
-from ..reference.route import RouteSpec, route
+from ..reference.route import RouteSpec, route, route_in_groups
 from ..reference.sample import Logprob, SampleOutput, SampleSpec, logprobs, sample
 from ..reference.sample_row import SampleRow
 from ..reference.weight_formats import Weight, empty_weight, values_of
@@ -100,11 +100,17 @@ class RouteKernel:
     def __init__(self, spec: RouteSpec, device: torch.device) -> None:
         self.spec = spec
 
-    def bind(self, logits: Tensor, ids: Tensor, weights: Tensor) -> Bound:
-        """Fills int32 `ids` and fp32 `weights` from fp32 `logits`."""
+    def bind(
+        self, logits: Tensor, ids: Tensor, weights: Tensor, bias: Tensor | None = None
+    ) -> Bound:
+        """Fills int32 `ids` and fp32 `weights` from fp32 `logits`. A grouping may have a bias."""
+        spec = self.spec
 
         def call() -> None:
-            ids[:], weights[:] = route(logits, self.spec.top_k, self.spec.renormalize)
+            given = logits, spec.top_k, spec.renormalize
+            ids[:], weights[:] = (
+                route_in_groups(*given, spec.grouping, bias) if spec.grouping else route(*given)
+            )
 
         return call
 

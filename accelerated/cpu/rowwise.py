@@ -5,27 +5,33 @@ from torch import Tensor
 
 from ...reference.rms_norm import RmsNormSpec
 from ...reference.rope import RopeSpec
-from ...reference.route import RouteSpec
+from ...reference.route import Grouping, RouteSpec
 from ..tensors import dense, rows
 from .call import Call, Native
+
+_UNGROUPED = Grouping(0, 0, sigmoid=False)
 
 
 class Route(Native):
     spec: RouteSpec
 
-    def bind(self, logits: Tensor, ids: Tensor, weights: Tensor) -> Call:
+    def bind(
+        self, logits: Tensor, ids: Tensor, weights: Tensor, bias: Tensor | None = None
+    ) -> Call:
         spec, tokens = self.spec, len(logits)
-        if not 1 <= spec.top_k <= spec.experts:
-            raise ValueError(f"top_k must be from 1 to {spec.experts}, not {spec.top_k}")
+        if bias is not None:
+            dense("bias", bias, torch.float32, spec.experts)
         return self.call(
             "RouteArgs",
             logits=dense("logits", logits, torch.float32, tokens, spec.experts),
+            bias=bias,
             ids=dense("ids", ids, torch.int32, tokens, spec.top_k),
             weights=dense("weights", weights, torch.float32, tokens, spec.top_k),
             tokens=tokens,
             experts=spec.experts,
             top_k=spec.top_k,
             renormalize=spec.renormalize,
+            **vars(spec.grouping or _UNGROUPED),
         )
 
 

@@ -121,12 +121,17 @@ struct ExpertsArgs : WeightArgs {
 
 struct RouteArgs {
   const float* logits;
+  const float* bias;  // or null
   int32_t* ids;
   float* weights;
   int64_t tokens;
   int64_t experts;
   int64_t top_k;
   int64_t renormalize;
+  int64_t groups;  // 0 is softmax top-k, which has no use for the bias or the fields below
+  int64_t top_groups;
+  int64_t sigmoid;
+  double scale;
 };
 
 struct RmsNormArgs {

@@ -17,7 +17,7 @@ from torch import Tensor
 from ..reference.kv_formats import AUTO
 from .buffers import Step
 from .config import ModelConfig
-from .decoder import Decoder
+from .decoder import Decoder, Layer
 from .kv_plan import BLOCK_SIZE, KvPlan, plan_kv
 from .pages import PageManager, Sequence
 from .runner import Runner
@@ -41,15 +41,14 @@ def calibrate(decoder: Decoder, kernels: Kernels, kv: KvPlan, tokenizer: Tokeniz
     if not any(wanted) or len(tokens := _tokens(config, tokenizer)) < _LEAST_TOKENS:
         return
     runner, step = _unquantized_step(decoder, kernels, tokens)
-    decoder.embed(step)
-    scale = config.embedding_scale
-    for layer, cache, is_wanted in zip(decoder.layers, runner.caches, wanted, strict=True):
-        for call in layer.project(step, scale):
-            call()
-        affine = fit(step.query, step.key, config) if is_wanted else None
-        for call in (*layer.attend(step, cache), *layer.feed_forward(step)):
-            call()
-        layer.affine, scale = affine, config.residual_scale
+    is_wanted = dict(zip(decoder.layers, wanted, strict=True))
+
+    def fit_layer(layer: Layer) -> None:
+        if is_wanted[layer]:
+            layer.affine = fit(step.query, step.key, config)
+
+    for call in decoder.bind(step, runner.caches, fit_layer):
+        call()
 
 
 def fit(query: Tensor, key: Tensor, config: ModelConfig) -> Tensor | None:
@@ -69,7 +68,8 @@ def fit(query: Tensor, key: Tensor, config: ModelConfig) -> Tensor | None:
     angles = starts[:, None] * config.rotary.frequencies
     turns = np.exp(1j * angles).mean(0), np.exp(2j * angles).mean(0)
     offset, squares = _moments(k[1:], *turns)
-    shift = (1 - pull) * offset + pull * k[0]
+    # A sink's score would not move with the keys' scores, so with sinks only the gain is free.
+    shift = np.zeros_like(offset) if config.family.sinks else (1 - pull) * offset + pull * k[0]
     key_power = (1 - pull) * squares + pull * k[0] ** 2 - shift**2
     query_power = _moments(q[1:], *turns)[1].mean(1)
     # A score's error grows with |gain * key|² |query / gain|², which this gain makes least.

@@ -10,12 +10,12 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ..registry import UnsupportedError
 from .source import Source
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
+FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
 _SLAB_ELEMENTS = 1 << 24
+_MAPPED_BYTES = 1 << 26
 
 
 @dataclass(frozen=True)
@@ -31,8 +31,10 @@ class Checkpoint:
     def __init__(self, source: Source) -> None:
         self.name = source.name
         self.entries: dict[str, Entry] = {}
+        self._open_files: dict[Path, Any] = {}
+        self._bytes_read = 0
         for path in _files(source):
-            with _open(path) as file:
+            with _errors_named(path), safe_open(path, framework="pt") as file:
                 for name in file.keys():  # noqa: SIM118  It is not a dict.
                     if name in self.entries:
                         other = self.entries[name].path.name
@@ -40,26 +42,30 @@ class Checkpoint:
                     tensor = file.get_slice(name)
                     self.entries[name] = Entry(path, tuple(tensor.get_shape()), tensor.get_dtype())
 
-    def dtype(self, name: str) -> torch.dtype:
-        if (stored := self.entries[name].dtype) not in _DTYPES:
-            raise UnsupportedError(f"tensor {name} is {stored}; only {', '.join(_DTYPES)} are read")
-        return _DTYPES[stored]
-
-    def read(self, name: str) -> Tensor:
-        with _open(self.entries[name].path) as file:
-            tensor: Tensor = file.get_tensor(name)
-            return tensor
+    def read(self, name: str, *index: int | slice) -> Tensor:
+        """What was read stays resident while its file is mapped, and mapping one parses a header
+        that may list many thousand tensors. So files are mapped afresh now and then.
+        """
+        if self._bytes_read >= _MAPPED_BYTES:
+            self._open_files, self._bytes_read = {}, 0
+        with _errors_named(path := self.entries[name].path):
+            if path not in self._open_files:
+                self._open_files[path] = safe_open(path, framework="pt")
+            file = self._open_files[path]
+            tensor: Tensor = file.get_slice(name)[index] if index else file.get_tensor(name)
+        self._bytes_read += tensor.nbytes
+        return tensor
 
     def slabs(self, name: str) -> Iterator[tuple[int, Tensor]]:
-        """(first index, slice) along the first dimension.
+        """(first row, rows) of a matrix."""
+        for rows in slices(*self.entries[name].shape):
+            yield rows.start, self.read(name, rows)
 
-        The file is mapped afresh for each, since what was read stays resident while it is mapped.
-        """
-        entry = self.entries[name]
-        step = max(1, _SLAB_ELEMENTS // torch.Size(entry.shape[1:]).numel())
-        for first in range(0, entry.shape[0], step):
-            with _open(entry.path) as file:
-                yield first, file.get_slice(name)[first : min(first + step, entry.shape[0])]
+
+def slices(rows: int, columns: int, multiple: int = 1) -> Iterator[slice]:
+    """A matrix's rows in runs of a modest size, which start at multiples of `multiple`."""
+    step = max(1, _SLAB_ELEMENTS // (columns * multiple)) * multiple
+    return (slice(first, min(first + step, rows)) for first in range(0, rows, step))
 
 
 def _files(source: Source) -> list[Path]:
@@ -77,9 +83,8 @@ def _files(source: Source) -> list[Path]:
 
 
 @contextmanager
-def _open(path: Path) -> Iterator[Any]:
+def _errors_named(path: Path) -> Iterator[None]:
     try:
-        with safe_open(path, framework="pt") as file:
-            yield file
+        yield
     except SafetensorError as error:
         raise ValueError(f"{path} is cut off or damaged ({error}); fetch it again") from None

@@ -1,16 +1,20 @@
 """A model's config.json, reduced to what the decoder needs. What it cannot honour is refused."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from ..ops.checks import positive_int
+from ..reference.activation import ClampedSwiGLU
 from ..reference.quantize import CONVERSIONS
 from ..reference.weight_formats import WeightFormat
 from ..registry import UnsupportedError
 from .families import Family, family_of
+from .packings import Packing
+from .quantization import Quantization, read_quantization
 from .rotary import Rotary, read_rotary
 
 LAYER_TYPES = ("full_attention", "sliding_attention")
@@ -52,11 +56,16 @@ class ModelConfig:
     qkv_bias: bool
     out_bias: bool
     mlp_bias: bool
+    activation: ClampedSwiGLU
     renormalize: bool
     attention_scale: float
     embedding_scale: float
     residual_scale: float
     logits_scale: float
+    #: What config.json says of a ready-quantized checkpoint.
+    quantization: Quantization | None = None
+    #: How its quantized weights are stored, by their names; None until `with_packings`.
+    packings: Mapping[str, Packing] | None = None
     head_format: WeightFormat | None = None
     #: The formats that unquantized tensors are converted to while they load.
     conversions: tuple[str, ...] = ()
@@ -68,13 +77,18 @@ class ModelConfig:
 
 def read_config(raw: dict[str, Any]) -> ModelConfig:
     family = family_of(raw)
-    _refuse_quantized(raw.get("quantization_config"))
+    stored = read_quantization(raw.get("quantization_config") or raw.get("compression_config"))
+    if stored and stored.method not in family.quant_methods:
+        raise UnsupportedError(
+            f"config.json: quantization_config ({stored.method}) is not implemented for "
+            f"{raw['model_type']}; these are: {', '.join(family.quant_methods)}"
+        )
     if positive_int("config.json: num_hidden_layers", raw.get("num_hidden_layers")) > _MAX_LAYERS:
         raise UnsupportedError(f"config.json: num_hidden_layers must be at most {_MAX_LAYERS}")
     from transformers import AutoConfig  # slow, so after the checks that do not need it
 
     try:
-        return _reduce(AutoConfig.for_model(**raw), family)
+        return replace(_reduce(AutoConfig.for_model(**raw), family), quantization=stored)
     except UnsupportedError:
         raise
     except Exception as error:  # transformers reports bad fields with many types
@@ -85,9 +99,23 @@ def read_config(raw: dict[str, Any]) -> ModelConfig:
 
 
 def converted_to(config: ModelConfig, quantization: str | None) -> ModelConfig:
-    """The model with its projections and experts in this format, and its LM head in int8."""
-    if quantization is None:
+    """The model with its projections and experts in this format, and its LM head in int8.
+
+    A ready-quantized one stays as it is, and `quantization` can only name what it has.
+    """
+    stored = config.quantization
+    if quantization is None or (stored and quantization in stored.names):
         return config
+    if stored:
+        raise ValueError(
+            f"the checkpoint is already quantized ({', '.join(stored.names)}), and is not "
+            f"converted to {quantization}; leave quantization unset"
+        )
+    if quantization not in CONVERSIONS:
+        raise ValueError(
+            f"quantization is {quantization!r}, but config.json has no such quantization_config; "
+            f"unquantized weights can be converted to {', '.join(CONVERSIONS)}"
+        )
     formats = dict.fromkeys(
         ("qkv_format", "out_format", "experts_format"), CONVERSIONS[quantization]
     )
@@ -140,6 +168,7 @@ def _reduce(parsed: Any, family: Family) -> ModelConfig:
         qkv_bias=family.qkv_bias(parsed),
         out_bias=family.out_bias(parsed),
         mlp_bias=family.mlp_bias(parsed),
+        activation=family.activation(parsed),
         renormalize=family.renormalize(parsed),
         attention_scale=multiplier("attention_multiplier", head_dim**-0.5),
         embedding_scale=multiplier("embedding_multiplier", 1),
@@ -168,16 +197,3 @@ def _layer(parsed: Any, family: Family, index: int) -> LayerConfig:
         raise ValueError(f"num_experts_per_tok is {top_k}, but there are {experts} experts")
     width = positive_int("the experts' intermediate size", family.expert_width(parsed))
     return LayerConfig(window, True, experts, top_k, width)
-
-
-def _refuse_quantized(quantization: Any) -> None:
-    """A checkpoint that only adds KV cache scales has plain weights, and is accepted."""
-    if not quantization:
-        return
-    method = quantization.get("quant_method") if isinstance(quantization, dict) else quantization
-    changes_weights = "config_groups", "sparsity_config", "transform_config"
-    if method != "compressed-tensors" or any(map(quantization.get, changes_weights)):
-        raise UnsupportedError(
-            f"config.json: quantization_config ({method}) is not implemented; "
-            "use the unquantized checkpoint"
-        )

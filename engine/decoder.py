@@ -4,8 +4,9 @@ The residual stream is fp32. Each norm first adds the previous block's output to
 router's and the LM head's logits are fp32 too.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -59,8 +60,13 @@ class Layer:
             sizes["qkv_bias"] = config.qkv_width
         if config.out_bias:
             sizes["out_bias"] = config.hidden
+        if config.family.sinks:
+            sizes["sinks"] = config.heads
         if config.mlp_bias:
-            sizes |= {"gate_bias": own.width, "up_bias": own.width, "down_bias": config.hidden}
+            sizes["gate_up_bias"] = own.experts * 2 * own.width
+            sizes["down_bias"] = own.experts * config.hidden
+        if config.mlp_bias and own.routed:
+            sizes["router_bias"] = own.experts
         self.vectors = {role: torch.empty(n, dtype=torch.float32) for role, n in sizes.items()}
 
     def project(self, s: Step, incoming_scale: float) -> Iterator[Bound]:
@@ -83,6 +89,7 @@ class Layer:
             s.attended,
             self.config.attention_scale,
             self.own.window,
+            self.vectors.get("sinks"),
         )
         yield self.linears["out"].bind(s.attended.flatten(1), s.output)
 
@@ -113,12 +120,22 @@ class Decoder:
         s.output.copy_(self.linears["head"].rows(ids) if self.config.tied else self.embedding[ids])
         s.residual.zero_()
 
-    def bind(self, s: Step, caches: Sequence[LayerCache]) -> Iterator[Bound]:
-        """From `s.token_ids` to the final hidden states, in `s.normed`."""
+    def bind(
+        self,
+        s: Step,
+        caches: Sequence[LayerCache],
+        on_projected: Callable[[Layer], object] | None = None,
+    ) -> Iterator[Bound]:
+        """From `s.token_ids` to the final hidden states, in `s.normed`.
+
+        `on_projected` runs when a layer's queries and keys are in `s`.
+        """
         yield lambda: self.embed(s)
         scale = self.config.embedding_scale
         for layer, cache in zip(self.layers, caches, strict=True):
             yield from layer.project(s, scale)
+            if on_projected:
+                yield partial(on_projected, layer)
             yield from layer.attend(s, cache)
             yield from layer.feed_forward(s)
             scale = self.config.residual_scale

@@ -1,9 +1,10 @@
 """The model families. One decoder serves them all; a family says only how it differs."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from ..reference.activation import SILU, ClampedSwiGLU
 from ..registry import UnsupportedError
 
 #: Reads a setting from the family's transformers config.
@@ -17,14 +18,22 @@ class MoeNames:
     router: str
     #: Either (gate_up, down), each with all experts, or (gate, up, down) with "{}" for the expert.
     experts: tuple[str, ...]
+    #: Whether gate and up rows alternate, and unquantized matrices are stored transposed.
+    interleaved: bool = False
 
 
 @dataclass(frozen=True)
 class Family:
     qkv_bias: Setting = lambda config: False
     out_bias: Setting = lambda config: False
+    #: Of the MLPs and the experts, and of the routers too.
     mlp_bias: Setting = lambda config: False
     qk_norm: bool = False
+    #: Whether each head has a learnt score that joins its softmax.
+    sinks: bool = False
+    activation: Setting = lambda config: SILU
+    #: The values of quant_method whose names for its tensors are known.
+    quant_methods: tuple[str, ...] = ("compressed-tensors", "fp8", "awq", "gptq")
     #: Whether `sliding_window` applies: to the layers that `layer_types` marks, or else to all.
     sliding: bool = False
     #: Whether Granite's four multipliers apply.
@@ -89,6 +98,20 @@ FAMILIES = {
             ),
             _names("block_sparse_moe", "router", *_STACKED),
         ),
+        is_moe_layer=lambda config, layer: True,
+    ),
+    "gpt_oss": Family(
+        _attention_bias,
+        _attention_bias,
+        mlp_bias=lambda config: True,
+        sinks=True,
+        activation=lambda config: ClampedSwiGLU(
+            getattr(config, "swiglu_limit", ClampedSwiGLU.limit),
+            getattr(config, "swiglu_alpha", ClampedSwiGLU.alpha),
+        ),
+        quant_methods=("mxfp4",),
+        sliding=True,
+        moe_names=(replace(_names("mlp", "router", *_STACKED), interleaved=True),),
         is_moe_layer=lambda config, layer: True,
     ),
 }

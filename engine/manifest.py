@@ -1,18 +1,29 @@
-"""The tensors that a config calls for, and the check of a checkpoint against them."""
+"""The check of a checkpoint's tensors against its config, and the KV scales among them."""
 
 import math
-from collections.abc import Container, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import replace
 
 import torch
 
-from ..reference.weight_formats import WeightFormat, row_bytes
 from ..registry import UnsupportedError, warn_once
-from .checkpoint import Checkpoint
+from .checkpoint import FLOATS, Checkpoint
 from .config import ModelConfig
+from .packings import Part
+from .stored_formats import with_packings
+from .weight_names import EMBEDDING, HEAD, Weight, unquantized_names, weights_of
 
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-_PARTS = "gate", "up", "down"
+_ACTIVATION_SCALES = (
+    ".input_scale",
+    ".input_zero_point",
+    ".output_scale",
+    ".output_zero_point",
+    "activation_scale",
+)
+# What follows from the config, or is checked apart.
+_REDUNDANT = ".inv_freq", ".weight_shape", "g_idx"
+# Some exporters write these even where the model has none, and fill them with zeros.
+_PLACEHOLDERS = ".bias", ".weight_zero_point"
 # Below self_attn, as different exporters name the scales of the key and the value.
 _KV_SCALES = (
     ("k_scale", "v_scale"),
@@ -22,76 +33,70 @@ _KV_SCALES = (
 )
 
 
-@dataclass(frozen=True)
-class Weight:
-    name: str
-    shape: tuple[int, ...]
-    #: What it is to the decoder, in which layer, and from which row or expert on.
-    role: str
-    layer: int | None = None
-    first: int = 0
-
-
-def manifest(config: ModelConfig, present: Container[str] = ()) -> Iterator[Weight]:
-    """`present` settles which names are meant, where a family has more than one spelling."""
-    table = config.vocab_size, config.hidden
-    if config.tied:
-        yield Weight(
-            HEAD if HEAD in present and EMBEDDING not in present else EMBEDDING, table, "head"
-        )
-    else:
-        yield Weight(EMBEDDING, table, "embedding")
-        yield Weight(HEAD, table, "head")
-    yield Weight("model.norm.weight", (config.hidden,), "final_norm")
-    for layer in range(len(config.layers)):
-        prefix = f"model.layers.{layer}."
-        for weight in (*_attention(config), *_feed_forward(config, layer, prefix, present)):
-            yield replace(weight, name=prefix + weight.name, layer=layer)
-
-
-def format_of(config: ModelConfig, weight: Weight) -> WeightFormat | None:
-    """The format that the decoder keeps a tensor in."""
-    if weight.layer is None:
-        return config.head_format if weight.role == "head" else None
-    layer = config.layers[weight.layer]
-    if weight.role in (*_PARTS, "stacked_gate_up", "stacked_down"):
-        return layer.experts_format
-    return {"qkv": layer.qkv_format, "out": layer.out_format}.get(weight.role)
-
-
-def weight_bytes(config: ModelConfig, dtype: torch.dtype) -> int:
-    return sum(
-        math.prod(weight.shape[:-1]) * row_bytes(format_of(config, weight), dtype, weight.shape[-1])
-        for weight in manifest(config)
-    )
-
-
 def reconcile(config: ModelConfig, checkpoint: Checkpoint) -> ModelConfig:
     """Checks names, shapes and dtypes, and returns the config with what only the files can say."""
-    entries = checkpoint.entries
-    both_tables = EMBEDDING in entries and HEAD in entries
+    entries, present = checkpoint.entries, unquantized_names(checkpoint.entries)
+    both_tables = EMBEDDING in present and HEAD in present
     if config.tied and both_tables and not _same(checkpoint, EMBEDDING, HEAD):
         warn_once(f"{checkpoint.name} ties its embeddings, but its {HEAD} differs, and is used.")
         config = replace(config, tied=False)
-    weights = list(manifest(config, entries))
-    if missing := [weight.name for weight in weights if weight.name not in entries]:
+    config = with_packings(config, entries)
+    weights, packings = list(weights_of(config, present)), config.packings or {}
+    parts = [part for weight in weights for part in _parts(config, weight)]
+    if missing := [part.name for part in parts if part.name not in entries]:
         raise ValueError(f"{checkpoint.name} lacks {_listed(missing)}")
+    for part in parts:
+        _check(part, checkpoint)
     for weight in weights:
-        checkpoint.dtype(weight.name)
-        if entries[weight.name].shape != weight.shape:
-            raise ValueError(
-                f"tensor {weight.name} has shape {list(entries[weight.name].shape)}, "
-                f"but config.json calls for {list(weight.shape)}"
-            )
-    known = {HEAD, *(weight.name for weight in weights)}
+        if packing := packings.get(weight.name):
+            packing.check_order(checkpoint, weight.name, weight.shape[-1])
+    known = {HEAD, *(part.name for part in parts)}
     scales = [_kv_scale_names(checkpoint, layer) for layer in range(len(config.layers))]
     known.update(*scales)
     if any(scales) and not all(scales):
         unscaled = [f"model.layers.{i}.self_attn.k_scale" for i, s in enumerate(scales) if not s]
         warn_once(f"{checkpoint.name} has KV scales but lacks {_listed(unscaled)}; 1 is used.")
-    if unused := [name for name in entries if name not in known and not name.endswith(".inv_freq")]:
+    _warn_of_unused(checkpoint, (name for name in entries if name not in known))
+    plain = next(weight.name for weight in weights if weight.name not in packings)
+    return replace(config, dtype=config.dtype or FLOATS[entries[plain].dtype])
+
+
+def _parts(config: ModelConfig, weight: Weight) -> Iterable[Part]:
+    if packing := (config.packings or {}).get(weight.name):
+        return packing.parts(weight.name, weight.shape).values()
+    shape = weight.shape
+    stored = (*shape[:-2], shape[-1], shape[-2]) if weight.transposed else shape
+    return [Part(weight.name, stored, tuple(FLOATS))]
+
+
+def _check(part: Part, checkpoint: Checkpoint) -> None:
+    entry = checkpoint.entries[part.name]
+    if entry.dtype not in part.dtypes:
+        raise UnsupportedError(
+            f"tensor {part.name} is {entry.dtype}; with this config.json, only "
+            f"{', '.join(part.dtypes)} is read"
+        )
+    if not part.fits(entry.shape):
+        raise ValueError(
+            f"tensor {part.name} has shape {list(entry.shape)}, "
+            f"but config.json calls for {list(part.shape)}"
+        )
+
+
+def _warn_of_unused(checkpoint: Checkpoint, names: Iterable[str]) -> None:
+    unused = []
+    for name in names:
+        if name.endswith(_ACTIVATION_SCALES):
+            warn_once(
+                f"{checkpoint.name} has static activation scales, which are not used: int8 and "
+                "int4 weights scale each block of activations as it comes, and fp8 keeps 16 bits."
+            )
+        elif not name.endswith(_REDUNDANT) and (
+            not name.endswith(_PLACEHOLDERS) or checkpoint.read(name).float().any()
+        ):
+            unused.append(name)
+    if unused:
         warn_once(f"{checkpoint.name} has {_listed(unused)}, which this model does not use.")
-    return replace(config, dtype=config.dtype or checkpoint.dtype(weights[0].name))
 
 
 def kv_scales(checkpoint: Checkpoint, layer: int) -> tuple[float, float] | None:
@@ -113,51 +118,11 @@ def _kv_scale_names(checkpoint: Checkpoint, layer: int) -> list[str]:
     return next((pair for pair in pairs if any(name in checkpoint.entries for name in pair)), [])
 
 
-def _attention(config: ModelConfig) -> Iterator[Weight]:
-    hidden, first = config.hidden, 0
-    yield Weight("input_layernorm.weight", (hidden,), "attention_norm")
-    for part, heads in (("q", config.heads), ("k", config.kv_heads), ("v", config.kv_heads)):
-        rows = heads * config.head_dim
-        yield Weight(f"self_attn.{part}_proj.weight", (rows, hidden), "qkv", first=first)
-        if config.qkv_bias:
-            yield Weight(f"self_attn.{part}_proj.bias", (rows,), "qkv_bias", first=first)
-        if config.family.qk_norm and part != "v":
-            yield Weight(f"self_attn.{part}_norm.weight", (config.head_dim,), f"{part}_norm")
-        first += rows
-    yield Weight("self_attn.o_proj.weight", (hidden, config.heads * config.head_dim), "out")
-    if config.out_bias:
-        yield Weight("self_attn.o_proj.bias", (hidden,), "out_bias")
-
-
-def _feed_forward(
-    config: ModelConfig, index: int, prefix: str, present: Container[str]
-) -> Iterator[Weight]:
-    layer, hidden = config.layers[index], config.hidden
-    shapes = (layer.width, hidden), (layer.width, hidden), (hidden, layer.width)
-    yield Weight("post_attention_layernorm.weight", (hidden,), "experts_norm")
-    if not layer.routed:
-        for part, shape in zip(_PARTS, shapes, strict=True):
-            yield Weight(f"mlp.{part}_proj.weight", shape, part)
-            if config.mlp_bias:
-                yield Weight(f"mlp.{part}_proj.bias", shape[:1], f"{part}_bias")
-        return
-    names = max(
-        config.family.moe_names,
-        key=lambda names: sum(prefix + name.format(0) in present for name in names.experts),
-    )
-    yield Weight(names.router, (layer.experts, hidden), "router")
-    if len(names.experts) == len(_PARTS):
-        for expert in range(layer.experts):
-            for name, part, shape in zip(names.experts, _PARTS, shapes, strict=True):
-                yield Weight(name.format(expert), shape, part, first=expert)
-    else:
-        gate_up, down = names.experts
-        yield Weight(gate_up, (layer.experts, 2 * layer.width, hidden), "stacked_gate_up")
-        yield Weight(down, (layer.experts, hidden, layer.width), "stacked_down")
-
-
 def _same(checkpoint: Checkpoint, one: str, other: str) -> bool:
-    if checkpoint.entries[one].shape != checkpoint.entries[other].shape:
+    """Whether both are unquantized matrices, and equal."""
+    entries = [checkpoint.entries.get(name) for name in (one, other)]
+    shapes = [entry.shape if entry and entry.dtype in FLOATS else () for entry in entries]
+    if shapes[0] != shapes[1] or len(shapes[0]) != 2 or 0 in shapes[0]:
         return False
     slabs = zip(checkpoint.slabs(one), checkpoint.slabs(other), strict=True)
     return all(torch.equal(a, b) for (_, a), (_, b) in slabs)

@@ -13,9 +13,9 @@ from ..registry.cgroup import memory_headroom
 from .buffers import working_bytes
 from .config import ModelConfig
 from .kv_plan import BLOCK_SIZE, KvPlan, plan_kv, skipped_layers
-from .manifest import weight_bytes
 from .options import Options
 from .specs import Kernels
+from .stored_formats import weight_bytes, with_packings
 
 _KV_SHARE = 0.25  # of the memory that the weights leave, unless the user asks for more
 _LEAST_DEFAULT_LENGTH = 512
@@ -73,6 +73,8 @@ def make_plan(
     kv_scales: Sequence[tuple[float, float] | None] | None = None,
 ) -> Plan:
     """A plan that needs more memory than there is can be explained, but not loaded."""
+    if config.packings is None:
+        config = with_packings(config)
     dtype = options.resolve_dtype(config.dtype)
     chosen = kv_format(options.kv_cache_dtype)
     formats = [chosen.scaled(*s) if s else chosen for s in kv_scales or [None] * len(config.layers)]

@@ -35,7 +35,12 @@ def layer_specs(config: ModelConfig, layer: LayerConfig, dtype: torch.dtype) -> 
         "rope": RopeSpec(config.head_dim, dtype),
         "out": LinearSpec(config.heads * config.head_dim, config.hidden, dtype, layer.out_format),
         "experts": ExpertsSpec(
-            layer.experts, config.hidden, layer.width, dtype, layer.experts_format
+            layer.experts,
+            config.hidden,
+            layer.width,
+            dtype,
+            layer.experts_format,
+            config.activation,
         ),
     }
     if config.family.qk_norm:

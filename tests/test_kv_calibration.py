@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from verikern.engine.calibration import fit
+from verikern.engine.families import Family
 from verikern.engine.rotary import RotaryTable, read_rotary
 from verikern.reference.attention import attention
 from verikern.reference.kv_codecs import Rotated
@@ -12,7 +13,12 @@ from verikern.reference.rope import rope
 HEADS, KV_HEADS, DIM, TOKENS = 4, 2, 64, 200
 ROTARY = read_rotary({"rope_type": "default", "rope_theta": 1e6}, DIM, 32768)
 CONFIG = SimpleNamespace(
-    kv_heads=KV_HEADS, head_dim=DIM, attention_scale=DIM**-0.5, max_positions=32768, rotary=ROTARY
+    kv_heads=KV_HEADS,
+    head_dim=DIM,
+    attention_scale=DIM**-0.5,
+    max_positions=32768,
+    rotary=ROTARY,
+    family=Family(),
 )
 
 
@@ -38,6 +44,18 @@ def test_the_affine_leaves_attention_unchanged():
     torch.testing.assert_close(
         attend(*projections(1, affine)), attend(*projections(1)), atol=1e-5, rtol=0
     )
+
+
+def test_with_sinks_keys_are_scaled_and_not_shifted():
+    def with_sinks(affine=None):
+        sinks = torch.tensor([-3.0, 0.0, 2.0, 9.0])
+        return attention(*projections(1, affine), CONFIG.attention_scale, sinks=sinks)
+
+    config = SimpleNamespace(**vars(CONFIG) | {"family": Family(sinks=True)})
+    scaled, shifted = (fit(*projections(0)[:2], c) for c in (config, CONFIG))
+    assert scaled[1].max() > 2
+    torch.testing.assert_close(with_sinks(scaled), with_sinks(), atol=1e-5, rtol=0)
+    assert (with_sinks(shifted) - with_sinks()).abs().max() > 0.1
 
 
 def test_a_shared_offset_no_longer_costs_precision_near_or_far():

@@ -21,10 +21,26 @@ TEMPLATE = (
 FULL, SLIDING = "full_attention", "sliding_attention"
 MOE = {"num_local_experts": 5, "num_experts_per_tok": 2}
 WINDOWED = {"use_sliding_window": True, "sliding_window": 40}
+#: The limit is low enough for clamping to matter.
+GPT_OSS = {
+    "intermediate_size": 64,
+    "head_dim": 32,
+    "sliding_window": 40,
+    "swiglu_limit": 1.5,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 150000.0,
+        "factor": 4.0,
+        "truncate": False,
+        "original_max_position_embeddings": 128,
+    },
+    **MOE,
+}
 #: One model of each kind that the engine treats differently.
 KINDS = {
     "dense": ("llama", {}),
     "moe": ("mixtral", MOE),
+    "gpt_oss": ("gpt_oss", GPT_OSS),
     "full": ("qwen3", {"num_hidden_layers": 6}),
     "sliding": ("mistral", {"num_hidden_layers": 6, "sliding_window": 40}),
     "hybrid": (

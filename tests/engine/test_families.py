@@ -6,7 +6,18 @@ import random
 
 import pytest
 import torch
-from tiny_models import FULL, MOE, SLIDING, TIERS, VOCAB, WINDOWED, build, edit_tensors, random_ids
+from tiny_models import (
+    FULL,
+    GPT_OSS,
+    MOE,
+    SLIDING,
+    TIERS,
+    VOCAB,
+    WINDOWED,
+    build,
+    edit_tensors,
+    random_ids,
+)
 
 import verikern as vk
 from verikern.bench.quality import logits
@@ -43,6 +54,7 @@ MODELS = {
     "mixtral-sliding": ("mixtral", {"sliding_window": 40, **MOE}),
     "granitemoe-tied": ("granitemoe", {"tie_word_embeddings": True, **GRANITE}),
     "granitemoe-biases": ("granitemoe", {"attention_bias": True, **GRANITE}),
+    "gpt_oss": ("gpt_oss", GPT_OSS),
 }
 TRAINED = {"original_max_position_embeddings": 128}
 SCALINGS = [

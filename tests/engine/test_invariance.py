@@ -19,11 +19,15 @@ QUICK = [
     ("dense", "bfloat16", "auto"),
     ("moe", "float16", "fp8"),
     ("hybrid", "bfloat16", "turboquant_3bit_nc"),
+    ("gpt_oss", "bfloat16", "auto", "int4"),
 ]
 SLOW = [
     ("moe", "bfloat16", "auto"),
     ("hybrid", "bfloat16", "auto"),
     ("hybrid", "float16", "turboquant_k8v4"),
+    ("gpt_oss", "bfloat16", "fp8", "mxfp4"),
+    ("moe", "float16", "auto", "int8"),
+    ("dense", "bfloat16", "auto", "fp8"),
 ]
 CASES = [
     pytest.param((tier, *case), marks=[pytest.mark.slow] if case in SLOW else [])
@@ -35,8 +39,9 @@ CASES = [
 class Subject:
     """A model on one tier, and what each prompt gives alone, in one chunk, on one thread."""
 
-    def __init__(self, folder, tier, dtype, kv_cache_dtype):
+    def __init__(self, folder, tier, dtype, kv_cache_dtype, quantization=None):
         self._arguments = {"backend": tier, "dtype": dtype, "kv_cache_dtype": kv_cache_dtype}
+        self._arguments["quantization"] = quantization
         self._folder = folder
         llm = self.llm()
         ran = {s.require().backend for s in llm._engine.plan.selections}

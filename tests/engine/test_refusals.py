@@ -41,7 +41,7 @@ def llm(tiny):
         ({"architectures": ["MixtralForSequenceClassification"]}, "ForSequenceClassification"),
         ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
         ({"is_causal": False}, "is_causal"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config (awq)"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantization_config (hqq)"),
         ({"rope_parameters": {"rope_type": "novel", "rope_theta": 1e4}}, "RoPE scaling 'novel'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"layer_types": ["linear_attention"] * 2}, "'linear_attention'"),

@@ -1,0 +1,388 @@
+"""Ready-quantized checkpoints load as they are, and `quantization=` converts plain ones."""
+
+import functools
+import json
+import re
+
+import pytest
+import torch
+from quantized_checkpoints import PROJECTIONS, awq, compressed_tensors, fp8, gptq, mxfp4, write
+from tiny_models import GPT_OSS, MOE, TIERS, build, copy, edit_tensors, random_ids
+
+import verikern as vk
+from verikern.accelerated.cpu.panels import Panels
+from verikern.bench.quality import logits
+from verikern.engine import checkpoint, model, report
+from verikern.engine.config import converted_to, read_config
+from verikern.engine.options import Options
+from verikern.reference.quantize import CONVERSIONS, quantize
+
+TOKENS = random_ids(48)
+SIZES = {"hidden_size": 256, "head_dim": 32, "intermediate_size": 128}
+MODELS = {
+    "dense": ("llama", SIZES),
+    "ragged": ("llama", SIZES | {"intermediate_size": 204}),
+    "biased": ("llama", SIZES | {"attention_bias": True, "mlp_bias": True}),
+    "mixtral": ("mixtral", SIZES | MOE),
+    "qwen": ("qwen3_moe", SIZES | MOE | {"moe_intermediate_size": 128, "mlp_only_layers": [0]}),
+    "granite": (
+        "granitemoe",
+        SIZES | MOE | {"tie_word_embeddings": True, "attention_multiplier": 0.2},
+    ),
+    "gpt_oss": ("gpt_oss", GPT_OSS | SIZES),
+}
+INT8 = {"num_bits": 8, "type": "int", "strategy": "channel"}
+FP8 = INT8 | {"type": "float"}
+INT4 = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 64}
+PER_TOKEN = {"strategy": "token", "dynamic": True}
+W8A8 = {"weights": INT8, "input_activations": INT8 | PER_TOKEN}
+AND_ROUTER_AND_HEAD = rf"{PROJECTIONS}|.*\.gate\.weight|lm_head\.weight"
+#: The model, its writer, and the formats that it runs in.
+READY = {
+    "w8a8": ("mixtral", compressed_tensors(W8A8), ["int8"]),
+    "ct-fp8-tensor": (
+        "biased",
+        compressed_tensors({"weights": FP8 | {"strategy": "tensor"}}, ignore=()),
+        ["fp8"],
+    ),
+    "ct-fp8-block": (
+        "qwen",
+        compressed_tensors({"weights": FP8 | {"strategy": "block", "block_structure": [128, 128]}}),
+        ["fp8-g128"],
+    ),
+    "w4a16-zp": (
+        "qwen",
+        compressed_tensors({"weights": INT4 | {"symmetric": False}}),
+        ["int4-g64-zp"],
+    ),
+    "w4a16-channel-zp": (
+        "ragged",
+        compressed_tensors({"weights": INT8 | {"num_bits": 4, "symmetric": False}}, ignore=()),
+        ["int4-zp"],
+    ),
+    "ct-mixed": (
+        "dense",
+        compressed_tensors(
+            {"weights": INT4},
+            {"weights": FP8, "targets": [r"re:.*\.[qkv]_proj"]},
+            W8A8 | {"targets": ["lm_head"]},
+            {"weights": INT4, "targets": ["Embedding"]},
+            ignore=[r"re:model\.layers\.1\.mlp", "model.layers.0.self_attn.o_proj"],
+        ),
+        ["fp8", "int4-g64", "int8"],
+    ),
+    "fp8-block": ("ragged", fp8([128, 128]), ["fp8-g128"]),
+    "fp8-block-stacked": (
+        "granite",
+        fp8([128, 128], r".*(1.*_proj|_linear)\.weight", ignored_layers=["layers.0.self_attn"]),
+        ["fp8-g128"],
+    ),
+    "fp8-tensor": ("mixtral", fp8(suffix="_scale"), ["fp8"]),
+    "awq": ("qwen", awq(128, modules_to_not_convert=["mlp.gate"]), ["int4-g128-zp"]),
+    "awq-ragged": ("ragged", awq(32), ["int4-g32-zp"]),
+    "gptq-v1": ("ragged", gptq(64, sym=False), ["int4-g64-zp"]),
+    "gptq-v2": (
+        "dense",
+        gptq(32, False, r".*0.*_proj\.weight", checkpoint_format="gptq_v2", dynamic={"-:.*1": {}}),
+        ["int4-g32-zp"],
+    ),
+    "gptq-rows": (
+        "mixtral",
+        gptq(-1, True, AND_ROUTER_AND_HEAD, desc_act=True, lm_head=True),
+        ["int4"],
+    ),
+    "mxfp4": ("gpt_oss", mxfp4(), ["mxfp4-g32"]),
+}
+Q = "model.layers.0.self_attn.q_proj"
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    @functools.cache
+    def save(name):
+        model_type, settings = MODELS[name]
+        build(model_type, **settings).bfloat16().save_pretrained(
+            to := tmp_path_factory.mktemp(name)
+        )
+        return to
+
+    return save
+
+
+@pytest.fixture(scope="module")
+def ready(plain, tmp_path_factory):
+    return functools.cache(
+        lambda name: write(plain(READY[name][0]), tmp_path_factory.mktemp(name), READY[name][1])
+    )
+
+
+def engine(folder, backend="reference", dtype="float32", **options):
+    return vk.LLM(folder, backend=backend, dtype=dtype, max_model_len=64, **options)._engine
+
+
+def kernels(decoder):
+    for i, owner in enumerate((*decoder.layers, decoder)):
+        yield from ((f"{i} {role}", kernel) for role, kernel in owner.linears.items())
+    yield from ((f"{i} experts", layer.experts) for i, layer in enumerate(decoder.layers))
+
+
+def matrices(engine):
+    """Every matrix as its kernel gives it back."""
+    found = {"embedding": engine.decoder.embedding}
+    for name, kernel in kernels(engine.decoder):
+        if name.endswith("experts"):
+            found[f"{name} gate_up"], found[f"{name} down"] = kernel.dequantized()
+        else:
+            found[name] = kernel.rows(torch.arange(kernel.spec.out_features))
+    return {name: matrix.float() for name, matrix in found.items()}
+
+
+def assert_logits_near(ours, exact):
+    """Rounding activations to int8 costs each of about nine products in a row 0.7% of its result,
+    and to bf16 a quarter of that. The median leaves out tokens that it sends to other experts.
+    """
+    actual, expected = logits(ours, TOKENS), logits(exact, TOKENS)
+    assert ((actual - expected).norm(dim=1) / expected.norm(dim=1)).median() < 0.04
+
+
+def formats(plan):
+    return report.as_data(plan)["weight_formats"]
+
+
+@pytest.mark.parametrize("name", READY)
+def test_a_ready_checkpoint_loads_as_it_is(ready, name, monkeypatch):
+    quantized, decoded = ready(name)
+    exact = engine(decoded)
+    monkeypatch.setattr(checkpoint, "_SLAB_ELEMENTS", 5000)
+    monkeypatch.setattr(checkpoint, "_MAPPED_BYTES", 50_000)
+    explained = model.Model(quantized, Options(dtype="bfloat16")).plan
+    for backend in ("reference", TIERS[-1]):
+        ours = engine(quantized, backend, "bfloat16")
+        assert formats(ours.plan) == formats(explained) == READY[name][2]
+        assert ours.plan.weight_bytes == explained.weight_bytes
+        assert "quantize" not in {selection.spec.op for selection in ours.plan.selections}
+        # The router and the embedding are kept in bf16, which the library also decodes to.
+        rounded = "compressed_tensors" in READY[name][1].__qualname__
+        for (key, held), wanted in zip(
+            matrices(ours).items(), matrices(exact).values(), strict=True
+        ):
+            dtype = torch.bfloat16 if rounded or "router" in key else torch.float32
+            assert torch.equal(held.to(dtype), wanted.to(dtype)), key
+    assert_logits_near(ours, exact)
+    assert not vk.notices()
+
+
+@pytest.mark.parametrize("name", ["fp8-block", "mxfp4"])
+def test_float_formats_give_the_decoded_models_logits_in_fp32(ready, name):
+    actual, expected = (logits(engine(folder), TOKENS) for folder in ready(name))
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
+
+
+def test_the_files_settle_what_the_config_leaves_out(plain, tmp_path):
+    def narrow(tensors):
+        for name in tensors:
+            if re.search(r"(q_proj|o_proj)\.weight_scale", name):
+                tensors[name] = tensors[name].bfloat16()
+
+    writer = fp8(names=r".*self_attn.*\.weight|lm_head\.weight", activation_scheme="static")
+    quantized, _ = write(plain("dense"), tmp_path, writer)
+    config = engine(edit_tensors(quantized, narrow)).plan.config
+    layer = config.layers[0]
+    assert (layer.qkv_format.scale_dtype, layer.out_format.scale_dtype) == (
+        torch.float32,
+        torch.bfloat16,
+    )
+    assert layer.experts_format is None and config.head_format.name == "fp8"
+    (notice,) = vk.notices()
+    assert "static activation scales, which are not used" in notice
+
+
+def test_a_quantized_head_beside_a_tied_embedding_is_used(plain, tmp_path):
+    quantized, decoded = write(plain("dense"), tmp_path, gptq(32, True, r"lm_head\.weight"))
+    ours = engine(copy(quantized, tmp_path, tie_word_embeddings=True))
+    torch.testing.assert_close(matrices(ours), matrices(engine(decoded)), atol=0, rtol=0)
+
+
+def test_quantization_may_only_name_what_is_stored(ready, plain):
+    raw = json.loads((ready("awq")[0] / "config.json").read_text())
+    config = read_config(raw)
+    assert converted_to(config, "awq") is converted_to(config, "int4") is config
+    assert formats(engine(ready("mxfp4")[0], quantization="mxfp4").plan) == ["mxfp4-g32"]
+    with pytest.raises(ValueError, match=r"already quantized \(awq, int4\).* to int8"):
+        vk.LLM(ready("awq")[0], quantization="int8")
+    with pytest.raises(ValueError, match=r"'gptq', but config\.json has no such"):
+        converted_to(read_config(raw | {"quantization_config": None}), "gptq")
+
+
+def _ct(weights=INT4, format="pack-quantized", targets=("Linear",), **settings):
+    groups = {"group_0": {"targets": list(targets), "weights": weights}}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": format,
+        "config_groups": groups,
+    } | settings
+
+
+def _settings(method, **settings):
+    return {"quant_method": method} | settings
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (_settings("bitsandbytes"), "(bitsandbytes) is not implemented; these are: compressed"),
+        (_settings("modelopt", quant_algo="NVFP4"), "(modelopt)"),
+        ({"bits": 4, "group_size": 64}, "(None)"),
+        (_settings("mxfp4"), "(mxfp4) is not implemented for llama"),
+        (_settings("gptq", bits=8), "bits=8"),
+        (_settings("gptq", dynamic={"+:.*mlp": {"bits": 3}}), "bits=3"),
+        (_settings("gptq", desc_act=True), "act-order"),
+        (_settings("gptq", checkpoint_format="marlin"), "checkpoint_format='marlin'"),
+        (_settings("gptq", pack_dtype="int16"), "pack_dtype='int16'"),
+        (_settings("gptq", group_size=16), "a scale for every 16 weights"),
+        (
+            _settings("gptq", modules_in_block_to_quantize=[["mlp.up_proj"]]),
+            "up_proj.weight is int4",
+        ),
+        (_settings("awq", version="GEMV"), "version='gemv'"),
+        (_settings("awq", zero_point=False), "zero_point=False"),
+        (_settings("awq", backend="llm-awq"), "llm-awq"),
+        (_settings("awq", modules_to_not_convert=["k_proj"]), "k_proj.weight is unquantized"),
+        (_settings("fp8", fmt="e5m2"), "fmt='e5m2'"),
+        (_settings("fp8", weight_block_size=[64, 64]), "a scale for every 64 weights"),
+        (_ct(INT4 | {"type": "float"}, "nvfp4-pack-quantized"), "nvfp4-pack-quantized"),
+        (_ct(INT8), "int8 weights in the format pack-quantized"),
+        (_ct(format="marlin-24"), "marlin-24"),
+        (_ct(format="dense"), "format dense"),
+        (_ct(INT4 | {"actorder": "group"}), "act-order"),
+        (_ct(INT4 | {"strategy": "tensor_group"}), "strategy='tensor_group'"),
+        (_ct(INT8 | {"symmetric": False}, "int-quantized"), "asymmetric int8"),
+        (_ct(sparsity_config={"format": "sparse-24-bitmask"}), "sparsity_config (sparse-24"),
+        (_ct(transform_config={"config_groups": {"R1": {}}}), "transform_config"),
+        (_ct(config_groups={"W4A16": ["Linear"]}), "preset W4A16"),
+        (_ct(ignore=["re:.*down_proj"]), "down_proj.weight is unquantized"),
+    ],
+)
+def test_a_variant_is_refused_from_the_config_alone(plain, tmp_path, settings, message):
+    folder = copy(plain("dense"), tmp_path, without=["model.*"], quantization_config=settings)
+    with pytest.raises(vk.UnsupportedError, match=re.escape(message)):
+        vk.LLM(folder)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (_settings("awq", group_size=0), "group_size must be"),
+        (_settings("awq", modules_to_not_convert="gate"), "must be a list of strings"),
+        (_settings("fp8", weight_block_size=[128]), "weight_block_size must be"),
+        (_ct(targets=["re:("]), "is not a regular expression"),
+        (_ct(FP8 | {"strategy": "block"}, "float-quantized"), "'block_structure' is missing"),
+        (_ct(config_groups=[1]), "quantization_config (compressed-tensors)"),
+    ],
+)
+def test_a_wrong_quantization_config(plain, tmp_path, settings, message):
+    with pytest.raises(ValueError, match=re.escape(message)):
+        vk.LLM(copy(plain("dense"), tmp_path, without=["model.*"], quantization_config=settings))
+
+
+def _changed(folder, tmp_path, name, change):
+    def edit(tensors):
+        if (changed := change(tensors.pop(name))) is not None:
+            tensors[name] = changed.contiguous()
+
+    return edit_tensors(copy(folder, tmp_path), edit)
+
+
+@pytest.mark.parametrize(
+    ("name", "part", "change", "kind"),
+    [
+        ("fp8-block", "weight_scale_inv", lambda t: None, ValueError),
+        ("fp8-block", "weight_scale_inv", lambda t: t[:, :1], ValueError),
+        ("fp8-block", "weight_scale_inv", torch.Tensor.byte, vk.UnsupportedError),
+        ("fp8-block", "weight", torch.Tensor.bfloat16, vk.UnsupportedError),
+        ("awq", "scales", lambda t: None, ValueError),
+        ("awq", "scales", lambda t: t.T, ValueError),
+        ("awq", "qzeros", lambda t: None, ValueError),
+        ("awq", "qweight", lambda t: t.view(32, -1), ValueError),
+        ("gptq-v1", "g_idx", lambda t: t.flip(0), vk.UnsupportedError),
+    ],
+)
+def test_a_wrong_part_is_named_before_loading(
+    ready, tmp_path, monkeypatch, name, part, change, kind
+):
+    monkeypatch.setattr(model, "load_weights", lambda *_: pytest.fail("the weights were loaded"))
+    with pytest.raises(kind, match=re.escape(f"tensor {Q}.{part}")):
+        vk.LLM(_changed(ready(name)[0], tmp_path, f"{Q}.{part}", change))
+
+
+@pytest.mark.parametrize(
+    ("name", "part", "change", "message"),
+    [
+        ("awq", "scales", lambda t: t / 0, "qweight: scales has NaN"),
+        ("fp8-block", "weight", lambda t: torch.full_like(t, torch.nan), "weight: codes has NaN"),
+        ("gptq-rows", "qzeros", lambda t: t + 1, "qzeros has zero points other than 8"),
+    ],
+)
+def test_a_wrong_value_is_named(ready, tmp_path, name, part, change, message):
+    with pytest.raises(ValueError, match=re.escape(f"{Q}.{message}")):
+        vk.LLM(_changed(ready(name)[0], tmp_path, f"{Q}.{part}", change))
+
+
+def converter(quantization):
+    """The reference's conversion, tensor by tensor, as a writer of the decoded model."""
+
+    def decoded(name, tensor):
+        format = "int8" if name == "lm_head.weight" else quantization
+        if name.endswith("_proj"):  # gpt-oss's, which are transposed
+            return decoded(f"{name}.weight", tensor.mT).mT
+        if not re.fullmatch(rf"{PROJECTIONS}|.*(_linear|lm_head)\.weight", name):
+            return tensor
+        return quantize(tensor.flatten(0, -2), format).dequantize().reshape(tensor.shape)
+
+    return lambda tensors: (None, {}, {name: decoded(name, t) for name, t in tensors.items()})
+
+
+@pytest.mark.parametrize("quantization", CONVERSIONS)
+@pytest.mark.parametrize(
+    "name", ["biased", "gpt_oss", pytest.param("qwen", marks=pytest.mark.slow)]
+)
+def test_conversion_while_loading(plain, tmp_path, name, quantization):
+    exact = engine(write(plain(name), tmp_path, converter(quantization))[1])
+    ours = engine(plain(name), TIERS[-1], "bfloat16", quantization=quantization)
+    assert set(formats(ours.plan)) == {CONVERSIONS[quantization].name, "int8-g128"}
+    torch.testing.assert_close(matrices(ours), matrices(exact), atol=0, rtol=0)
+    assert_logits_near(ours, exact)
+
+
+def held_bytes(decoder):
+    panels = (p for _, k in kernels(decoder) for p in vars(k).values() if isinstance(p, Panels))
+    return decoder.embedding.nbytes + sum(each.data.nbytes for each in panels)
+
+
+@pytest.mark.parametrize("quantization", CONVERSIONS)
+def test_the_plan_counts_what_the_kernels_hold_and_a_tied_table_once(plain, quantization):
+    ours = engine(plain("granite"), "portable", "bfloat16", quantization=quantization)
+    config = ours.plan.config
+    assert not ours.decoder.embedding.numel()
+    # Panels have 32 rows, which the head and the routers do not fill; norms are not in panels.
+    head = -config.vocab_size % 32 * CONVERSIONS["int8"].row_bytes(config.hidden)
+    routers, norms = (rows * config.hidden * 2 for rows in (2 * (32 - 5), 5))
+    assert held_bytes(ours.decoder) == ours.plan.weight_bytes + head + routers - norms
+    table = engine(plain("granite")).decoder.linears["head"].rows(ids := torch.tensor(TOKENS))
+    assert torch.equal(ours.decoder.linears["head"].rows(ids), quantize(table, "int8").dequantize())
+
+
+@pytest.mark.parametrize(
+    "name", [f"{Q}.weight", "model.layers.1.mlp.experts.down_proj", "lm_head.weight"]
+)
+def test_a_nan_weight_is_named_and_not_converted(plain, tmp_path, name):
+    folder = _changed(plain("gpt_oss"), tmp_path, name, lambda t: t.where(t < t.max(), torch.nan))
+    with pytest.raises(ValueError, match=re.escape(f"tensor {name} has NaN")):
+        vk.LLM(folder, quantization="int4")
+
+
+def test_a_quantized_cache_with_sinks_is_calibrated_without_a_shift(plain):
+    ours = engine(plain("gpt_oss"), kv_cache_dtype="fp8", kv_cache_dtype_skip_layers=[])
+    for layer in ours.decoder.layers:
+        shift, gain = layer.affine
+        assert not shift.any() and (gain != 1).any()

@@ -1,6 +1,7 @@
 import functools
 import math
 from numbers import Real
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from ..reference.route import Grouping, RouteSpec
 from . import checks
 from .catalog import default_backend, select
 from .interfaces import RouteKernel
+from .tracing import OPS, custom_op, traced
 
 _SCORINGS = "softmax", "sigmoid"
 
@@ -33,6 +35,11 @@ def grouped_topk(
     [tokens, topk] and best first; ties go to the lowest id. The arguments are vLLM's, so
     `hidden_states` is there, but only its length is checked, and it may be None.
     """
+    if torch.compiler.is_compiling():
+        tensors = traced(hidden_states, gating_output, e_score_correction_bias)
+        groups = num_expert_group, topk_group, scoring_func, routed_scaling_factor
+        weights, ids = OPS.grouped_topk(*tensors, topk, renormalize, *groups, backend)
+        return weights, ids
     logits = checks.floats("gating_output", gating_output, ("tokens", "experts"))
     (tokens, experts), device = logits.shape, logits.device
     if hidden_states is not None:
@@ -54,14 +61,30 @@ def grouped_topk(
     )
     spec = RouteSpec(experts, checks.positive_int("topk", topk), bool(renormalize), grouping)
     kernel = _kernel(spec, device, backend, default_backend())
-    ids = torch.empty(tokens, spec.top_k, dtype=torch.int32, device=device)
-    weights = torch.empty_like(ids, dtype=torch.float32)
+    weights, ids = _results(logits, spec.top_k)
     kernel.bind(logits.float().contiguous(), ids, weights, bias)()
     return weights, ids
 
 
-@functools.lru_cache
-def _kernel(spec: RouteSpec, device: torch.device, backend: str, default: str) -> RouteKernel:
-    """`default` is only part of the key, as it says what "auto" stands for."""
+@custom_op(
+    "grouped_topk(Tensor? hidden, Tensor logits, Tensor? bias, SymInt topk, bool renormalize,"
+    " SymInt groups, SymInt top_groups, str scoring, float scale, str backend) -> (Tensor, Tensor)",
+    lambda hidden, logits, bias, topk, *_: _results(logits, topk),
+)
+def _grouped_topk(
+    hidden: Tensor | None, logits: Tensor, bias: Tensor | None, *settings: Any
+) -> tuple[Tensor, Tensor]:
+    *routing, backend = settings
+    named: dict[str, Any] = {"e_score_correction_bias": bias, "backend": backend}
+    return grouped_topk(hidden, logits, *routing, **named)
+
+
+def _results(logits: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
+    weights = logits.new_empty(logits.shape[0], top_k, dtype=torch.float32)
+    return weights, torch.empty_like(weights, dtype=torch.int32)
+
+
+@functools.lru_cache(maxsize=64)
+def _kernel(spec: RouteSpec, device: torch.device, backend: str, _default: str) -> RouteKernel:
     kernel: RouteKernel = select(spec, device, backend).require().factory(spec, device)
     return kernel

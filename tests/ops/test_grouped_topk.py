@@ -45,6 +45,16 @@ def test_a_dropped_group_stays_out_even_if_the_kept_ones_are_masked(backend):
     assert ids.tolist() == [[2, 3]]
 
 
+def test_it_compiles_whole():
+    def routed(logits, bias):
+        return grouped_topk(None, logits, 3, True, 4, 2, "sigmoid", 2.5, bias)
+
+    compiled = torch.compile(routed, fullgraph=True, backend="aot_eager")
+    for tokens in (2, 5):
+        given = torch.randn(tokens + 1, 12, generator=torch.Generator().manual_seed(tokens))
+        assert all(map(torch.equal, compiled(given[1:], given[0]), routed(given[1:], given[0])))
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

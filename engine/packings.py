@@ -202,7 +202,7 @@ class Awq(GptqV2):
 
     @staticmethod
     def _rows(words: Tensor) -> Tensor:
-        by_parity = _nibbles(words).T.contiguous().unflatten(0, (-1, 2, _IN_A_WORD // 2))
+        by_parity = _nibbles(words).T.contiguous().view(-1, 2, _IN_A_WORD // 2, len(words))
         return by_parity.transpose(1, 2).flatten(0, 2)
 
 

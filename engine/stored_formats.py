@@ -43,12 +43,13 @@ def with_packings(config: ModelConfig, entries: Mapping[str, Entry] | None = Non
     """The config with its checkpoint's formats: as `entries` has them, or as config.json says."""
     if not (quantization := config.quantization):
         return replace(config, packings={})
-    entries, packings = entries or {}, {}
+    entries = entries or {}
     kernels: dict[tuple[int | None, str], dict[Weight, Packing | None]] = defaultdict(dict)
     for weight in weights_of(config, unquantized_names(entries)):
         if weight.role in _FIELDS or weight.role in _DEQUANTIZED:
             kernel = weight.layer, _FIELDS.get(weight.role, weight.role)
             kernels[kernel][weight] = _packing(quantization, weight, entries, config.dtype)
+    packings: dict[str, Packing] = {}
     formats: dict[int | None, dict[str, WeightFormat | None]] = defaultdict(dict)
     for (layer, field), stored in kernels.items():
         # A kernel has one dtype for its scales, and fp32 holds each of the others exactly.

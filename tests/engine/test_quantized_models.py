@@ -39,7 +39,7 @@ W8A8 = {"weights": INT8, "input_activations": INT8 | PER_TOKEN}
 AND_ROUTER_AND_HEAD = rf"{PROJECTIONS}|.*\.gate\.weight|lm_head\.weight"
 #: The model, its writer, and the formats that it runs in.
 READY = {
-    "w8a8": ("mixtral", compressed_tensors(W8A8), ["int8"]),
+    "ct-w8a8": ("mixtral", compressed_tensors(W8A8), ["int8"]),
     "ct-fp8-tensor": (
         "biased",
         compressed_tensors({"weights": FP8 | {"strategy": "tensor"}}, ignore=()),
@@ -50,12 +50,12 @@ READY = {
         compressed_tensors({"weights": FP8 | {"strategy": "block", "block_structure": [128, 128]}}),
         ["fp8-g128"],
     ),
-    "w4a16-zp": (
+    "ct-w4a16-zp": (
         "qwen",
         compressed_tensors({"weights": INT4 | {"symmetric": False}}),
         ["int4-g64-zp"],
     ),
-    "w4a16-channel-zp": (
+    "ct-w4a16-channel-zp": (
         "ragged",
         compressed_tensors({"weights": INT8 | {"num_bits": 4, "symmetric": False}}, ignore=()),
         ["int4-zp"],
@@ -153,7 +153,7 @@ def formats(plan):
 def test_a_ready_checkpoint_loads_as_it_is(ready, name, monkeypatch):
     quantized, decoded = ready(name)
     exact = engine(decoded)
-    monkeypatch.setattr(checkpoint, "_SLAB_ELEMENTS", 5000)
+    monkeypatch.setattr(checkpoint, "_SLAB_ELEMENTS", 20_000)
     monkeypatch.setattr(checkpoint, "_MAPPED_BYTES", 50_000)
     explained = model.Model(quantized, Options(dtype="bfloat16")).plan
     for backend in ("reference", TIERS[-1]):
@@ -161,8 +161,8 @@ def test_a_ready_checkpoint_loads_as_it_is(ready, name, monkeypatch):
         assert formats(ours.plan) == formats(explained) == READY[name][2]
         assert ours.plan.weight_bytes == explained.weight_bytes
         assert "quantize" not in {selection.spec.op for selection in ours.plan.selections}
-        # The router and the embedding are kept in bf16, which the library also decodes to.
-        rounded = "compressed_tensors" in READY[name][1].__qualname__
+        # A router is kept in bf16, and compressed-tensors decodes everything to it.
+        rounded = name.startswith("ct-")
         for (key, held), wanted in zip(
             matrices(ours).items(), matrices(exact).values(), strict=True
         ):

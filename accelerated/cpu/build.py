@@ -34,7 +34,7 @@ class Tier(NamedTuple):
     name: str
     header: str
     lanes: int
-    #: The CPU features that it needs; each is also a compiler flag.
+    #: The CPU features that it needs.
     features: tuple[str, ...] = ()
     defines: tuple[str, ...] = ()
     #: A variant of a tier has only the products that its extra instructions change.
@@ -43,16 +43,20 @@ class Tier(NamedTuple):
     @property
     def flags(self) -> list[str]:
         defines = [f"VK_TIER={self.name}", f"VK_LANES={self.lanes}", *self.defines]
+        # isa/amx.h spells out AMX-FP16's one instruction, as GCC 12 has no flag for it.
+        enabled = [name for name in self.features if name != "amx_fp16"]
         return [
             f'-DVK_ISA_HEADER="{self.header}"',
             *(f"-D{define}" for define in defines),
-            *(f"-m{name.replace('_', '-' if 'amx' in name else '')}" for name in self.features),
+            *(f"-m{name.replace('_', '-' if 'amx' in name else '')}" for name in enabled),
         ]
 
 
 _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+_AMX = (*_AVX512, "avx512_vnni", "amx_tile", "amx_bf16", "amx_int8")
 _VARIANT = ("products",)
+#: Of two tiers of one backend, the later is preferred.
 TIERS = (
     Tier("portable", "isa/portable.h", 4),
     Tier("avx2", "isa/avx2.h", 8, _AVX2),
@@ -60,7 +64,22 @@ TIERS = (
     Tier("avx2_vnni", "isa/avx2.h", 8, (*_AVX2, "avx_vnni"), ("VK_VNNI",), _VARIANT),
     Tier("avx512_vnni", "isa/avx512.h", 16, (*_AVX512, "avx512_vnni"), ("VK_VNNI",), _VARIANT),
     Tier("avx512_bf16", "isa/avx512.h", 16, (*_AVX512, "avx512_bf16"), ("VK_BF16_DOT",), _VARIANT),
+    Tier("amx", "isa/amx.h", 16, _AMX, ("VK_AMX", "VK_VNNI"), _VARIANT),
+    Tier("amx_fp16", "isa/amx.h", 16, (*_AMX, "amx_fp16"), ("VK_AMX", "VK_AMX_FP16"), _VARIANT),
 )
+
+# A compiler may accept a flag whose instructions its assembler does not know.
+_PROBE = """
+#include <omp.h>
+#include <cstring>
+int f() { return omp_in_parallel(); }
+#ifdef __AMX_TILE__
+asm("tilerelease");
+#endif
+#ifdef __AVXVNNI__
+asm("{vex} vpdpbusd %ymm0, %ymm0, %ymm0");
+#endif
+"""
 
 
 def source_hash() -> str:
@@ -97,12 +116,13 @@ def _obstacle(compiler: list[str], tier: Tier, work: Path) -> str | None:
     if tier.features and platform.machine() != "x86_64":
         return f"it is for x86_64, and verikern was built on {platform.machine()}"
     probe = work / "probe.cpp"
-    probe.write_text("#include <omp.h>\n#include <cstring>\nint f() { return omp_in_parallel(); }")
+    probe.write_text(_PROBE)
     command = [*compiler, *tier.flags, "-shared", str(probe), "-o", str(work / "probe.so")]
     result = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if result.returncode == 0:
         return None
-    complaint = result.stderr.replace(f"{work}/", "").partition("\n")[0] or "it failed"
+    lines = result.stderr.replace(f"{work}/", "").splitlines() or ["it failed"]
+    complaint = next((line for line in lines if "error" in line.lower()), lines[0])
     return f"the C++ compiler ({compiler[0]}) could not build it ({complaint}); {remedy}"
 
 

@@ -18,8 +18,10 @@ from .sample import Sample
 _HALF = OneOf("dtype", (torch.bfloat16, torch.float16))
 _HALF_OR_SINGLE = OneOf("dtype", (*_HALF.values, torch.float32))
 _BF16 = OneOf("dtype", (torch.bfloat16,))
+_FP16 = OneOf("dtype", (torch.float16,))
 _INTEGER = OneOf("quantization", ("int8", "int4"))
 _UNQUANTIZED = OneOf("quantization", (None,))
+_WITHIN_FP16 = OneOf("quantization", (None, "fp8"))  # MXFP4's scaled weights need bf16's range
 
 _OPS: dict[str, tuple[type[Native], tuple[Limit, ...]]] = {
     "linear": (Linear, (_HALF,)),
@@ -34,29 +36,31 @@ _OPS: dict[str, tuple[type[Native], tuple[Limit, ...]]] = {
 }
 
 
-#: The variants of a backend: (tier, backend, the products that it is for, evidence).
+#: The tiers that have only products: (tier, backend, the products that it is for, evidence).
 _VARIANTS: tuple[tuple[str, str, tuple[Limit, ...], Evidence], ...] = (
     ("avx2_vnni", "avx2", (_HALF, _INTEGER), "emulated"),
     ("avx512_vnni", "avx512", (_HALF, _INTEGER), "emulated"),
     ("avx512_bf16", "avx512", (_BF16, _UNQUANTIZED), "emulated"),
+    ("amx", "amx", (_HALF,), "emulated"),
+    ("amx_fp16", "amx", (_FP16, _WITHIN_FP16), "emulated"),
 )
 
 
 def _kernel(
     op: str, tier: str, backend: str, limits: tuple[Limit, ...], evidence: Evidence
 ) -> Kernel:
-    features = next(t.features for t in TIERS if t.name == tier)
+    position = [t.name for t in TIERS].index(tier)
     return Kernel(
         op,
         backend,
         tier,
         partial(_OPS[op][0], tier=tier),
         device_type="cpu",
-        features=features,
+        features=TIERS[position].features,
         limits=limits,
         invariant=True,
         evidence=evidence,
-        priority=len(features),
+        priority=position,
     )
 
 

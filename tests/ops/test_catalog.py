@@ -8,7 +8,9 @@ import torch
 
 import verikern as vk
 from verikern.ops import catalog, interfaces, selfcheck
+from verikern.reference.experts import ExpertsSpec
 from verikern.reference.linear import LinearSpec
+from verikern.reference.quantize import CONVERSIONS
 from verikern.registry import BACKENDS, Device
 
 WEIGHT = torch.eye(8, dtype=torch.bfloat16)
@@ -93,9 +95,10 @@ class Raises(interfaces.LinearKernel):
 
 def add_untried_kernel(monkeypatch, factory):
     kernel = replace(
-        REFERENCE["linear"], backend="amx", name="untried", factory=factory, evidence="emulated"
+        REFERENCE["linear"], backend="cuda", name="untried", factory=factory, evidence="emulated"
     )
-    monkeypatch.setattr(catalog, "KERNELS", (kernel, *catalog.KERNELS))
+    others = [k for k in catalog.KERNELS if k.backend != "cuda"]
+    monkeypatch.setattr(catalog, "KERNELS", (kernel, *others))
 
 
 @pytest.mark.parametrize(
@@ -113,7 +116,7 @@ def test_a_kernel_that_fails_its_self_check_is_demoted(monkeypatch, factory, why
     (notice,) = vk.notices()
     assert "untried" in notice and why in notice
     with pytest.raises(vk.UnsupportedError, match=why):
-        vk.Linear(WEIGHT, backend="amx")
+        vk.Linear(WEIGHT, backend="cuda")
 
 
 def test_a_kernel_that_passes_its_self_check_is_used_and_checked_once(monkeypatch):
@@ -124,7 +127,7 @@ def test_a_kernel_that_passes_its_self_check_is_used_and_checked_once(monkeypatc
         return interfaces.LinearKernel(spec, device)
 
     add_untried_kernel(monkeypatch, factory)
-    assert [vk.Linear(WEIGHT).backend for _ in range(2)] == ["amx", "amx"]
+    assert [vk.Linear(WEIGHT).backend for _ in range(2)] == ["cuda", "cuda"]
     assert len(built) == 3
     assert vk.notices() == []
 
@@ -133,11 +136,13 @@ def test_every_kernel_that_has_not_run_on_hardware_has_a_self_check():
     assert {k.op for k in catalog.KERNELS if k.evidence != "hardware"} <= set(selfcheck.TRIALS)
 
 
-@pytest.mark.parametrize("op", ["linear", "experts"])
+@pytest.mark.parametrize("quantization", [None, *CONVERSIONS])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_a_sound_cpp_kernel_passes_the_self_check(op, dtype):
-    kernel = next(k for k in catalog.KERNELS if k.id == f"{op}/portable")
-    assert selfcheck.failure(kernel, LinearSpec(1, 1, dtype), catalog.CPU) is None
+def test_a_sound_cpp_kernel_passes_the_self_check(quantization, dtype):
+    weights = CONVERSIONS.get(quantization)
+    for spec in (LinearSpec(1, 1, dtype, weights), ExpertsSpec(1, 1, 1, dtype, weights)):
+        kernel = next(k for k in catalog.KERNELS if k.id == f"{spec.op}/portable")
+        assert selfcheck.failure(kernel, spec, catalog.CPU) is None
 
 
 def add_backend_with_only(monkeypatch, op, **changes):

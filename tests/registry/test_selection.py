@@ -2,27 +2,36 @@
 
 import struct
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
 
+from verikern.conformance.values import WEIGHT_FORMATS
 from verikern.ops.catalog import KERNELS, why_backend_unavailable
+from verikern.reference.experts import ExpertsSpec
 from verikern.reference.linear import LinearSpec
 from verikern.reference.rope import RopeSpec
 from verikern.registry import AtMost, Device, Kernel, UnsupportedError, resolve
 from verikern.registry.x86 import describe_x86
 
-BF16, FP16, FP32 = (LinearSpec(64, 64, t) for t in (torch.bfloat16, torch.float16, torch.float32))
+HALVES = torch.bfloat16, torch.float16
+BF16, FP32 = (LinearSpec(64, 64, dtype) for dtype in (torch.bfloat16, torch.float32))
 
 # CPUID's feature words by (leaf, subleaf), as EAX, EBX, ECX, EDX.
 NEHALEM = {(1, 0): (0, 0, 0x0098E3BD, 0xBFEBFBFF)}
 HASWELL = {(1, 0): (0, 0, 0x7FFAFBFF, 0xBFEBFBFF), (7, 0): (0, 0x000027AB, 0, 0)}
+ALDER_LAKE = HASWELL | {
+    (7, 0): (2, 0x239CA7EB, 0x98C007BC, 0xFC1CC410),
+    (7, 1): (0x400810, 0, 0, 0),
+}
 SKYLAKE_X = HASWELL | {(7, 0): (0, 0xD39FFFFB, 0x00000008, 0)}
 ZEN_4 = HASWELL | {(7, 0): (1, 0xF1BF97A9, 0x00405FCE, 0x10000010), (7, 1): (0x20, 0, 0, 0)}
 SAPPHIRE_RAPIDS = HASWELL | {
     (7, 0): (2, 0xF3BFBFFB, 0xBB417FEE, 0xFFDD4430),
     (7, 1): (0x1C30, 0, 0, 0),
 }
+XEON_6 = SAPPHIRE_RAPIDS | {(7, 1): (0x201C30, 0, 0, 0)}
 XCR0_AVX, XCR0_AVX512, XCR0_AMX = 0x7, 0xE7, 0x602E7
 
 
@@ -34,21 +43,42 @@ def reasons(selection):
     return {loser.kernel.name: list(map(str, loser.reasons)) for loser in selection.losers}
 
 
-@pytest.mark.parametrize(
-    ("device", "bf16", "fp16"),
-    [
-        pytest.param(x86(NEHALEM, 0), "portable", "portable", id="Nehalem"),
-        pytest.param(x86(HASWELL, XCR0_AVX), "avx2", "avx2", id="Haswell"),
-        pytest.param(x86(SKYLAKE_X, XCR0_AVX512), "avx512", "avx512", id="Skylake-X"),
-        pytest.param(x86(ZEN_4, XCR0_AVX512), "avx512_bf16", "avx512", id="Zen 4"),
-        pytest.param(x86(SAPPHIRE_RAPIDS, XCR0_AMX), "avx512_bf16", "avx512", id="Sapphire Rapids"),
-        pytest.param(x86({}, 0), "portable", "portable", id="Arm"),
-        pytest.param(Device("mps"), "reference", "reference", id="not a CPU"),
-    ],
-)
-def test_each_machine_gets_its_best_kernel(device, bf16, fp16):
-    winners = [resolve(KERNELS, spec, device).winner.name for spec in (BF16, FP16, FP32)]
-    assert winners == [bf16, fp16, "reference"]
+# For each machine, its usual kernel, and the others by (quantization, dtype).
+INTEGERS = list(product(("int8", "int4"), HALVES))
+WITH_AVX512_DOTS = dict.fromkeys(INTEGERS, "avx512_vnni") | {(None, torch.bfloat16): "avx512_bf16"}
+WITH_AMX_FP16 = dict.fromkeys(product((None, "fp8"), [torch.float16]), "amx_fp16")
+MACHINES = {
+    "Nehalem": (x86(NEHALEM, 0), "portable", {}),
+    "Haswell": (x86(HASWELL, XCR0_AVX), "avx2", {}),
+    "Alder Lake": (x86(ALDER_LAKE, XCR0_AVX), "avx2", dict.fromkeys(INTEGERS, "avx2_vnni")),
+    "Skylake-X": (x86(SKYLAKE_X, XCR0_AVX512), "avx512", {}),
+    "Zen 4": (x86(ZEN_4, XCR0_AVX512), "avx512", WITH_AVX512_DOTS),
+    "Sapphire Rapids": (x86(SAPPHIRE_RAPIDS, XCR0_AMX), "amx", {}),
+    "AMX denied": (x86(SAPPHIRE_RAPIDS, XCR0_AMX, lambda: False), "avx512", WITH_AVX512_DOTS),
+    "Xeon 6": (x86(XEON_6, XCR0_AMX), "amx", WITH_AMX_FP16),
+    "Arm": (x86({}, 0), "portable", {}),
+    "not a CPU": (Device("mps"), "reference", {}),
+}
+
+
+def products(dtype, weights):
+    for narrow, wide in ((1, 1), (31, 33), (176, 2047), (2880, 2880)):
+        yield LinearSpec(wide, narrow, dtype, weights)
+        yield ExpertsSpec(8, wide, narrow, dtype, weights)
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+def test_each_machine_gets_its_best_kernel_in_every_format_and_shape(machine):
+    device, usual, others = MACHINES[machine]
+    for weights, dtype in product((None, *WEIGHT_FORMATS), HALVES):
+        for spec in products(dtype, weights):
+            winner = resolve(KERNELS, spec, device).winner
+            assert winner.name == others.get((spec.quantization, dtype), usual), spec
+            assert winner.backend == usual, "fp16 and bf16 share a backend"
+            assert (
+                resolve(KERNELS, replace(spec, dtype=torch.float32), device).winner.name
+                == "reference"
+            )
 
 
 @pytest.mark.parametrize(
@@ -60,12 +90,16 @@ def test_state_that_the_system_does_not_save_means_a_lower_tier(xcr0, winner, st
     assert f"has not enabled {state} state (XCR0={xcr0:#x})" in reasons(selection)["avx512"][0]
 
 
-def test_denied_amx_means_a_lower_tier():
-    kernels = [*KERNELS, Kernel("linear", "amx", "tiles", None, "cpu", ("amx_tile", "amx_bf16"))]
-    assert resolve(kernels, BF16, x86(SAPPHIRE_RAPIDS, XCR0_AMX)).winner.name == "tiles"
-    denied = resolve(kernels, BF16, x86(SAPPHIRE_RAPIDS, XCR0_AMX, lambda: False))
-    assert denied.winner.backend == "avx512"
-    assert "denied this process permission to use AMX" in reasons(denied)["tiles"][0]
+def test_denied_amx_is_given_as_the_reason():
+    denied = resolve(KERNELS, BF16, MACHINES["AMX denied"][0])
+    assert "denied this process permission to use AMX" in reasons(denied)["amx"][0]
+
+
+def test_the_ops_that_amx_lacks_fall_to_avx512():
+    selection = resolve(
+        KERNELS, RopeSpec(8, torch.bfloat16), MACHINES["Xeon 6"][0], "amx", or_below=True
+    )
+    assert selection.winner.name == "avx512"
 
 
 @pytest.mark.parametrize("words", [ZEN_4, SAPPHIRE_RAPIDS])

@@ -1,5 +1,6 @@
 // Blocking and threading for products of row blocks with packed matrices. A linear layer has one
 // matrix; an MoE layer has one for each expert. The arithmetic is the Product's (tile.h has one).
+// Each thread makes its own Product, and keeps it while it works.
 #pragma once
 
 #include "core/threads.h"
@@ -47,6 +48,30 @@ int64_t cut_rows(RowBlock* blocks, int64_t matrix, int64_t first, int64_t rows) 
   return count;
 }
 
+// Two products that give the same bits: one for blocks of up to kFewRows rows, one for the rest.
+template <int kFewRows, class Few, class Many>
+struct ByRows {
+  static constexpr int64_t kRowStep = Many::kRowStep, kBlockRows = Many::kBlockRows;
+
+  static int64_t staged_bytes(int64_t depth) {
+    return max(Few::staged_bytes(depth), Many::staged_bytes(depth));
+  }
+
+  Few few;
+  Many many;
+};
+
+// Calls body with the product that takes a block of `rows` rows.
+template <class Product, class Body>
+VK_INLINE void for_rows(Product& product, int64_t, Body body) {
+  body(product);
+}
+
+template <int kFewRows, class Few, class Many, class Body>
+VK_INLINE void for_rows(ByRows<kFewRows, Few, Many>& product, int64_t rows, Body body) {
+  rows <= kFewRows ? body(product.few) : body(product.many);
+}
+
 template <class Product>
 class Matmul {
  public:
@@ -74,13 +99,14 @@ class Matmul {
   template <class Input, class Finish>
   void run(int thread, Input input, Finish finish) {
     alignas(kCacheLine) float sums[kPanelsPerSlab][Product::kBlockRows * kPanelWidth];
+    Product product;
     const PanelShape& shape = w_.shape;
     const RowBlock* staged = nullptr;
     char* const x = staged_[thread];
     queue_.drain(thread, [&](int64_t task) {
       const RowBlock& block = blocks_[task / parts_];
       for (int64_t r = 0; staged != &block && r < block.rows; ++r)
-        stage(x, r, input(block.first + r));
+        for_rows(product, block.rows, [&](auto& own) { stage(own, x, r, input(block.first + r)); });
       staged = &block;
       const int64_t first = task % parts_ * group_, panels = min(group_, w_.panels - first);
       const int64_t slab = group_ > 1 ? kSlabDepth : shape.depth;
@@ -91,7 +117,9 @@ class Matmul {
           const char* after = p + 1 < panels      ? panel + shape.bytes + shape.offset(k)
                               : end < shape.depth ? w_.at(block.matrix, first) + shape.offset(end)
                                                   : start_of(task + 1);
-          Product::multiply(x, block.rows, {shape, panel, k, end}, sums[p], after);
+          for_rows(product, block.rows, [&](auto& own) {
+            own.multiply(x, block.rows, {shape, panel, k, end}, sums[p], after);
+          });
         }
       }
       for (int64_t p = 0; p < panels; ++p) finish(block, first + p, sums[p]);
@@ -99,10 +127,10 @@ class Matmul {
   }
 
  private:
-  VK_OUTLINE void stage(char* block, int64_t row, const void* x) const {
+  template <class Own>
+  VK_OUTLINE void stage(const Own&, char* block, int64_t row, const void* x) const {
     with_half_type(dtype_, [&](auto t) {
-      Product::stage(block, row, w_.shape.depth, static_cast<const decltype(t)*>(x),
-                     w_.in_features);
+      Own::stage(block, row, w_.shape.depth, static_cast<const decltype(t)*>(x), w_.in_features);
       return kOk;
     });
   }

@@ -3,22 +3,47 @@
 
 #include "core/scaled.h"
 #include "core/steps.h"
+#ifdef VK_AMX
+#include "amx/product.h"
+#endif
 
 namespace vk::VK_TIER {
 
-// Calls body with the product for `a.code`, or refuses a code that this tier was not built for.
+template <class T>
+struct Named {
+  using Product = T;
+};
+
+// Calls body(Named<Product>) with the product for `a.code` and activations of `dtype`, or refuses
+// what this tier was not built for.
 template <class Body>
-int64_t with_product(const WeightArgs& a, Body body) {
-#ifdef VK_BF16_DOT
-  if (a.code == kBf16) return body(Tiled<PlainMicro<Bf16DotStep>>{});
+int64_t with_product(const WeightArgs& a, [[maybe_unused]] int64_t dtype, Body body) {
+#if defined(VK_AMX_FP16)
+  using Input = VerbatimInput<kFp16>;
+  if (a.code == kFp16) return body(Named<TileProduct<Input, Fp16Weights>>{});
+  if (a.code == kE4M3 && dtype == kFp16)
+    return body(Named<TileProduct<Input, Fp8Weights<kFp16>>>{});
+#elif defined(VK_AMX)
+  const auto with_either_input = [&](auto weights) {
+    return dtype == kBf16 ? body(Named<TileProduct<VerbatimInput<kBf16>, decltype(weights)>>{})
+                          : body(Named<TileProduct<SplitInput, decltype(weights)>>{});
+  };
+  if (a.code == kInt8) return body(Named<IntegerProduct<8>>{});
+  if (a.code == kInt4) return body(Named<IntegerProduct<4>>{});
+  if (a.code == kBf16) return body(Named<TileProduct<VerbatimInput<kBf16>, Bf16Weights>>{});
+  if (a.code == kFp16) return body(Named<TileProduct<SplitInput, SplitWeights>>{});
+  if (a.code == kE4M3) return with_either_input(Fp8Weights<kBf16>{});
+  if (a.code == kMxfp4) return with_either_input(Mxfp4Weights{});
+#elif defined(VK_BF16_DOT)
+  if (a.code == kBf16) return body(Named<Tiled<PlainMicro<Bf16DotStep>>>{});
 #else
-  if (a.code == kInt8) return body(Tiled<ScaledMicro<Int8Step, true>>{});
-  if (a.code == kInt4) return body(Tiled<ScaledMicro<Int4Step, true>>{});
+  if (a.code == kInt8) return body(Named<Tiled<ScaledMicro<Int8Step, true>>>{});
+  if (a.code == kInt4) return body(Named<Tiled<ScaledMicro<Int4Step, true>>>{});
 #ifndef VK_VNNI
-  if (a.code == kBf16) return body(Tiled<PlainMicro<Bf16Step>>{});
-  if (a.code == kFp16) return body(Tiled<PlainMicro<Fp16Step>>{});
-  if (a.code == kE4M3) return body(Tiled<ScaledMicro<Fp8Step, false>>{});
-  if (a.code == kMxfp4) return body(Tiled<ScaledMicro<Mxfp4Step, false>>{});
+  if (a.code == kBf16) return body(Named<Tiled<PlainMicro<Bf16Step>>>{});
+  if (a.code == kFp16) return body(Named<Tiled<PlainMicro<Fp16Step>>>{});
+  if (a.code == kE4M3) return body(Named<Tiled<ScaledMicro<Fp8Step, false>>>{});
+  if (a.code == kMxfp4) return body(Named<Tiled<ScaledMicro<Mxfp4Step, false>>>{});
 #endif
 #endif
   return kBadIndex;

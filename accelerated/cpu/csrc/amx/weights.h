@@ -1,0 +1,168 @@
+// Weights as tiles. A format's `tiles` gives one step of a panel as rows of kStepBytes, each with a
+// 32-bit lane for every output feature: in place if the panel is like that, and otherwise decoded
+// exactly into `buffer`. A second plane follows the first.
+//
+// Tiles sum kBlockDepth depths from zero, and a `Scaling` adds that to the output's running sum.
+#pragma once
+
+#include "amx/inputs.h"
+#include "core/steps.h"
+
+namespace vk::VK_TIER {
+
+constexpr int64_t kPlaneBytes = kTileHeight * kStepBytes;
+
+// Decoded weights of this many depths stay in L1 while a block's rows pass them.
+constexpr int kDecodedDepth = 256;
+
+// One step of a panel.
+struct PackedStep {
+  const PanelShape& shape;
+  const char *header, *codes;
+  int64_t depth;  // from here to the end of the panel
+};
+
+// Fills a plane with lanes(row, column), a vector at a time.
+template <int kRows = kTileHeight, class Lanes>
+VK_INLINE const char* fill_plane(char* plane, Lanes lanes) {
+  for_tile<kRows, kPanelVectors>([&](int row, int c) {
+    write(plane + row * kStepBytes + c * sizeof(u32v), lanes(row, c * kLanes));
+  });
+  return plane;
+}
+
+// Of two fp32 values that bf16 holds exactly.
+VK_INLINE u32v bf16_pair(u32v first, u32v second) { return first >> 16 | second; }
+
+// Those whose tiles hold the weights themselves.
+struct UnscaledWeights {
+  static constexpr int kBlockDepth = kDecodedDepth, kPlanes = 1;
+  static constexpr bool kDecoded = true;
+
+  struct Scaling {
+    VK_INLINE Scaling(const char*, const PanelShape&, int64_t) {}
+
+    template <class Step>
+    VK_INLINE f32v add(f32v running, u32v dot, const Step&, int64_t) const {
+      return running + (f32v)dot;
+    }
+  };
+};
+
+struct Bf16Weights : UnscaledWeights {
+  static constexpr bool kDecoded = false;
+
+  static VK_INLINE const char* tiles(const PackedStep& w, char*) { return w.codes; }
+};
+
+struct Fp16Weights : UnscaledWeights {
+  static VK_INLINE const char* tiles(const PackedStep& w, char* buffer) {
+    return fill_plane(buffer, [&](int row, int column) {
+      const Fp16* first = reinterpret_cast<const Fp16*>(w.codes + row * kStepBytes) + column;
+      return widen(read<u16v>(first)) | widen(read<u16v>(first + kPanelWidth)) << 16;
+    });
+  }
+};
+
+// fp16, for the bf16 instruction.
+struct SplitWeights : UnscaledWeights {
+  static constexpr int kPlanes = 2;
+
+  static VK_INLINE const char* tiles(const PackedStep& w, char* buffer) {
+    return fill_plane(buffer, [&](int row, int column) {
+      const Fp16* at = reinterpret_cast<const Fp16*>(w.codes + row * kStepBytes) + column;
+      const Halves first(load(at)), second(load(at + kPanelWidth));
+      write(buffer + kPlaneBytes + row * kStepBytes + column * 4, bf16_pair(first.low, second.low));
+      return bf16_pair(first.high, second.high);
+    });
+  }
+};
+
+// A scale is a power of two, so bf16 holds the scaled weight, and tiles can sum across groups.
+struct Mxfp4Weights : UnscaledWeights {
+  static VK_INLINE const char* tiles(const PackedStep& w, char* buffer) {
+    const f32v scales[] = {load_scales(w.header, kE8M0, 0), load_scales(w.header, kE8M0, kLanes)};
+    return fill_plane(buffer, [&](int row, int column) {
+      const auto weight = [&](int k) {
+        const f32v value = Mxfp4Step::decode(w.codes + k / 8 * kStepBytes, k % 8, column, 0);
+        return (u32v)(value * scales[column / kLanes]);
+      };
+      return bf16_pair(weight(2 * row), weight(2 * row + 1));
+    });
+  }
+};
+
+// Decoded to kDtype. No weight is NaN.
+template <int64_t kDtype>
+struct Fp8Weights {
+  static constexpr int kBlockDepth = block_depth(8), kPlanes = 1;
+  static constexpr bool kDecoded = true;
+
+  static VK_INLINE const char* tiles(const PackedStep& w, char* buffer) {
+    return fill_plane(buffer, [&](int row, int column) {
+      const __m256i codes = read<__m256i>(w.codes + (row * kPanelWidth + column) * 2);
+      return decode((Words)_mm512_cvtepi8_epi16(codes));
+    });
+  }
+
+  struct Scaling {
+    f32v scales;
+
+    VK_INLINE Scaling(const char* header, const PanelShape& shape, int64_t column)
+        : scales(load_scales(header, shape.scale_dtype, column) * (kDtype == kFp16 ? 256.f : 1.f)) {
+    }
+
+    template <class Step>
+    VK_INLINE f32v add(f32v running, u32v dot, const Step&, int64_t) const {
+      return fma((f32v)dot, scales, running);
+    }
+  };
+
+ private:
+  typedef uint16_t Words __attribute__((vector_size(kTileRowBytes)));
+
+  // fp16's subnormals line up with a code's, if it stands for 1/256 of the weight. In bf16 they are
+  // normal numbers, which a table gives.
+  static VK_INLINE Words decode(Words sign_extended) {
+    if (kDtype == kFp16) return sign_extended << 7 & 0xBF80;
+    constexpr Words kSubnormals = {0, 0x3B00, 0x3B80, 0x3BC0, 0x3C00, 0x3C20, 0x3C40, 0x3C60};
+    constexpr uint16_t kRebias = (127 - 7) << 7;
+    const Words size = sign_extended & 0x7F;
+    return (size < 8 ? __builtin_shuffle(kSubnormals, size) : (size << 4) + kRebias) |
+           (sign_extended & 0x8000);
+  }
+};
+
+template <int kBits>
+struct IntegerWeights {
+  static constexpr int kBlockDepth = block_depth(kBits), kPlanes = 1;
+  static constexpr bool kDecoded = kBits == 4;
+
+  static VK_INLINE const char* tiles(const PackedStep& w, char* buffer) {
+    if constexpr (kBits == 4) {
+      return fill_plane<kBlockDepth / 4>(buffer, [&](int row, int column) {
+        return load_lanes(w.codes + row / 2 * kStepBytes, column) >> row % 2 * 4 & 0x0F0F0F0F;
+      });
+    } else {
+      // A panel may end half way down a tile. The rest of the buffer meets zeros in the input.
+      if (w.depth > kChunk) return w.codes;
+      return static_cast<char*>(std::memcpy(buffer, w.codes, kChunk * kPanelWidth));
+    }
+  }
+
+  struct Scaling {
+    f32v scales, zero_points;
+
+    VK_INLINE Scaling(const char* header, const PanelShape& shape, int64_t column)
+        : scales(load_scales(header, shape.scale_dtype, column)),
+          zero_points(load_zero_points<kBits>(header, shape, column)) {}
+
+    template <class Step>
+    VK_INLINE f32v add(f32v running, u32v dot, const Step& x, int64_t row) const {
+      return add_integer_block(running, to_float((i32v)dot), zero_points, x.negated_sum[row],
+                               scales, x.scale[row]);
+    }
+  };
+};
+
+}  // namespace vk::VK_TIER

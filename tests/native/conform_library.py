@@ -1,6 +1,6 @@
-"""Runs conformance on a library that a test built: conform_library.py FOLDER FEATURES ARGS...
+"""Runs conformance on a library that a test chose: conform_library.py FOLDER FEATURES ARGS...
 
-FEATURES, joined by commas, are those that the library models in software.
+FEATURES, joined by commas, are those that are modelled in software.
 """
 
 import sys
@@ -10,10 +10,14 @@ from pathlib import Path
 from verikern.accelerated.cpu import build, library
 from verikern.conformance.__main__ import main
 
-if __name__ == "__main__":
-    folder, features, *args = sys.argv[1:]
+
+def use_library(folder, features):
     build.IN_PLACE = Path(folder)
     built = library.installed()
     cpu = built.describe_cpu()
     built.describe_cpu = lambda: replace(cpu, features=cpu.features | set(features.split(",")))
-    sys.exit(main(args))
+
+
+if __name__ == "__main__":
+    use_library(*sys.argv[1:3])
+    sys.exit(main(sys.argv[3:]))

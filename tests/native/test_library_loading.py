@@ -1,7 +1,11 @@
 """A library that is missing, stale or damaged is never called, and the reason is kept."""
 
+import ctypes
+import json
+import platform
 import shutil
 import subprocess
+import sys
 
 import pytest
 import torch
@@ -66,6 +70,28 @@ def test_a_build_without_a_working_compiler(folder, monkeypatch, assert_falls_ba
     build.build(folder)
     assert not (folder / build.LIBRARY).exists()
     assert_falls_back(folder, why)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="AMX is x86's")
+@pytest.mark.parametrize(
+    ("flag", "why"), [("-mamx-unheard-of", "amx-unheard-of"), ("-Wa,-march=core2", "tilerelease")]
+)
+def test_a_compiler_or_an_assembler_without_amx_leaves_it_out(tmp_path, flag, why):
+    build.build(tmp_path, [tier for tier in build.TIERS if tier.name == "amx"], [flag])
+    reason = json.loads((tmp_path / build.REPORT).read_text())["amx"]
+    assert "could not build it" in reason
+    assert why in reason or "-mamx-tile" in reason
+
+
+@pytest.mark.skipif(
+    (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="asks Linux on x86-64"
+)
+def test_amx_is_described_only_if_linux_permits_its_tiles():
+    arch_prctl, get_permitted, tile_data = 158, 0x1022, 18
+    described = "amx_tile" in library.installed().describe_cpu().features
+    permitted = ctypes.c_uint64()
+    ctypes.CDLL(None).syscall(arch_prctl, get_permitted, ctypes.byref(permitted))
+    assert described == library._request_amx() == bool(permitted.value >> tile_data & 1)
 
 
 def test_an_error_in_our_own_code_fails_the_build(tmp_path):

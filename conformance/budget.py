@@ -4,6 +4,7 @@ A row is an output's last dimension. Its error is its largest distance from the 
 each row has its own budget, so neither a wrong element nor a small row can hide in a mean.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -31,6 +32,19 @@ class Expected:
         matches = (actual == rounded) | (actual.isnan() & rounded.isnan())
         error = torch.where(rounded.isfinite(), error, torch.where(matches, 0.0, torch.inf))
         return (error / self.budget).amax(-1)
+
+
+def judge(expected: Mapping[str, Expected], outputs: Mapping[str, Tensor]) -> tuple[float, str]:
+    """The largest share of its budget that any row takes, and what is wrong, if anything."""
+    worst, problem = 0.0, ""
+    for name, actual in outputs.items():
+        used = expected[name].used(actual).nan_to_num(torch.inf, torch.inf)
+        if not problem and len(wrong := (used > 1).nonzero()):
+            share = float(used[tuple(wrong[0])])
+            how = "is wrong" if share == torch.inf else f"is {share:.3g}x over its error budget"
+            problem = f"row {wrong[0].tolist()} of {name} {how} ({len(wrong)} of {used.numel()} rows)"
+        worst = max(worst, float(used.max()) if used.numel() else 0.0)
+    return worst, problem
 
 
 def rounded_once(exact: Tensor, dtype: torch.dtype, arithmetic: Tensor) -> Expected:

@@ -3,18 +3,17 @@
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
 from ..ops.interfaces import Bound
-from ..reference.weight_formats import WeightFormat
 from ..registry import Spec
-from ..registry.kernel import show
 from .budget import Expected
 from .buffers import Buffers
+from .case_ids import case_id, parse_case
 
 Tensors = Mapping[str, Tensor]
 
@@ -28,22 +27,10 @@ class Case:
 
     @property
     def id(self) -> str:
-        return ",".join(_settings(self))
+        return case_id(self)
 
     def generator(self) -> torch.Generator:
         return torch.Generator().manual_seed(zlib.crc32(self.id.encode()))
-
-
-def _settings(item: Any) -> Iterator[str]:
-    for field in fields(item):
-        value = getattr(item, field.name)
-        if isinstance(value, WeightFormat):
-            yield f"{field.name}={value.name}"
-        elif is_dataclass(value):
-            yield from _settings(value)
-        elif value != field.default:
-            parts = value if isinstance(value, tuple) else (value,)
-            yield f"{field.name}={'+'.join(map(show, parts))}"
 
 
 C = TypeVar("C", bound=Case)
@@ -77,6 +64,16 @@ class Record(ABC, Generic[C]):
     @abstractmethod
     def expected(self, case: C, inputs: Tensors) -> Mapping[str, Expected]:
         """The oracle: what each output, by its name in `buffers`, should be."""
+
+    def at_near_ties(
+        self, case: C, inputs: Tensors, outputs: Tensors, expected: Mapping[str, Expected]
+    ) -> Mapping[str, Expected]:
+        """`expected`, following `outputs` in each choice that was too close to call."""
+        return expected
+
+    def parse(self, text: str) -> C:
+        """The case with this id, whether or not it is among `cases`."""
+        return parse_case(type(next(iter(self.cases()))), text)
 
     def parts(self, case: C, inputs: Tensors) -> Iterator[tuple[Tensors, slice]]:
         """Smaller calls, each with the output rows that an invariant kernel must repeat exactly."""

@@ -47,7 +47,10 @@ def weights(
     std: float,
 ) -> dict[str, Tensor]:
     """A weight's parts, as inputs."""
-    weight = random_weight(rng, format, dtype, shape, std)
+    return parts_of(name, random_weight(rng, format, dtype, shape, std))
+
+
+def parts_of(name: str, weight: Weight) -> dict[str, Tensor]:
     parts = weight.parts if isinstance(weight, QuantizedWeight) else (weight,)
     return dict(zip(_part_names(name), parts, strict=False))
 

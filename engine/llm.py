@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
+from ..conformance.shadow import Report
 from ..reference.sampling_params import SamplingParams
 from . import report
 from .defaults import DEFAULT_BATCHED_TOKENS, DEFAULT_MODEL, DEFAULT_SEQS
@@ -15,6 +16,7 @@ from .model import Model
 from .options import Options
 from .outputs import RequestOutput
 from .prompts import EncodedPrompt, Prompt
+from .shadow import ShadowEngine
 from .stream import Stream, step_for
 from .tokenizer import Message
 
@@ -100,6 +102,12 @@ class LLM:
     def explain(self) -> str:
         """The kernel that each op runs on, why each other one lost, and the memory planned."""
         return report.as_text(self._engine.plan)
+
+    def shadow_report(self) -> Report:
+        """With debug="shadow": the worst error of each op and layer so far, and the first fault."""
+        if not isinstance(self._engine, ShadowEngine):
+            raise ValueError("there is a report only if the LLM was made with debug='shadow'")
+        return self._engine.shadow.report()
 
     def get_tokenizer(self) -> Any:
         """The model's transformers tokenizer."""

@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections.abc import Sequence
 
 import torch
 
@@ -10,14 +11,15 @@ from ..registry import thread_count
 from . import report
 from .calibration import calibrate
 from .checkpoint import Checkpoint
-from .config import converted_to, read_config
+from .config import ModelConfig, converted_to, read_config
 from .core import Engine
 from .decoder import Decoder
 from .loader import load_weights
 from .manifest import kv_scales, reconcile
 from .options import Options
-from .plan import make_plan
+from .plan import Plan, make_plan
 from .prompts import PromptEncoder
+from .shadow import ShadowEngine, ShadowKernels, with_room_for_shadow
 from .source import Source
 from .specs import Kernels
 from .tokenizer import Tokenizer
@@ -27,11 +29,12 @@ class Model:
     """A model whose config has been read and planned for. No weights have been fetched yet."""
 
     def __init__(self, model: str | os.PathLike[str], options: Options) -> None:
-        self._kernels = Kernels(options.backend, options.op_backends)
+        kernels = ShadowKernels if options.debug else Kernels
+        self._kernels = kernels(options.backend, options.op_backends)
         self._source = Source(model)
         config = read_config(self._source.read_json("config.json"))
         config = converted_to(config, options.quantization)
-        self.plan = make_plan(self._source.name, config, options, self._kernels)
+        self.plan = self._plan(config, options)
 
     def prompts(self) -> PromptEncoder:
         """Lets a prompt be checked before the weights load."""
@@ -46,7 +49,7 @@ class Model:
         scales = None
         if kv_format(options.kv_cache_dtype).quantized:
             scales = [kv_scales(checkpoint, layer) for layer in range(len(config.layers))]
-        self.plan = plan = make_plan(self._source.name, config, options, self._kernels, scales)
+        self.plan = plan = self._plan(config, options, scales)
         plan.check_memory()
         # torch counts the machine's cores, and its idle threads would spend a container's quota.
         if thread_count() < torch.get_num_threads():
@@ -56,7 +59,18 @@ class Model:
             decoder = Decoder(config, plan.dtype, self._kernels)
             load_weights(decoder, checkpoint, self._kernels)
             calibrate(decoder, self._kernels, plan.kv, tokenizer)
+            if isinstance(self._kernels, ShadowKernels):
+                return ShadowEngine(plan, decoder, self._kernels, tokenizer)
             return Engine(plan, decoder, self._kernels, tokenizer)
+
+    def _plan(
+        self,
+        config: ModelConfig,
+        options: Options,
+        scales: Sequence[tuple[float, float] | None] | None = None,
+    ) -> Plan:
+        plan = make_plan(self._source.name, config, options, self._kernels, scales)
+        return with_room_for_shadow(plan) if options.debug else plan
 
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer:

@@ -44,7 +44,8 @@ from ..values import around, normal
 _STRIP, _SEGMENT = 16, 256  # positions
 _TILE_ROWS, _ITEM_ROWS = 6, 48  # a row is one head of one token
 _FLUSHED_WEIGHT = 2.0**-125
-_NO_BLOCK = 2**31 - 1
+NO_BLOCK = 2**31 - 1
+_SCORES_AT_ONCE = 1 << 21  # bounds the oracle's memory in a long prefill
 _ODD: tuple[Geometry, ...] = (
     (1, 1, 1),
     (5, 3, 7),
@@ -73,6 +74,8 @@ class AttentionCase(Case):
     #: "flat" keys and values are partly zero or constant. With "nan", the first sequence has one
     #: in a key and the second one in a value.
     contents: Literal["normal", "huge", "flat", "nan"] = "normal"
+    #: By default it follows from `scores` and the head size.
+    softmax_scale: float | None = None
 
     @property
     def magnitude(self) -> float:
@@ -87,6 +90,8 @@ class AttentionCase(Case):
 
     @property
     def scale(self) -> float:
+        if self.softmax_scale is not None:
+            return self.softmax_scale
         factor = {"peaked": 40.0, "equal": 0.0}.get(self.scores, 1.0)
         return factor / math.sqrt(self.layout.head_dim)
 
@@ -127,7 +132,7 @@ class AttentionRecord(Record[AttentionCase]):
         layout, seqs = case.layout, len(case.lengths)
         width = max(case.lengths, default=0) // layout.block_size + 1
         blocks = torch.randperm(seqs * width, generator=rng).view(seqs, width)
-        tables = torch.full((seqs, width), _NO_BLOCK, dtype=torch.int32)
+        tables = torch.full((seqs, width), NO_BLOCK, dtype=torch.int32)
         pages = poisoned_pages(layout, max(1, seqs * width))
         for s, (length, queries) in enumerate(zip(case.lengths, case.query_lens, strict=True)):
             positions = case.seen(length, queries)
@@ -171,9 +176,12 @@ class AttentionRecord(Record[AttentionCase]):
             key, value = (t.double().repeat_interleave(case.group, dim=1) for t in cached)
             age = torch.arange(length - (rows.stop - rows.start), length)[:, None] - positions
             visible = (age >= 0) & (age < (case.window or length))
-            exact[rows], error[rows] = _attend(
-                query[rows] * case.scale, key, value, visible[:, None], sinks.double(), layout
-            )
+            step = max(1, _SCORES_AT_ONCE // (len(positions) * query.shape[1]))
+            pieces = (t.split(step) for t in (query[rows], visible, exact[rows], error[rows]))
+            for q, sees, its_exact, its_error in zip(*pieces, strict=True):
+                its_exact[:], its_error[:] = _attend(
+                    q * case.scale, key, value, sees[:, None], sinks.double(), layout
+                )
         return {"out": rounded_once(exact, layout.dtype, error)}
 
     def parts(self, case: AttentionCase, inputs: Tensors) -> Iterator[tuple[Tensors, slice]]:

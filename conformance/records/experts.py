@@ -25,7 +25,7 @@ from ...ops.interfaces import Bound, ExpertsKernel
 from ...reference.activation import SILU, ClampedSwiGLU
 from ...reference.experts import ExpertsSpec
 from ...reference.quantize import CONVERSIONS
-from ...reference.weight_formats import Weight, WeightFormat, in_groups, to_int8, values_of
+from ...reference.weight_formats import Weight, WeightFormat, in_groups, to_int8
 from ..budget import U32, Expected, rounded_once, rounding_error, sum_error
 from ..buffers import Buffers
 from ..record import Case, Record, Tensors
@@ -60,10 +60,12 @@ class ExpertsCase(Case):
     weights: WeightFormat | None = None
     #: With one, the activation is gpt-oss's.
     limit: float | None = None
+    alpha: float = ClampedSwiGLU.alpha
+    beta: float = ClampedSwiGLU.beta
 
     @property
     def activation(self) -> ClampedSwiGLU:
-        return SILU if self.limit is None else ClampedSwiGLU(self.limit)
+        return SILU if self.limit is None else ClampedSwiGLU(self.limit, self.alpha, self.beta)
 
 
 class ExpertsRecord(Record[ExpertsCase]):
@@ -91,6 +93,7 @@ class ExpertsRecord(Record[ExpertsCase]):
             yield case(14, extreme=True)
             yield case(9, up_scale=8.0, limit=0.75, bias=True)
             yield case(14, limit=7.0, extreme=True)
+            yield case(9, limit=2.0, alpha=0.5, beta=-0.25)
         for format in WEIGHT_FORMATS:
             yield from _quantized_cases(format, torch.bfloat16, format in CONVERSIONS.values())
             yield from _quantized_cases(format, torch.float16, thorough=False)
@@ -139,7 +142,7 @@ class ExpertsRecord(Record[ExpertsCase]):
         }
         matrices = _matrices(case, inputs)
         total, squares, errors = torch.zeros(3, *wide["x"].shape, dtype=torch.float64)
-        for e in range(case.experts):
+        for e in inputs["ids"][inputs["ids"] >= 0].unique().tolist():
             chosen = inputs["ids"] == e
             tokens = chosen.any(1)
             weight = torch.where(chosen, wide["weights"], 0.0).sum(1, keepdim=True)[tokens]
@@ -151,14 +154,10 @@ class ExpertsRecord(Record[ExpertsCase]):
                 a, a_error = _open_roundings(a, a_error, case.dtype, case.weights.block)
             else:
                 a_error = a_error.hypot(2 * rounding_error(a, case.dtype))
-            y, y_error = affine(a, matrices["down"][e], wide["down_bias"][e])
+            y, y_error = affine(a, matrices["down"][e], wide["down_bias"][e], a_error)
             total[tokens] += weight * y
             squares[tokens] += (weight * y).square()
-            y_errors = (
-                a_error.square() @ values_of(matrices["down"][e], torch.float64).square().T
-                + y_error.square()
-            )
-            errors[tokens] += weight.square() * y_errors
+            errors[tokens] += (weight * y_error).square()
         error = errors.sqrt().hypot(sum_error(case.top_k, squares, total))
         return {"out": rounded_once(total, case.dtype, error)}
 

@@ -14,6 +14,7 @@ from functools import partial
 from itertools import product
 
 import torch
+from torch import Tensor
 
 from ...ops.interfaces import Bound, LinearKernel
 from ...reference.linear import LinearSpec
@@ -37,6 +38,7 @@ from ..values import (
 
 _PANEL = 32  # output features
 _DEPTHS = (32, 64, 256, 1024)  # a chunk, the two sizes of piece, and a slab
+_WIDENED_AT_ONCE = 1 << 18  # weights; a real LM head would take gigabytes in fp64
 _EXTREME_BYTES = {INT8: (0x7F, 0x80), FP8: (0x7E, 0xFE, 0x01, 0x87)}  # FP8's subnormals too
 
 
@@ -54,6 +56,8 @@ class LinearCase(Case):
     #: Every weight and activation at the end of its range, where narrow sums would overflow. Equal
     #: terms do not round independently, as `sum_error` assumes, so the output is not fp32.
     saturated: bool = False
+    #: Reads `m` rows of the weight back, as a tied embedding does. They must be exact.
+    lookup: bool = False
 
     @property
     def out_dtype(self) -> torch.dtype:
@@ -77,6 +81,7 @@ class LinearRecord(Record[LinearCase]):
             for n in around(4 * _PANEL)[1:]:  # deep products take four panels at a time
                 yield case(50, n, 1100, bias=True, scale=0.125)
             yield case(1, 200, 2100, fp32_out=True)
+            yield case(9, 70, 67, lookup=True)
             yield case(14, 45, 100, extreme=True)
             yield case(14, 45, 100, scale=-30.0, extreme=True, strided=True)  # overflows fp16
             yield case(14, 45, 100, bias=True, scale=1 / 6, fp32_out=True, extreme=True)
@@ -98,6 +103,8 @@ class LinearRecord(Record[LinearCase]):
             **weights("weight", rng, case.weights, case.dtype, case.n, case.k, std=case.k**-0.5),
             "bias": normal(rng, case.dtype, case.n, std=float(case.bias)),
         }
+        if case.lookup:
+            inputs["x"] = torch.randint(case.n, (case.m,), generator=rng)
         if case.saturated and case.weights:
             inputs["x"] = inputs["x"][:, :1].expand(-1, case.k)
             extremes = _EXTREME_BYTES.get(case.weights.code, (0x00, 0x77, 0xFF))
@@ -115,12 +122,17 @@ class LinearRecord(Record[LinearCase]):
             kernel.load(weight[:cut])
         if case.bias:
             kernel.load_bias(buffers.weight("bias", inputs["bias"]))
-        x = buffers.input("x", inputs["x"], rows=True)
+        x = buffers.input("x", inputs["x"], rows=not case.lookup)
+        if case.lookup:
+            rows = buffers.output("out", (len(x), case.k), torch.float32)
+            return lambda: rows.copy_(kernel.rows(x))
         out = buffers.output("out", (len(x), case.n), case.out_dtype, rows=True)
         return kernel.bind(x, out, case.scale)
 
     def expected(self, case: LinearCase, inputs: Tensors) -> dict[str, Expected]:
         weight = weight_in(inputs, "weight", case.weights, case.k)
+        if case.lookup:
+            return {"out": Expected(values_of(weight[inputs["x"]], torch.float32))}
         y, error = affine(inputs["x"].double(), weight, inputs["bias"].double())
         return {"out": rounded_once(y * case.scale, case.out_dtype, error * abs(case.scale))}
 
@@ -135,6 +147,7 @@ def _quantized_cases(
     yield case(14, 45, 300, fp32_out=True, extreme=True)
     yield case(19, 33, 256, saturated=True)
     if thorough:
+        yield case(9, 70, 300, lookup=True)
         for m in (0, 2, 3, 4, 8, 9, 10, 97, *around(*ROW_TILES)):
             yield case(m, 37, 170, fp32_out=m % 2 == 0, strided=m % 3 == 0)
         for n in around(_PANEL):
@@ -144,15 +157,22 @@ def _quantized_cases(
 
 
 def affine(
-    x: torch.Tensor, weight: Weight, bias: torch.Tensor
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """x Wᵀ + bias in fp64, and what computing it in fp32 may lose."""
+    x: Tensor, weight: Weight, bias: Tensor, x_error: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """x Wᵀ + bias in fp64, and what it may lose in fp32 and from independent errors in x."""
     terms = x.shape[1] + 2
     if isinstance(weight, QuantizedWeight):
         x, terms = weight.format.activations(x), terms + 2
-    wide = values_of(weight, torch.float64)
-    y = x @ wide.T + bias
-    return y, sum_error(terms, x.square() @ wide.square().T + bias.square(), y)
+    y, error = x.new_empty(2, len(x), len(weight))
+    step, x_squares = max(1, _WIDENED_AT_ONCE // x.shape[1]), x.square()
+    for first in range(0, len(weight), step):
+        slab = slice(first, first + step)
+        wide = values_of(weight[slab], torch.float64)
+        y[:, slab], squares = x @ wide.T + bias[slab], wide.square().T
+        error[:, slab] = sum_error(terms, x_squares @ squares + bias[slab].square(), y[:, slab])
+        if x_error is not None:
+            error[:, slab] = error[:, slab].hypot((x_error.square() @ squares).sqrt())
+    return y, error
 
 
 RECORD = LinearRecord()

@@ -71,7 +71,7 @@ class RopeRecord(Record[RopeCase]):
 
     def expected(self, case: RopeCase, inputs: Tensors) -> dict[str, Expected]:
         x = inputs["x"].double()
-        cos, sin = inputs["table"].double()[inputs["positions"], None].chunk(2, dim=-1)
+        cos, sin = inputs["table"][inputs["positions"], None].double().chunk(2, dim=-1)
         straight = x * torch.cat([cos, cos], dim=-1)
         crossed = x.roll(case.head_dim // 2, dims=-1) * torch.cat([-sin, sin], dim=-1)
         exact = straight + crossed

@@ -1,7 +1,7 @@
 """The sampler.
 
-Tokens, reported ids and ranks must be exact. Every kernel orders the same fp32 logits, and no case
-here is a near-tie (docs/sampling.md), as the seeds are fixed.
+Tokens, reported ids and ranks must be exact, as every kernel orders the same fp32 logits. At a
+near-tie the oracle takes the kernel's side, and judges the rest of the row from there.
 
 Budget: a logprob is (logit - peak) * scale - ln(mass) in fp64, so only the mass errs. The exponent
 of each of its terms is rounded up to four times, and weighted by mass the exponents average at most
@@ -15,7 +15,8 @@ itself, the logarithm 2 ulp (64 U32), and the sum 16 U32: 189 U32 for each of tw
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -24,12 +25,15 @@ from torch import Tensor
 
 from ...ops.interfaces import Bound, SampleKernel
 from ...reference.noise import BLOCK
-from ...reference.sample import SampleOutput, SampleSpec, sample
+from ...reference.processors import best_first, process
+from ...reference.sample import Logprob, SampleOutput, SampleSpec, sample, scores
+from ...reference.sample import logprobs as reference_logprobs
 from ...reference.sample_row import SampleRow
-from ...reference.sampling_params import SamplingParams
+from ...reference.sampling_params import FP32_TINY, SamplingParams
 from ..budget import U32, Expected
 from ..buffers import Buffers
 from ..record import Case, Record, Tensors
+from ..saved_rows import rows_from_bytes
 from ..values import DTYPES, around
 
 #: Two scores this far apart are ordered correctly.
@@ -54,6 +58,10 @@ class SampleCase(Case):
     rows: int
     vocab_size: int
     logits: Literal["normal", "tied", "invalid"] = "normal"
+    #: The most top logprobs that any row reports.
+    top: int = _TOP
+    #: Scores the tokens in `numbers`, as for a prompt, and draws none.
+    given: bool = False
 
 
 class SampleRecord(Record[SampleCase]):
@@ -67,6 +75,7 @@ class SampleRecord(Record[SampleCase]):
         yield SampleCase(torch.bfloat16, 4, 16500)  # enough to be shared between threads
         yield SampleCase(torch.float16, 4, 300, "tied")
         yield SampleCase(torch.float32, 5, 300, "invalid")
+        yield SampleCase(torch.float32, 5, 300, "invalid", given=True)
 
     def spec(self, case: SampleCase) -> SampleSpec:
         return SampleSpec(case.vocab_size, case.dtype)
@@ -84,25 +93,87 @@ class SampleRecord(Record[SampleCase]):
         self, kernel: SampleKernel, case: SampleCase, inputs: Tensors, buffers: Buffers
     ) -> Bound:
         logits = buffers.input("logits", inputs["logits"], rows=True)
-        rows = _rows(case, inputs)
-        choices = buffers.output("choices", (len(rows), 1 + 2 * (1 + _TOP)), torch.int64)
-        logprobs = buffers.output("logprobs", (len(rows), 1 + _TOP), torch.float64)
+        choices = buffers.output("choices", (len(logits), 1 + 2 * (1 + case.top)), torch.int64)
+        logprobs = buffers.output("logprobs", (len(logits), 1 + case.top), torch.float64)
 
         def call() -> None:
-            choices[:], logprobs[:] = _tabulate(kernel.sample(logits, rows))
+            choices[:], logprobs[:] = _run(kernel, case, logits, inputs)
 
         return call
 
     def expected(self, case: SampleCase, inputs: Tensors) -> dict[str, Expected]:
-        choices, logprobs = _tabulate(sample(inputs["logits"], _rows(case, inputs), shortcut=False))
-        of_mass = (4 * math.log(case.vocab_size) + 6 + 32) * U32
-        budget = of_mass + 2**-50 * logprobs.abs().amax(1, keepdim=True)
-        return {"choices": Expected(choices), "logprobs": Expected(logprobs, budget)}
+        oracle = _Oracle(self.spec(case), inputs["logits"].device)
+        return _expected(case, *_run(oracle, case, inputs["logits"], inputs))
+
+    def at_near_ties(
+        self, case: SampleCase, inputs: Tensors, outputs: Tensors, expected: Mapping[str, Expected]
+    ) -> Mapping[str, Expected]:
+        choices, logprobs = (expected[name].value.clone() for name in ("choices", "logprobs"))
+        right = torch.stack([expected[name].used(outputs[name]) <= 1 for name in outputs]).all(0)
+        if case.given or right.all():
+            return expected
+        for i, row in enumerate(_rows(case, inputs)):
+            token, logprob = int(outputs["choices"][i, 0]), float(outputs["logprobs"][i, 0])
+            raw, top = inputs["logits"][i], row.params.logprobs
+            if right[i] or (processed := _if_drawn(raw, row, token, logprob)) is None:
+                continue
+            source = raw if row.params.logprobs_mode == "raw_logprobs" else processed
+            report = None if top is None else reference_logprobs(source, token, top)
+            choices[i : i + 1], logprobs[i : i + 1] = tabulate([token], [report], case.top)
+        return _expected(case, choices, logprobs)
+
+
+class _Oracle(SampleKernel):
+    def sample(self, logits: Tensor, rows: Sequence[SampleRow]) -> SampleOutput:
+        return sample(logits, rows, shortcut=False)
+
+
+def _run(
+    kernel: SampleKernel, case: SampleCase, logits: Tensor, inputs: Tensors
+) -> tuple[Tensor, Tensor]:
+    if case.given:
+        tokens = inputs["numbers"].tolist()
+        return tabulate(tokens, kernel.logprobs(logits, tokens, case.top), case.top)
+    output = kernel.sample(logits, _rows(case, inputs))
+    return tabulate(output.token_ids.tolist(), output.logprobs, case.top)
+
+
+def _expected(case: SampleCase, choices: Tensor, logprobs: Tensor) -> dict[str, Expected]:
+    of_mass = (4 * math.log(case.vocab_size) + 6 + 32) * U32
+    budget = of_mass + 2**-50 * logprobs.nan_to_num(neginf=0).abs().amax(1, keepdim=True)
+    return {"choices": Expected(choices), "logprobs": Expected(logprobs, budget)}
+
+
+def _if_drawn(raw: Tensor, row: SampleRow, token: int, logprob: float) -> Tensor | None:
+    """The processed logits from which `token` may be drawn within the margins; None if none."""
+    params = row.params
+    if params.greedy or not 0 <= token < len(raw):
+        return None
+
+    def with_top_p(margin: float) -> Tensor:
+        moved, share = copy(row), min(1, max(FP32_TINY, params.top_p + margin))
+        moved.params = replace(params, top_p=share) if params.top_p < 1 else params
+        return process(raw, moved, shortcut=False)
+
+    narrow, wide = with_top_p(-SHARE_MARGIN), with_top_p(SHARE_MARGIN)
+    if wide[token] == -math.inf:
+        return None
+    order = best_first(wide)
+    kept = max(int((narrow > -math.inf).sum()), int((order == token).nonzero()) + 1)
+    if params.logprobs is not None and params.logprobs_mode == "processed_logprobs":
+        masses = wide[order].logcumsumexp(0)[kept - 1 :]  # the logprob tells where the cut fell
+        kept += int((wide[token] - masses - logprob).abs().argmin())
+    processed = wide.index_fill(0, order[kept:], -math.inf)
+    noisy = scores(processed, row)
+    return processed if noisy[token] >= noisy.max() - SCORE_MARGIN else None
 
 
 def _rows(case: SampleCase, inputs: Tensors) -> list[SampleRow]:
-    rows = []
-    for number in inputs["numbers"].tolist():
+    numbers, rows = inputs["numbers"].tolist(), []
+    if "requests" in inputs:
+        requests = rows_from_bytes(inputs["requests"], case.vocab_size)
+        return [requests[number] for number in numbers]
+    for number in numbers:
         params = replace(_REQUESTS[number % len(_REQUESTS)], seed=number)
         rows.append(row := SampleRow(params, case.vocab_size, range(0, case.vocab_size, 3)))
         for token in (0, case.vocab_size - 1, 0):
@@ -110,15 +181,17 @@ def _rows(case: SampleCase, inputs: Tensors) -> list[SampleRow]:
     return rows
 
 
-def _tabulate(output: SampleOutput) -> tuple[Tensor, Tensor]:
+def tabulate(
+    tokens: Sequence[int], reports: Sequence[Mapping[int, Logprob] | None], top: int
+) -> tuple[Tensor, Tensor]:
     """Each row's token followed by its reported ids and ranks, and its logprobs; padded with 0."""
-    choices = torch.zeros(len(output.logprobs), 1 + 2 * (1 + _TOP), dtype=torch.int64)
-    logprobs = torch.zeros(len(output.logprobs), 1 + _TOP, dtype=torch.float64)
-    choices[:, 0] = output.token_ids
-    for row, report in enumerate(output.logprobs):
-        for i, (token, entry) in enumerate((report or {}).items()):
-            choices[row, 1 + 2 * i], choices[row, 2 + 2 * i] = token, entry.rank
-            logprobs[row, i] = entry.logprob
+    choices = torch.zeros(len(tokens), 1 + 2 * (1 + top), dtype=torch.int64)
+    logprobs = torch.zeros(len(tokens), 1 + top, dtype=torch.float64)
+    for row, (token, report) in enumerate(zip(tokens, reports, strict=True)):
+        entries = (report or {}).items()
+        listed = [token, *(n for reported, entry in entries for n in (reported, entry.rank))]
+        choices[row, : len(listed)] = choices.new_tensor(listed)
+        logprobs[row, : len(entries)] = logprobs.new_tensor([e.logprob for _, e in entries])
     return choices, logprobs
 
 

@@ -1,0 +1,90 @@
+"""A case as text, and back: its fields in order, less those that have their default."""
+
+import re
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import MISSING, fields, is_dataclass, replace
+from types import NoneType, UnionType
+from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
+
+import torch
+
+from ..reference.kv_formats import KvFormat, kv_format
+from ..reference.weight_codes import CODES
+from ..reference.weight_formats import WeightFormat
+from ..registry.kernel import show
+
+T = TypeVar("T")
+_Settings = deque[tuple[str, str]]
+
+
+def case_id(case: object) -> str:
+    return ",".join(_settings(case))
+
+
+def parse_case(kind: type[T], text: str) -> T:
+    settings = deque((name, value) for name, _, value in (s.partition("=") for s in text.split(",")))
+    try:
+        case: T = kind(**_read_fields(kind, settings))
+        if settings:
+            raise ValueError(f"{settings[0][0]!r} is unknown or out of order")
+    except ValueError as error:
+        raise ValueError(f"{text!r} is not the id of a case: {error}") from None
+    return case
+
+
+def _settings(item: Any) -> Iterator[str]:
+    for field in fields(item):
+        value = getattr(item, field.name)
+        if isinstance(value, WeightFormat):
+            yield f"{field.name}={value.name}-{show(value.scale_dtype)}"
+        elif is_dataclass(value):
+            yield from _settings(value)
+        elif value != field.default:
+            parts = value if isinstance(value, tuple) else (value,)
+            yield f"{field.name}={'+'.join(map(show, parts))}"
+
+
+def _read_fields(kind: Any, settings: _Settings) -> dict[str, Any]:
+    found, hints = {}, get_type_hints(kind)
+    for field in fields(kind):
+        hint = hints[field.name]
+        if isinstance(hint, UnionType):
+            (hint,) = set(get_args(hint)) - {NoneType}
+        if hint is KvFormat:
+            found[field.name] = _read_kv_format(settings)
+        elif isinstance(hint, type) and is_dataclass(hint) and hint is not WeightFormat:
+            found[field.name] = hint(**_read_fields(hint, settings))
+        elif settings and settings[0][0] == field.name:
+            found[field.name] = _value(hint, settings.popleft()[1])
+        elif field.default is MISSING:
+            raise ValueError(f"{field.name} is missing or out of order")
+    return found
+
+
+def _read_kv_format(settings: _Settings) -> Any:
+    """Its name says which codecs follow."""
+    named = kv_format(settings.popleft()[1] if settings else None)
+    key, value = (c and replace(c, **_read_fields(type(c), settings)) for c in (named.key, named.value))
+    if named.fragile_layers and settings and settings[0][0] == "fragile_layers":
+        settings.popleft()
+    return replace(named, key=key, value=value)
+
+
+def _value(hint: Any, text: str) -> Any:
+    if hint in (int, float, str):
+        return hint(text)
+    if get_origin(hint) is tuple:
+        return tuple(_value(get_args(hint)[0], part) for part in text.split("+") if part)
+    if hint is WeightFormat:
+        if match := re.fullmatch(rf"({'|'.join(CODES)})(?:-g(\d+))?(-zp)?-(\w+)", text):
+            code, group, zeros, scales = match.groups()
+            return WeightFormat(CODES[code], int(group or 0), _value(torch.dtype, scales), bool(zeros))
+    elif hint is torch.dtype:
+        if isinstance(dtype := vars(torch).get(text), torch.dtype):
+            return dtype
+    else:
+        for choice in get_args(hint) if get_origin(hint) is Literal else (False, True):
+            if show(choice) == text:
+                return choice
+    raise ValueError(f"{text!r} is not a value that it can have")

@@ -1,0 +1,53 @@
+"""The sampler's rows as JSON in a uint8 tensor, so that they can be among a case's inputs."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import fields
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..reference.sample_row import SampleRow
+from ..reference.sampling_params import SamplingParams, integer
+
+
+def rows_as_bytes(rows: Sequence[SampleRow]) -> Tensor:
+    states = [
+        {
+            "params": {f.name: getattr(row.params, f.name) for f in fields(SamplingParams)},
+            "prompt": sorted(row.prompt),
+            "output": row.output,
+            "stop_ids": sorted(row.stop_ids),
+            "bad_words": row.bad_words,
+            "key": row.key,
+        }
+        for row in rows
+    ]
+    return torch.frombuffer(bytearray(json.dumps(states).encode()), dtype=torch.uint8)
+
+
+def rows_from_bytes(data: Tensor, vocab_size: int) -> list[SampleRow]:
+    return [_SavedRow(state, vocab_size) for state in json.loads(data.numpy().tobytes())]
+
+
+class _SavedRow(SampleRow):
+    """Good for one draw, whose key it was given."""
+
+    def __init__(self, state: dict[str, Any], vocab_size: int) -> None:
+        bias = {int(token): term for token, term in (state["params"]["logit_bias"] or {}).items()}
+        super().__init__(
+            SamplingParams(**state["params"] | {"logit_bias": bias}),
+            vocab_size,
+            state["prompt"],
+            seed=0,
+            eos_token_ids=state["stop_ids"],
+            bad_word_ids=state["bad_words"],
+        )
+        for token in state["output"]:
+            self.append(token)
+        self._key = integer("key", state["key"], 0, 2**64 - 1)
+
+    @property
+    def key(self) -> int:
+        return self._key

@@ -1,0 +1,61 @@
+"""debug="shadow": the same decoder and engine, on kernels whose every call is checked."""
+
+import logging
+import threading
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from ..conformance.shadow import Shadow, Watched, watch
+from ..registry import Spec
+from .core import Engine
+from .decoder import Decoder
+from .plan import Plan
+from .request import Request
+from .specs import Kernels
+from .tokenizer import Tokenizer
+
+_logger = logging.getLogger("verikern")
+
+
+def with_room_for_shadow(plan: Plan) -> Plan:
+    """The oracles work from a copy of the weights as they were before packing."""
+    return replace(plan, working_bytes=plan.working_bytes + plan.weight_bytes)
+
+
+class ShadowKernels(Kernels):
+    def __init__(self, backend: str, op_backends: Mapping[str, str] | None) -> None:
+        super().__init__(backend, op_backends)
+        self.shadow = Shadow()
+
+    def build(self, specs: Mapping[str, Spec]) -> dict[str, Any]:
+        return {r: watch(self.select(s).require(), s, r, self.shadow) for r, s in specs.items()}
+
+
+class ShadowEngine(Engine):
+    """Counts the steps, and logs the report whenever its callers have all finished."""
+
+    def __init__(
+        self, plan: Plan, decoder: Decoder, kernels: ShadowKernels, tokenizer: Tokenizer
+    ) -> None:
+        super().__init__(plan, decoder, kernels, tokenizer)
+        for index, (layer, cache) in enumerate(zip(decoder.layers, self.runner.caches, strict=True)):
+            for part in (*vars(layer).values(), *layer.linears.values(), *vars(cache).values()):
+                if isinstance(part, Watched):
+                    part.layer = index
+        self.shadow = kernels.shadow
+        self.shadow.started, self._logged_step = True, 0
+        self._stepping = threading.Lock()
+
+    def step(self) -> int:
+        with self._stepping:
+            self.shadow.step += 1
+            if not (tokens := super().step()):
+                self.shadow.step -= 1
+            return tokens
+
+    def abort(self, requests: Iterable[Request]) -> None:
+        super().abort(requests)
+        if not self._live and self.shadow.step > self._logged_step:
+            self._logged_step = self.shadow.step
+            _logger.info("\n%s", self.shadow.report())

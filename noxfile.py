@@ -1,7 +1,7 @@
 """The project's checks. Plain `nox` is the quick tier; `nox -s full` adds the slow tests.
 
 Sessions run in the environment that nox was started from, so torch is installed once:
-`pip install -e ".[dev]"`. Arguments after `--` go to pytest.
+`pip install -e ".[dev]"`. Arguments after `--` go to pytest, or to `verikern conform`.
 """
 
 import runpy
@@ -13,11 +13,14 @@ from shutil import copytree, ignore_patterns
 import nox
 
 ROOT = Path(__file__).resolve().parent
-CONFORMANCE = "tests/conformance"
+BACKENDS = list(runpy.run_path(str(ROOT / "registry/kernel.py"))["BACKENDS"])
+SANITIZERS = "tests/native/test_other_builds.py::test_the_sanitizers_find_nothing"
+OLDER_CPUS = "tests/native/test_other_builds.py::test_an_older_cpu_runs_its_best_tier"
+NATIVE_FOLDERS = ("accelerated", "benchmarks", "examples", "tests")
 NATIVE_SUFFIXES = (".h", ".cpp", ".cu", ".cuh")
 
 nox.options.default_venv_backend = "none"
-nox.options.sessions = ["lint", "types", "conformance", "tests"]
+nox.options.sessions = ["lint", "types", "tests"]
 
 
 @nox.session
@@ -25,11 +28,9 @@ def lint(session: nox.Session) -> None:
     """Runs ruff on the Python, and clang-format on the C++ and CUDA."""
     _module(session, "ruff", "check", ".")
     _module(session, "ruff", "format", "--check", ".")
-    files = [path for folder in ("accelerated", "tests") for path in Path(folder).rglob("*")]
+    files = [path for folder in NATIVE_FOLDERS for path in Path(folder).rglob("*")]
     native = sorted(str(path) for path in files if path.suffix in NATIVE_SUFFIXES)
-    beside_python = Path(sys.executable).with_name("clang-format")
-    clang_format = str(beside_python) if beside_python.exists() else "clang-format"
-    session.run(clang_format, "--dry-run", "--Werror", *native, log=False)
+    session.run(_beside_python("clang-format"), "--dry-run", "--Werror", *native, log=False)
 
 
 @nox.session
@@ -46,21 +47,45 @@ def types(session: nox.Session) -> None:
 
 
 @nox.session
-def conformance(session: nox.Session) -> None:
-    """Holds every kernel that this host can run to its op's record."""
-    _pytest(session, "-m", "not slow", CONFORMANCE)
+def tests(session: nox.Session) -> None:
+    """Runs the quick tests, which hold every kernel that this host can run to its op's record."""
+    _pytest(session, "-m", "not slow")
 
 
 @nox.session
-def tests(session: nox.Session) -> None:
-    """Runs the other quick tests."""
-    _pytest(session, "-m", "not slow", f"--ignore={CONFORMANCE}")
+@nox.parametrize("backend", BACKENDS, ids=BACKENDS)
+def conformance(session: nox.Session, backend: str) -> None:
+    """Prints one backend's conformance matrix."""
+    from verikern.conformance.runner import why_not_here
+    from verikern.conformance.suite import matching
+
+    reasons = [why_not_here(kernel) for kernel in matching([backend])]
+    if all(reasons) and f"--require={backend}" not in "=".join(session.posargs):
+        session.skip(next(iter(reasons), "it has no kernels"))
+    session.run(_beside_python("verikern"), "conform", backend, *session.posargs)
 
 
-@nox.session(requires=nox.options.sessions)
+@nox.session
+def sanitizers(session: nox.Session) -> None:
+    """Runs each C++ tier's conformance under ASan and UBSan."""
+    _pytest(session, SANITIZERS)
+
+
+@nox.session
+def older_cpus(session: nox.Session) -> None:
+    """Runs a few cases of each op under qemu, as CPUs with fewer instructions."""
+    _pytest(session, OLDER_CPUS)
+
+
+@nox.session(requires=[*nox.options.sessions, "sanitizers", "older_cpus"])
 def full(session: nox.Session) -> None:
-    """Runs every other session, then the slow tests."""
-    _pytest(session, "-m", "slow")
+    """Runs the quick tier, the sanitizers and the older CPUs, then the other slow tests."""
+    _pytest(session, "-m", "slow", f"--deselect={SANITIZERS}", f"--deselect={OLDER_CPUS}")
+
+
+def _beside_python(program: str) -> str:
+    path = Path(sys.executable).with_name(program)
+    return str(path) if path.exists() else program
 
 
 def _pytest(session: nox.Session, *args: str) -> None:

@@ -5,11 +5,15 @@ from typing import TYPE_CHECKING
 
 __all__ = [
     "LLM",
+    "AtMost",
     "ClampedSwiGLU",
     "CompletionOutput",
     "Experts",
+    "Kernel",
     "Linear",
     "Logprob",
+    "MultipleOf",
+    "OneOf",
     "PagedKVCache",
     "RequestOutput",
     "SamplingParams",
@@ -31,16 +35,20 @@ if TYPE_CHECKING:
     from .reference.activation import ClampedSwiGLU
     from .reference.sample import Logprob
     from .reference.sampling_params import SamplingParams
-    from .registry import UnsupportedError, notices
+    from .registry import AtMost, Kernel, MultipleOf, OneOf, UnsupportedError, notices
 
 # Imported on first use, so that the command can print help or take Ctrl-C before torch has loaded.
 _HOMES = {
     "LLM": ".engine.llm",
+    "AtMost": ".registry",
     "ClampedSwiGLU": ".reference.activation",
     "CompletionOutput": ".engine.outputs",
     "Experts": ".ops.experts",
+    "Kernel": ".registry",
     "Linear": ".ops.linear",
     "Logprob": ".reference.sample",
+    "MultipleOf": ".registry",
+    "OneOf": ".registry",
     "PagedKVCache": ".ops.kv_cache",
     "RequestOutput": ".engine.outputs",
     "SamplingParams": ".reference.sampling_params",

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 
 from ..engine.plan import available_memory, size
-from ..ops.catalog import KERNELS, default_backend, describe, why_backend_unavailable
-from ..registry import BACKENDS, Kernel, thread_count, why_unavailable
+from ..ops.catalog import default_backend, describe, kernels, plugins, why_backend_unavailable
+from ..registry import Kernel, thread_count, why_unavailable
+from ..registry.plugins import backends
 from ..registry.x86 import FEATURES
 from . import shared
 
@@ -23,7 +24,9 @@ def run(args: Namespace) -> None:
         "threads": thread_count(),
         "free_memory": available_memory(),
         "default_backend": default_backend(),
-        "kernels": [row for backend in BACKENDS for row in _rows(backend)],
+        "kernels": [
+            row for backend in {**plugins().errors, **backends()} for row in _rows(backend)
+        ],
     }
     if args.json:
         shared.print_json(data)
@@ -44,11 +47,12 @@ def run(args: Namespace) -> None:
 def _rows(backend: str) -> list[dict[str, Any]]:
     """One for each set of the backend's kernels that share a name, a state and their evidence."""
     ops: dict[tuple[str, str | None, str | None], list[str]] = {}
-    for kernel in KERNELS:
+    for kernel in kernels():
         if kernel.backend == backend:
             ops.setdefault((kernel.name, _why_not(kernel), kernel.evidence), []).append(kernel.op)
     if not ops:
-        ops[backend, why_backend_unavailable(backend, describe()), None] = []
+        why = plugins().errors.get(backend) or why_backend_unavailable(backend, describe())
+        ops[backend, why, None] = []
     return [
         {"name": name, "backend": backend, "unavailable": why, "evidence": evidence, "ops": names}
         for (name, why, evidence), names in ops.items()

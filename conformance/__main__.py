@@ -1,15 +1,13 @@
-"""Runs some kernels' cases, or repeats one that failed."""
+"""Runs some kernels' cases, unsampled. `verikern conform` has the reports."""
 
 import argparse
 import sys
 from collections import Counter
 from collections.abc import Sequence
-from fnmatch import fnmatchcase
 
-from ..ops.catalog import KERNELS
+from . import suite
 from .buffers import GUARD_BYTES
-from .records import RECORDS
-from .runner import check, why_not_here
+from .runner import why_not_here
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -21,28 +19,27 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     guard_bytes = 0 if args.no_guards else GUARD_BYTES
 
+    extent: suite.Extent = "all" if args.slow else "regular"
     total: Counter[str] = Counter()
-    for kernel in KERNELS:
-        if not any(fnmatchcase(kernel.id, pattern) for pattern in args.kernels):
-            continue
-        if why := why_not_here(kernel):
-            print(f"{kernel.id}: unavailable: {why}")
-            continue
-        record = RECORDS[kernel.op]
-        tail = [case for case in record.slow_cases() if args.slow or case.id == args.case]
-        cases = [case for case in (*record.cases(), *tail) if fnmatchcase(case.id, args.case)]
-        if not (results := [check(kernel, case, guard_bytes) for case in cases]):
-            continue
-        for result in results:
-            if result.status == "failed":
-                print(result)
-        counts = Counter(result.status for result in results)
-        total.update(counts)
-        tally = ", ".join(f"{count} {status}" for status, count in counts.items())
-        used = max(result.used for result in results)
-        print(f"{kernel.id}: {tally}; {used:.0%} of the budget used", flush=True)
+    for kernels in suite.by_op(suite.matching(args.kernels)):
+        try:
+            results = suite.run(kernels, extent, args.case, guard_bytes)
+        except ValueError as error:
+            print(error, file=sys.stderr)
+            return 2
+        for failure in suite.shrunk_failures(results, args.case, guard_bytes):
+            print(failure)
+        for kernel in kernels:
+            if why := why_not_here(kernel):
+                print(f"{kernel.id}: unavailable: {why}")
+            elif own := [result for result in results if result.kernel is kernel]:
+                counts = Counter(result.status for result in own)
+                total.update(counts)
+                tally = ", ".join(f"{count} {status}" for status, count in counts.items())
+                used = max(result.used for result in own)
+                print(f"{kernel.id}: {tally}; {used:.0%} of the budget used", flush=True)
     if not total["passed"] and not total["failed"]:
-        print("No case ran: none matches, or no matching kernel can run it.", file=sys.stderr)
+        print(suite.NOTHING_RAN, file=sys.stderr)
         return 2
     return 1 if total["failed"] else 0
 

@@ -42,7 +42,9 @@ def judge(expected: Mapping[str, Expected], outputs: Mapping[str, Tensor]) -> tu
         if not problem and len(wrong := (used > 1).nonzero()):
             share = float(used[tuple(wrong[0])])
             how = "is wrong" if share == torch.inf else f"is {share:.3g}x over its error budget"
-            problem = f"row {wrong[0].tolist()} of {name} {how} ({len(wrong)} of {used.numel()} rows)"
+            problem = (
+                f"row {wrong[0].tolist()} of {name} {how} ({len(wrong)} of {used.numel()} rows)"
+            )
         worst = max(worst, float(used.max()) if used.numel() else 0.0)
     return worst, problem
 

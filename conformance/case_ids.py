@@ -23,7 +23,9 @@ def case_id(case: object) -> str:
 
 
 def parse_case(kind: type[T], text: str) -> T:
-    settings = deque((name, value) for name, _, value in (s.partition("=") for s in text.split(",")))
+    settings = deque(
+        (name, value) for name, _, value in (s.partition("=") for s in text.split(","))
+    )
     try:
         case: T = kind(**_read_fields(kind, settings))
         if settings:
@@ -54,7 +56,8 @@ def _read_fields(kind: Any, settings: _Settings) -> dict[str, Any]:
         if hint is KvFormat:
             found[field.name] = _read_kv_format(settings)
         elif isinstance(hint, type) and is_dataclass(hint) and hint is not WeightFormat:
-            found[field.name] = hint(**_read_fields(hint, settings))
+            if field.default is MISSING or (settings and settings[0][0] == fields(hint)[0].name):
+                found[field.name] = hint(**_read_fields(hint, settings))
         elif settings and settings[0][0] == field.name:
             found[field.name] = _value(hint, settings.popleft()[1])
         elif field.default is MISSING:
@@ -65,7 +68,9 @@ def _read_fields(kind: Any, settings: _Settings) -> dict[str, Any]:
 def _read_kv_format(settings: _Settings) -> Any:
     """Its name says which codecs follow."""
     named = kv_format(settings.popleft()[1] if settings else None)
-    key, value = (c and replace(c, **_read_fields(type(c), settings)) for c in (named.key, named.value))
+    key, value = (
+        c and replace(c, **_read_fields(type(c), settings)) for c in (named.key, named.value)
+    )
     if named.fragile_layers and settings and settings[0][0] == "fragile_layers":
         settings.popleft()
     return replace(named, key=key, value=value)
@@ -79,7 +84,9 @@ def _value(hint: Any, text: str) -> Any:
     if hint is WeightFormat:
         if match := re.fullmatch(rf"({'|'.join(CODES)})(?:-g(\d+))?(-zp)?-(\w+)", text):
             code, group, zeros, scales = match.groups()
-            return WeightFormat(CODES[code], int(group or 0), _value(torch.dtype, scales), bool(zeros))
+            return WeightFormat(
+                CODES[code], int(group or 0), _value(torch.dtype, scales), bool(zeros)
+            )
     elif hint is torch.dtype:
         if isinstance(dtype := vars(torch).get(text), torch.dtype):
             return dtype

@@ -2,9 +2,11 @@
 
 import contextlib
 import ctypes
-from collections.abc import Iterator
+import shlex
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from functools import cached_property
+from typing import Literal
 
 import torch
 
@@ -12,9 +14,9 @@ from ..accelerated.cpu import library
 from ..ops.catalog import CPU, as_seen_by, describe
 from ..registry import Device, Kernel, resolve, why_unavailable
 from ..registry.threads import forced_threads
-from .budget import same_bits
+from .budget import Expected, judge, same_bits
 from .buffers import GUARD_BYTES, Buffers
-from .record import Case, Record, Tensors
+from .record import Case, Tensors
 from .records import RECORDS
 
 _SEVERAL_THREADS = 3  # divides few task counts evenly
@@ -30,10 +32,13 @@ class Result:
     reason: str = ""
     #: The largest share of its error budget that any row took.
     used: float = 0.0
+    #: The saved call that gave the inputs, if the case's seed did not.
+    file: str | None = None
 
     @property
     def command(self) -> str:
-        return f"python -m verikern.conformance {self.kernel.id} --case {self.case.id}"
+        source = ("--replay", self.file) if self.file else ("--case", self.case.id)
+        return shlex.join(("verikern", "conform", self.kernel.id, *source))
 
     def __str__(self) -> str:
         if self.status == "failed":
@@ -43,6 +48,43 @@ class Result:
 
 class _Fault(Exception):
     """The kernel broke its contract."""
+
+
+class InvalidCase(ValueError):
+    """The case describes no call that its op has an answer to."""
+
+
+class Question:
+    """A case's inputs and the oracle's answer, made when first needed and shared by kernels."""
+
+    def __init__(self, op: str, case: Case, inputs: Tensors | None = None) -> None:
+        self.record, self.case, self._given = RECORDS[op], case, inputs
+        with self._valid():
+            self.spec = self.record.spec(case)
+
+    @cached_property
+    def inputs(self) -> Tensors:
+        with self._valid():
+            return self._given or self.record.inputs(self.case, self.case.generator())
+
+    @cached_property
+    def expected(self) -> Mapping[str, Expected]:
+        inputs = self.inputs
+        with self._valid():
+            return self.record.expected(self.case, inputs)
+
+    def judge(self, outputs: Tensors) -> tuple[float, str]:
+        """The largest share of its budget that any row takes, and what is wrong, if anything."""
+        expected = self.record.at_near_ties(self.case, self.inputs, outputs, self.expected)
+        return judge(expected, outputs)
+
+    @contextlib.contextmanager
+    def _valid(self) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, RuntimeError, LookupError, ArithmeticError, TypeError) as error:
+            text = f"{self.case.id} is not a valid call of {self.record.op}: {error!r}"
+            raise InvalidCase(text) from error
 
 
 def device_for(kernel: Kernel) -> torch.device:
@@ -67,37 +109,41 @@ def check_kernel(kernel: Kernel, guard_bytes: int = GUARD_BYTES) -> Iterator[Res
 
 def check(kernel: Kernel, case: Case, guard_bytes: int = GUARD_BYTES) -> Result:
     """Runs one case. Without guards, a sanitizer's own lie right against each tensor."""
+    return ask(kernel, Question(kernel.op, case), guard_bytes)
+
+
+def ask(kernel: Kernel, question: Question, guard_bytes: int = GUARD_BYTES) -> Result:
+    case = question.case
     if why := why_not_here(kernel):
         return Result(kernel, case, "unavailable", why)
-    record, device = RECORDS[kernel.op], device_for(kernel)
-    for loser in resolve([kernel], record.spec(case), _described(kernel)).losers:
+    for loser in resolve([kernel], question.spec, _described(kernel)).losers:
         return Result(kernel, case, "refused", "; ".join(r.text for r in loser.reasons))
-    trial = _Trial(kernel, record, case, device, guard_bytes)
-    inputs = record.inputs(case, case.generator())
+    trial, used = _Trial(kernel, question, device_for(kernel), guard_bytes), 0.0
+    inputs, _ = question.inputs, question.expected  # an invalid case never reaches a kernel
     try:
         outputs = trial.run(inputs, _SEVERAL_THREADS)
-        used = trial.judge(inputs, outputs)
-        if kernel.invariant:
+        used, problem = question.judge(outputs)
+        if kernel.invariant and not problem:
             trial.check_invariance(inputs, outputs)
     except _Fault as fault:
-        return Result(kernel, case, "failed", str(fault))
-    return Result(kernel, case, "passed", used=used)
+        problem = str(fault)
+    return Result(kernel, case, "failed" if problem else "passed", problem, used)
 
 
 @dataclass(frozen=True)
 class _Trial:
     kernel: Kernel
-    record: Record[Any]
-    case: Case
+    question: Question
     device: torch.device
     guard_bytes: int
 
     def run(self, inputs: Tensors, threads: int) -> Tensors:
-        buffers = Buffers(self.device, self.case.strided, self.guard_bytes)
+        record, case = self.question.record, self.question.case
+        buffers = Buffers(self.device, case.strided, self.guard_bytes)
         try:
             with forced_threads(threads), _poisoned_scratch():
-                instance = self.kernel.factory(self.record.spec(self.case), self.device)
-                call = self.record.bind(instance, self.case, inputs, buffers)
+                instance = self.kernel.factory(self.question.spec, self.device)
+                call = record.bind(instance, case, inputs, buffers)
                 buffers.fill()
                 call()
         except Exception as error:  # the kernel declared that it takes this call
@@ -107,23 +153,10 @@ class _Trial:
             raise _Fault(damage)
         return outputs
 
-    def judge(self, inputs: Tensors, outputs: Tensors) -> float:
-        expected, worst = self.record.expected(self.case, inputs), 0.0
-        for name, actual in outputs.items():
-            used = expected[name].used(actual)
-            if len(wrong := (~(used <= 1)).nonzero()):
-                share = float(used[tuple(wrong[0])])
-                how = "is wrong" if share == torch.inf else f"is {share:.3g}x over its error budget"
-                raise _Fault(
-                    f"row {wrong[0].tolist()} of {name} {how} ({len(wrong)} of {used.numel()} rows)"
-                )
-            worst = max(worst, float(used.max()) if used.numel() else 0.0)
-        return worst
-
     def check_invariance(self, inputs: Tensors, outputs: Tensors) -> None:
         alone = self.run(inputs, 1)
         _require_same(alone, outputs, slice(None), f"between 1 and {_SEVERAL_THREADS} threads")
-        for part, rows in self.record.parts(self.case, inputs):
+        for part, rows in self.question.record.parts(self.question.case, inputs):
             when = f"when rows {rows.start}:{rows.stop} are run apart from the batch"
             _require_same(self.run(part, _SEVERAL_THREADS), outputs, rows, when)
 

@@ -2,12 +2,11 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from tqdm import tqdm
 
-from ..conformance.shadow import Report
 from ..reference.sampling_params import SamplingParams
 from . import report
 from .defaults import DEFAULT_BATCHED_TOKENS, DEFAULT_MODEL, DEFAULT_SEQS
@@ -16,9 +15,11 @@ from .model import Model
 from .options import Options
 from .outputs import RequestOutput
 from .prompts import EncodedPrompt, Prompt
-from .shadow import ShadowEngine
 from .stream import Stream, step_for
 from .tokenizer import Message
+
+if TYPE_CHECKING:
+    from ..conformance.shadow import Report
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 
@@ -103,8 +104,10 @@ class LLM:
         """The kernel that each op runs on, why each other one lost, and the memory planned."""
         return report.as_text(self._engine.plan)
 
-    def shadow_report(self) -> Report:
+    def shadow_report(self) -> "Report":
         """With debug="shadow": the worst error of each op and layer so far, and the first fault."""
+        from .shadow import ShadowEngine
+
         if not isinstance(self._engine, ShadowEngine):
             raise ValueError("there is a report only if the LLM was made with debug='shadow'")
         return self._engine.shadow.report()

@@ -3,6 +3,7 @@
 import functools
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
@@ -19,7 +20,6 @@ from .manifest import kv_scales, reconcile
 from .options import Options
 from .plan import Plan, make_plan
 from .prompts import PromptEncoder
-from .shadow import ShadowEngine, ShadowKernels, with_room_for_shadow
 from .source import Source
 from .specs import Kernels
 from .tokenizer import Tokenizer
@@ -29,7 +29,7 @@ class Model:
     """A model whose config has been read and planned for. No weights have been fetched yet."""
 
     def __init__(self, model: str | os.PathLike[str], options: Options) -> None:
-        kernels = ShadowKernels if options.debug else Kernels
+        kernels, self._engine_class = _classes(options.debug)
         self._kernels = kernels(options.backend, options.op_backends)
         self._source = Source(model)
         config = read_config(self._source.read_json("config.json"))
@@ -59,9 +59,7 @@ class Model:
             decoder = Decoder(config, plan.dtype, self._kernels)
             load_weights(decoder, checkpoint, self._kernels)
             calibrate(decoder, self._kernels, plan.kv, tokenizer)
-            if isinstance(self._kernels, ShadowKernels):
-                return ShadowEngine(plan, decoder, self._kernels, tokenizer)
-            return Engine(plan, decoder, self._kernels, tokenizer)
+            return self._engine_class(plan, decoder, self._kernels, tokenizer)
 
     def _plan(
         self,
@@ -70,8 +68,18 @@ class Model:
         scales: Sequence[tuple[float, float] | None] | None = None,
     ) -> Plan:
         plan = make_plan(self._source.name, config, options, self._kernels, scales)
-        return with_room_for_shadow(plan) if options.debug else plan
+        # Shadow mode keeps a copy of the weights as they were before packing.
+        copies = plan.weight_bytes if options.debug else 0
+        return replace(plan, working_bytes=plan.working_bytes + copies)
 
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer:
         return Tokenizer(self._source, self.plan.config)
+
+
+def _classes(debug: str | None) -> tuple[type[Kernels], type[Engine]]:
+    if not debug:
+        return Kernels, Engine
+    from .shadow import ShadowEngine, ShadowKernels  # only now, as it imports every record
+
+    return ShadowKernels, ShadowEngine

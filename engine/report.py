@@ -5,7 +5,7 @@ import logging
 from itertools import groupby
 from typing import Any
 
-from ..ops.catalog import describe
+from ..ops.catalog import describe, plugins
 from ..reference.kv_layout import KvLayout
 from ..registry import Selection, Spec, thread_count
 from ..registry.device import device_label
@@ -32,6 +32,7 @@ def as_data(plan: Plan) -> dict[str, Any]:
         "threads": thread_count(),
         "batch_invariant": all(selection.require().invariant for selection in plan.selections),
         "ops": list(map(_selection_data, plan.selections)),
+        "broken_plugins": dict(plugins().errors),
         "kv_cache": {
             "formats": [layout.format.name for layout in plan.kv.layouts],
             "page_bytes": [layout.page_bytes for layout in plan.kv.layouts],
@@ -63,6 +64,7 @@ def as_text(plan: Plan) -> str:
         lines.append(f"{verdict['op']}: {verdict['kernel']} ({verdict['evidence']}, {invariance})")
         lines += [f"  for {op['call']}" for op in calls]
         lines += [f"  not {name}: {'; '.join(why)}" for name, why in verdict["losers"].items()]
+    lines += [f"plug-in {name}: unavailable: {why}" for name, why in data["broken_plugins"].items()]
     fits = "" if plan.needed_bytes <= plan.available_bytes else ": it does not fit"
     memory = (
         f"Memory: weights {size(plan.weight_bytes)} + KV cache {size(plan.kv_bytes)} + working "

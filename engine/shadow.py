@@ -3,7 +3,6 @@
 import logging
 import threading
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from typing import Any
 
 from ..conformance.shadow import Shadow, Watched, watch
@@ -16,11 +15,6 @@ from .specs import Kernels
 from .tokenizer import Tokenizer
 
 _logger = logging.getLogger("verikern")
-
-
-def with_room_for_shadow(plan: Plan) -> Plan:
-    """The oracles work from a copy of the weights as they were before packing."""
-    return replace(plan, working_bytes=plan.working_bytes + plan.weight_bytes)
 
 
 class ShadowKernels(Kernels):
@@ -39,7 +33,9 @@ class ShadowEngine(Engine):
         self, plan: Plan, decoder: Decoder, kernels: ShadowKernels, tokenizer: Tokenizer
     ) -> None:
         super().__init__(plan, decoder, kernels, tokenizer)
-        for index, (layer, cache) in enumerate(zip(decoder.layers, self.runner.caches, strict=True)):
+        for index, (layer, cache) in enumerate(
+            zip(decoder.layers, self.runner.caches, strict=True)
+        ):
             for part in (*vars(layer).values(), *layer.linears.values(), *vars(cache).values()):
                 if isinstance(part, Watched):
                     part.layer = index

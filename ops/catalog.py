@@ -12,15 +12,27 @@ from ..accelerated.cpu import library
 from ..accelerated.cuda.library import describe_gpu
 from ..accelerated.triton import kernels as triton_kernels
 from ..registry import Device, Kernel, Selection, Spec, UnsupportedError, resolve, warn_once
+from ..registry import plugins as _plugins
 from ..registry import why_unavailable as _why_unavailable
 from ..registry.selection import check_backend_name
 from . import interfaces, selfcheck
 from .kv_move_interfaces import KV_MOVES
 
+#: Ours; `kernels` adds the plug-ins'.
 KERNELS = (*accelerated.KERNELS, *interfaces.KERNELS)
 #: The ops that a model runs.
 OPS = tuple(kernel.op for kernel in interfaces.KERNELS if kernel.op not in KV_MOVES)
 CPU = torch.device("cpu")
+
+
+@functools.cache
+def plugins() -> _plugins.Plugins:
+    """Loaded on first use and not on import, as a plug-in may import any of verikern."""
+    return _plugins.load(KERNELS)
+
+
+def kernels() -> tuple[Kernel, ...]:
+    return *plugins().kernels, *KERNELS
 
 
 @functools.cache
@@ -47,12 +59,16 @@ def select(
     if backend == "auto":
         backend, or_below = default_backend(), True
     described = as_seen_by(backend, describe(device))
-    if backend != "auto" and or_below and (why := why_backend_unavailable(backend, described)):
+    whole = backend != "auto" and (or_below or backend in plugins().errors)
+    if whole and (why := why_backend_unavailable(backend, described)):
         raise UnsupportedError(f"backend {backend!r} is not available: {why}")
+    if backend == "auto":
+        for name, error in plugins().errors.items():
+            warn_once(f"The plug-in {name} is unavailable: {error}")
     while True:
-        selection = resolve(KERNELS, spec, described, backend, or_below=or_below)
+        selection = resolve(kernels(), spec, described, backend, or_below=or_below)
         kernel = selection.require()
-        if kernel.evidence == "hardware" or not (why := selfcheck.failure(kernel, spec, device)):
+        if not (why := _why_untrusted(kernel, spec, device, named=kernel.backend == backend)):
             break
         warn_once(f"The {kernel.name} kernel for {kernel.op} is not used: {why}.")
         described = replace(described, unavailable={**described.unavailable, kernel.id: why})
@@ -67,7 +83,7 @@ def select_together(specs: Sequence[Spec], device: torch.device, backend: str) -
     A named backend runs or raises for the ops that it has, and the rest get the best kernel there
     is. One that has none of them raises.
     """
-    offered = {kernel.op for kernel in KERNELS if kernel.backend == backend}
+    offered = {kernel.op for kernel in kernels() if kernel.backend == backend}
     named = [spec for spec in specs if spec.op in offered] or specs
     chosen = {spec.op: select(spec, device, backend).require() for spec in named}
     return [chosen.get(spec.op) or select(spec, device).require() for spec in specs]
@@ -85,13 +101,21 @@ def default_backend() -> str:
 def why_backend_unavailable(backend: str, device: Device) -> str | None:
     """Why none of the backend's kernels can run on `device`; None if one can."""
     check_backend_name(backend)
-    kernels = [k for k in KERNELS if k.backend == backend]
-    kernels.sort(key=lambda k: k.device_type != device.type)
-    reasons = [_why_unavailable(k, as_seen_by(backend, device)) for k in kernels]
+    own = [k for k in kernels() if k.backend == backend]
+    own.sort(key=lambda k: k.device_type != device.type)
+    reasons = [_why_unavailable(k, as_seen_by(backend, device)) for k in own]
     if not reasons:
-        return "this version has no kernels for it"
+        return plugins().errors.get(backend) or "this version has no kernels for it"
     fewest = min(reasons, key=len)
     return "; ".join(fewest) or None
+
+
+def _why_untrusted(kernel: Kernel, spec: Spec, device: torch.device, named: bool) -> str | None:
+    if kernel.evidence == "hardware":
+        return None
+    if kernel.op in selfcheck.TRIALS:
+        return selfcheck.failure(kernel, spec, device)
+    return None if named else "it has not run on hardware, so its backend must be named"
 
 
 def _warn_of_reference(selection: Selection, device: Device) -> None:

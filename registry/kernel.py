@@ -37,6 +37,11 @@ class Limit:
     def requirement(self) -> str:
         raise NotImplementedError
 
+    @property
+    def edges(self) -> tuple[int, ...]:
+        """The sizes on either side of it, which conformance tries."""
+        return ()
+
 
 @dataclass(frozen=True)
 class OneOf(Limit):
@@ -48,6 +53,11 @@ class OneOf(Limit):
     @property
     def requirement(self) -> str:
         return " or ".join(map(show, self.values))
+
+    @property
+    def edges(self) -> tuple[int, ...]:
+        sizes = [value for value in self.values if type(value) is int]
+        return (*sizes, max(sizes) + 1) if sizes else ()
 
 
 @dataclass(frozen=True)
@@ -61,6 +71,10 @@ class AtMost(Limit):
     def requirement(self) -> str:
         return f"at most {self.bound}"
 
+    @property
+    def edges(self) -> tuple[int, ...]:
+        return self.bound, self.bound + 1
+
 
 @dataclass(frozen=True)
 class MultipleOf(Limit):
@@ -72,6 +86,10 @@ class MultipleOf(Limit):
     @property
     def requirement(self) -> str:
         return f"a multiple of {self.step}"
+
+    @property
+    def edges(self) -> tuple[int, ...]:
+        return self.step, self.step + 1, 3 * self.step - 1, 3 * self.step
 
 
 @dataclass(frozen=True)

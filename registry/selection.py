@@ -7,6 +7,7 @@ from typing import Literal
 from .device import Device
 from .errors import UnsupportedError
 from .kernel import BACKENDS, Kernel, Spec, show
+from .plugins import backends
 
 
 @dataclass(frozen=True)
@@ -56,15 +57,12 @@ def resolve(
 ) -> Selection:
     """Picks the best kernel of `backend`, or with `or_below` of it and the tiers below it."""
     check_backend_name(backend)
-    if backend == "auto":
-        allowed = tuple(BACKENDS)
-    else:
-        allowed = (backend, *BACKENDS[backend]) if or_below else (backend,)
+    below = backends()[backend] if or_below and backend != "auto" else ()
     winner, losers = None, []
     for kernel in sorted((k for k in kernels if k.op == spec.op), key=_rank):
         reasons = [Reason("unavailable", text) for text in why_unavailable(kernel, device)]
         reasons += [Reason("unsupported", text) for text in _why_unsupported(kernel, spec)]
-        if kernel.backend not in allowed:
+        if backend != "auto" and kernel.backend not in (backend, *below):
             reasons.append(Reason("not preferred", f"backend {backend!r} was asked for"))
         elif winner:
             reasons.append(Reason("not preferred", f"{winner.name} ranks higher"))
@@ -76,8 +74,8 @@ def resolve(
 
 
 def check_backend_name(backend: str) -> None:
-    if backend not in ("auto", *BACKENDS):
-        raise ValueError(f"unknown backend {backend!r}; choose from auto, {', '.join(BACKENDS)}")
+    if backend not in ("auto", *BACKENDS) and backend not in backends():
+        raise ValueError(f"unknown backend {backend!r}; choose from auto, {', '.join(backends())}")
 
 
 def why_unavailable(kernel: Kernel, device: Device) -> list[str]:
@@ -97,10 +95,14 @@ def why_unavailable(kernel: Kernel, device: Device) -> list[str]:
 
 def _why_unsupported(kernel: Kernel, spec: Spec) -> Iterator[str]:
     for limit in kernel.limits:
-        value = getattr(spec, limit.attribute)
-        if not limit.allows(value):
-            yield f"{limit.attribute} is {show(value)}; use {limit.requirement}"
+        try:
+            if not limit.allows(value := getattr(spec, limit.attribute)):
+                yield f"{limit.attribute} is {show(value)}; use {limit.requirement}"
+        except (AttributeError, TypeError) as error:  # a plug-in's must not stop other kernels
+            yield f"its limit on {limit.attribute} cannot be applied: {error}"
 
 
-def _rank(kernel: Kernel) -> tuple[int, int]:
-    return list(BACKENDS).index(kernel.backend), -kernel.priority
+def _rank(kernel: Kernel) -> tuple[int, int, str]:
+    """Plug-ins share the first place."""
+    place = list(BACKENDS).index(kernel.backend) if kernel.backend in BACKENDS else -1
+    return place, -kernel.priority, kernel.name

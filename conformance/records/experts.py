@@ -10,6 +10,8 @@ and of the combination, so all add as a root sum of squares. The result is then 
 Near ties: an integer format rounds `a` to the dtype and then to integers, and the oracle does both.
 Where the error of `a`, or of the largest `a` in its block, leaves either rounding open, the
 activation may be off by the distance to the farthest outcome. Everywhere else it must be exact.
+Such a distance is lost whole or not at all, and a block's largest value moves all of the block at
+once, so these are not small independent errors: they add in full.
 """
 
 from collections.abc import Iterator
@@ -39,7 +41,7 @@ from ..values import (
     weight_in,
     weights,
 )
-from .linear import affine
+from .linear import affine, slabs
 
 _GATE_WIDTH, _PANEL, _TOKENS_PER_PASS = 16, 32, 1024
 
@@ -141,7 +143,7 @@ class ExpertsRecord(Record[ExpertsCase]):
             name: inputs[name].double() for name in ("x", "weights", "gate_up_bias", "down_bias")
         }
         matrices = _matrices(case, inputs)
-        total, squares, errors = torch.zeros(3, *wide["x"].shape, dtype=torch.float64)
+        total, squares, errors, at_ties = torch.zeros(4, *wide["x"].shape, dtype=torch.float64)
         for e in inputs["ids"][inputs["ids"] >= 0].unique().tolist():
             chosen = inputs["ids"] == e
             tokens = chosen.any(1)
@@ -150,16 +152,20 @@ class ExpertsRecord(Record[ExpertsCase]):
             gate, gate_error = affine(wide["x"][tokens], matrices["gate"][e], gate_bias)
             up, up_error = affine(wide["x"][tokens], matrices["up"][e], up_bias)
             a, a_error = _activate(case.activation, gate, up, gate_error, up_error)
+            down, down_bias = matrices["down"][e], wide["down_bias"][e]
             if case.weights and case.weights.quantizes_activations:
-                a, a_error = _open_roundings(a, a_error, case.dtype, case.weights.block)
+                a, distance = _open_roundings(a, a_error, case.dtype, case.weights.block)
+                y, y_error = affine(a, down, down_bias)
+                for slab, rows in slabs(down) if distance.any() else ():
+                    at_ties[tokens, slab] += weight.abs() * (distance @ rows.abs().T)
             else:
                 a_error = a_error.hypot(2 * rounding_error(a, case.dtype))
-            y, y_error = affine(a, matrices["down"][e], wide["down_bias"][e], a_error)
+                y, y_error = affine(a, down, down_bias, a_error)
             total[tokens] += weight * y
             squares[tokens] += (weight * y).square()
             errors[tokens] += (weight * y_error).square()
         error = errors.sqrt().hypot(sum_error(case.top_k, squares, total))
-        return {"out": rounded_once(total, case.dtype, error)}
+        return {"out": rounded_once(total, case.dtype, error + at_ties)}
 
 
 def _quantized_cases(

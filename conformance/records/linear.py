@@ -164,15 +164,20 @@ def affine(
     if isinstance(weight, QuantizedWeight):
         x, terms = weight.format.activations(x), terms + 2
     y, error = x.new_empty(2, len(x), len(weight))
-    step, x_squares = max(1, _WIDENED_AT_ONCE // x.shape[1]), x.square()
-    for first in range(0, len(weight), step):
-        slab = slice(first, first + step)
-        wide = values_of(weight[slab], torch.float64)
+    x_squares = x.square()
+    for slab, wide in slabs(weight):
         y[:, slab], squares = x @ wide.T + bias[slab], wide.square().T
         error[:, slab] = sum_error(terms, x_squares @ squares + bias[slab].square(), y[:, slab])
         if x_error is not None:
             error[:, slab] = error[:, slab].hypot((x_error.square() @ squares).sqrt())
     return y, error
+
+
+def slabs(weight: Weight) -> Iterator[tuple[slice, Tensor]]:
+    """Its rows in fp64, some at a time."""
+    step = max(1, _WIDENED_AT_ONCE // weight.shape[1])
+    for first in range(0, len(weight), step):
+        yield (slab := slice(first, first + step)), values_of(weight[slab], torch.float64)
 
 
 RECORD = LinearRecord()

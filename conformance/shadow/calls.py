@@ -5,7 +5,7 @@ kernel runs. It copies what the call will overwrite.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -76,7 +76,7 @@ def experts(
         bias=bool(loaded["gate_up_bias"].any() or loaded["down_bias"].any()),
         weights=spec.weights,
         strided=_strided(x, out),
-        **({} if spec.activation == SILU else asdict(spec.activation)),
+        **({} if spec.activation == SILU else vars(spec.activation)),
     )
     inputs = {**loaded, "x": x, "ids": ids, "weights": weights}
     return Call(case, inputs, lambda: {"out": out}, dict.fromkeys(loaded, _mask(spec.experts, ids)))
@@ -86,11 +86,13 @@ def quantize(spec: QuantizeSpec, weight: Tensor, codes: Tensor, scales: Tensor) 
     """Some rows only: the reference would take many minutes over a model."""
     rows = torch.linspace(0, len(weight) - 1, min(len(weight), _QUANTIZED_ROWS)).long()
     case = QuantizeCase(spec.quantization, weight.dtype, len(rows), weight.shape[1])
-    return Call(case, {"weight": weight[rows]}, lambda: {"codes": codes[rows], "scales": scales[rows]})
+    return Call(
+        case, {"weight": weight[rows]}, lambda: {"codes": codes[rows], "scales": scales[rows]}
+    )
 
 
 def route(spec: RouteSpec, logits: Tensor, ids: Tensor, weights: Tensor) -> Call:
-    case = RouteCase(tokens=len(logits), **asdict(spec))
+    case = RouteCase(tokens=len(logits), **vars(spec))
     return Call(case, {"logits": logits}, lambda: {"ids": ids, "weights": weights})
 
 
@@ -121,7 +123,9 @@ def rope(
     spec: RopeSpec, x: Tensor, positions: Tensor, table: Tensor, affine: Tensor | None = None
 ) -> Call:
     tokens, heads, head_dim = x.shape
-    case = RopeCase(spec.dtype, tokens, heads, head_dim, affine=affine is not None, strided=_strided(x))
+    case = RopeCase(
+        spec.dtype, tokens, heads, head_dim, affine=affine is not None, strided=_strided(x)
+    )
     table = table[: int(positions.max()) + 1]
     inputs = {"x": x.clone(), "positions": positions, "table": table}
     if affine is not None:

@@ -29,14 +29,14 @@ class SavedCall:
     fault: Fault
     case: Case
     inputs: Tensors
-    #: Empty if the kernel raised.
-    outputs: Tensors
 
 
 def save(fault: Fault, call: Call, outputs: Tensors) -> Path:
     """Writes a new file in the temporary folder."""
     groups = {
-        "input": {n: t[call.touched[n]] if n in call.touched else t for n, t in call.inputs.items()},
+        "input": {
+            n: t[call.touched[n]] if n in call.touched else t for n, t in call.inputs.items()
+        },
         "touched": call.touched,
         "output": outputs,
     }
@@ -81,9 +81,9 @@ def load(path: Path) -> SavedCall:
 
 
 def _unpack(text: str, tensors: Tensors) -> SavedCall:
-    inputs, touched, outputs = (
+    inputs, touched = (
         {name.removeprefix(group): t for name, t in tensors.items() if name.startswith(group)}
-        for group in ("input.", "touched.", "output.")
+        for group in ("input.", "touched.")
     )
     for name, mask in touched.items():
         rows = inputs[name]
@@ -91,7 +91,7 @@ def _unpack(text: str, tensors: Tensors) -> SavedCall:
         inputs[name][mask] = rows
     about = json.loads(text)
     fault = Fault(about["step"], Site(*(about[name] for name in Site._fields)), about["problem"])
-    return SavedCall(fault, RECORDS[fault.site.op].parse(about["case"]), inputs, outputs)
+    return SavedCall(fault, RECORDS[fault.site.op].parse(about["case"]), inputs)
 
 
 def _digest(about: str, tensors: Tensors) -> str:

@@ -65,5 +65,7 @@ def _not_finite(op: str, outputs: Tensors) -> str:
     for name, output in outputs.items():
         if (output.isnan() if op == "sample" else ~output.isfinite()).any():
             kind = "NaN" if output.isnan().any() else "infinity"
-            return f"{name} has {kind}, as has the oracle's: the cause is in the inputs or the dtype"
+            return (
+                f"{name} has {kind}, as has the oracle's: the cause is in the inputs or the dtype"
+            )
     return ""

@@ -57,7 +57,7 @@ class Report:
             table.append(["other" if layer is None else str(layer), *shares])
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         lines = ["  ".join(map(str.rjust, row, widths)).rstrip() for row in table]
-        title = f"Shadow mode checked {self.calls:,} calls. The most of its error budget that each used:"
+        title = f"Shadow mode checked {self.calls:,} calls. The worst share of an error budget:"
         verdict = f"First fault: {self.fault}" if self.fault else "No fault was found."
         return "\n".join([title, *lines, verdict])
 

@@ -62,7 +62,9 @@ class _Quantize(Watched):
             return bound
         self._shapes.add(weight.shape)
         site = Site(None, self._kernel.op, self._role, self._kernel.name)
-        return partial(self._shadow.check, site, bound, partial(self._describe, weight, codes, scales))
+        return partial(
+            self._shadow.check, site, bound, partial(self._describe, weight, codes, scales)
+        )
 
 
 class _Linear(Watched):

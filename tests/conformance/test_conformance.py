@@ -1,14 +1,23 @@
 """Every kernel in the catalog, against its op's record."""
 
+from collections import defaultdict
+from statistics import median
+
 import pytest
+import torch
 
 from verikern.accelerated.triton.kernels import INTERPRETER
+from verikern.conformance import suite
 from verikern.conformance.records import RECORDS
-from verikern.conformance.runner import check, check_kernel, why_not_here
+from verikern.conformance.runner import Question, ask, why_not_here
 from verikern.ops.catalog import KERNELS
 
-# The interpreter needs too long for this whole record; tests/attention/ gives it a share.
-IN_FULL = [kernel for kernel in KERNELS if kernel.id != f"attention/{INTERPRETER}"]
+TIGHT = ("linear", "experts", "route", "rms_norm", "rope", "attention")
+
+
+def runnable(op):
+    """The interpreter needs too long for whole records; tests/attention/ gives it a share."""
+    return [k for k in KERNELS if k.op == op and k.name != INTERPRETER and not why_not_here(k)]
 
 
 def test_every_op_has_a_record():
@@ -16,34 +25,48 @@ def test_every_op_has_a_record():
 
 
 @pytest.mark.parametrize("op", RECORDS)
-def test_an_id_names_one_case(op):
-    ids = [case.id for case in (*RECORDS[op].cases(), *RECORDS[op].slow_cases())]
-    assert len(set(ids)) == len(ids)
+def test_an_id_names_one_case_and_is_read_back(op):
+    cases = (*RECORDS[op].cases(), *RECORDS[op].slow_cases())
+    assert len({case.id for case in cases}) == len(cases)
+    assert [RECORDS[op].parse(case.id) for case in cases] == list(cases)
 
 
-@pytest.mark.parametrize(
-    "kernel",
-    [
-        pytest.param(k, id=k.id, marks=[pytest.mark.slow] if k.name == INTERPRETER else [])
-        for k in IN_FULL
-    ],
-)
-def test_kernel_conforms(kernel):
-    require_conformance(kernel, check_kernel(kernel))
+@pytest.mark.parametrize("op", RECORDS)
+def test_every_kernel_conforms(op):
+    results = suite.run(runnable(op))
+    require_conformance(results)
+    assert {r.kernel for r in results if r.status == "passed"} == set(runnable(op))
+    if op in TIGHT:
+        require_a_budget_within_four_times_what_is_lost(op, results)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "kernel", [k for k in IN_FULL if any(RECORDS[k.op].slow_cases())], ids=lambda kernel: kernel.id
-)
-def test_kernel_conforms_in_the_long_tail(kernel):
-    require_conformance(kernel, (check(kernel, case) for case in RECORDS[kernel.op].slow_cases()))
-
-
-def require_conformance(kernel, results):
+def test_the_interpreted_sampler_conforms():
+    (kernel,) = suite.matching([f"sample/{INTERPRETER}"])
     if why := why_not_here(kernel):
-        pytest.skip(f"{kernel.id}: {why}")
-    results = list(results)
-    if failures := [str(result) for result in results if result.status == "failed"]:
+        pytest.skip(why)
+    require_conformance(suite.run([kernel]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("op", [op for op, record in RECORDS.items() if any(record.slow_cases())])
+def test_every_kernel_conforms_in_the_long_tail(op):
+    questions = (Question(op, case) for case in RECORDS[op].slow_cases())
+    require_conformance([ask(k, question) for question in questions for k in runnable(op)])
+
+
+def require_conformance(results):
+    if failures := [str(failure) for failure in suite.shrunk_failures(results)]:
         pytest.fail("\n".join(failures), pytrace=False)
-    assert any(result.status == "passed" for result in results), "it refused every case"
+    assert any(result.status == "passed" for result in results), "every case was refused"
+
+
+def require_a_budget_within_four_times_what_is_lost(op, results):
+    used = defaultdict(list)
+    for result in results:
+        if result.kernel.backend == "reference":
+            used[getattr(RECORDS[op].spec(result.case), "dtype", torch.float32)].append(result.used)
+    for dtype, shares in used.items():
+        # In fp32 the budget must hold any order of summation, and the reference's is a kind one.
+        typical = max if dtype == torch.float32 else median
+        assert typical(shares) >= 1 / 4, dtype

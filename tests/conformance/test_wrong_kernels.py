@@ -1,9 +1,6 @@
 """The checks can fail: each kernel here is the reference with one fault."""
 
-import shlex
-from collections import defaultdict
 from dataclasses import replace
-from statistics import median
 from unittest import mock
 
 import pytest
@@ -14,7 +11,10 @@ from verikern.conformance.records import RECORDS
 from verikern.conformance.runner import check, check_kernel
 from verikern.ops import interfaces
 from verikern.reference import kv_codecs
+from verikern.reference.activation import ClampedSwiGLU
+from verikern.reference.quantize import CANDIDATES
 from verikern.reference.turboquant import rotation
+from verikern.reference.weight_formats import QuantizedWeight, WeightFormat
 from verikern.registry import Kernel, OneOf, thread_count
 
 REFERENCE = {kernel.op: kernel for kernel in interfaces.KERNELS}
@@ -66,6 +66,15 @@ def truncates(right, x, out, scale):
 def rounds_an_fp32_result(right, x, out, scale):
     right(x, out, scale)
     out.copy_(out.half())
+
+
+@fault("linear", "error budget")
+def adds_biased_noise(right, x, out, scale):
+    """Up to one unit in the last place, and always upwards."""
+    wide = torch.empty(out.shape)
+    right(x, wide, scale)
+    noise = torch.rand(out.shape, generator=torch.Generator().manual_seed(0))
+    out.copy_(wide + noise * wide.abs() * torch.finfo(out.dtype).eps)
 
 
 @fault("linear", "bytes outside out")
@@ -214,27 +223,104 @@ def test_a_rotation_as_coarse_as_fp16_is_caught(op):
     assert any(check(kernel, case).status == "failed" for case in cases)
 
 
-def test_the_printed_command_repeats_just_that_failure(monkeypatch, capsys):
-    kernel, _ = FAULTS["has_a_short_window"]
-    monkeypatch.setattr(command_line, "KERNELS", (*interfaces.KERNELS, kernel))
-    failure = first_failure(kernel)
-    command = shlex.split(str(failure).partition("repeat with: ")[2])
-    assert command[:3] == ["python", "-m", "verikern.conformance"]
-    assert command_line.main(command[3:]) == 1
-    assert capsys.readouterr().out.startswith(f"{failure}\n{kernel.id}: 1 failed;")
-
-
 def test_running_no_case_is_not_a_success():
     assert command_line.main(["linear/reference", "--case", "no such case"]) == 2
 
 
-@pytest.mark.parametrize("op", ["linear", "experts", "route", "rms_norm", "rope", "attention"])
-def test_no_budget_is_over_four_times_what_the_reference_loses(op):
-    used = defaultdict(list)
-    for result in check_kernel(REFERENCE[op]):
-        dtype = getattr(RECORDS[op].spec(result.case), "dtype", torch.float32)
-        used[dtype].append(result.used)
-    for dtype, shares in used.items():
-        # In fp32 the budget must hold any order of summation, and the reference's is a kind one.
-        typical = max if dtype == torch.float32 else median
-        assert typical(shares) >= 1 / 4, dtype
+def with_wrong_weights(op, change, *formats):
+    """The reference, given each quantized weight through `change`."""
+
+    class Wrong(REFERENCE[op].factory):
+        def load(self, *args):
+            super().load(*(change(a) if isinstance(a, QuantizedWeight) else a for a in args))
+
+    return replace(REFERENCE[op], factory=Wrong, limits=(OneOf("quantization", formats),))
+
+
+def swapped_nibbles(w):
+    return replace(w, codes=w.codes << 4 | w.codes >> 4)
+
+
+def scales_of_the_next_group(w):
+    return replace(w, scales=w.scales.roll(1, -1))
+
+
+def no_zero_points(w):
+    return replace(w, zeros=None if w.zeros is None else torch.full_like(w.zeros, 8))
+
+
+def scales_rounded_to_bf16(w):
+    return replace(w, scales=w.scales.bfloat16().to(w.scales.dtype))
+
+
+def flushed_subnormals(w):
+    return replace(w, codes=w.codes.masked_fill(w.codes & 0x78 == 0, 0))
+
+
+@pytest.mark.parametrize(
+    ("op", "change", "quantization"),
+    [
+        ("linear", swapped_nibbles, "int4"),
+        ("experts", swapped_nibbles, "mxfp4"),
+        ("linear", scales_of_the_next_group, "fp8"),
+        ("experts", scales_of_the_next_group, "int8"),
+        ("linear", no_zero_points, "int4"),
+        ("experts", no_zero_points, "int4"),
+        ("linear", scales_rounded_to_bf16, "int8"),
+        ("linear", flushed_subnormals, "fp8"),
+    ],
+)
+def test_a_misread_format_is_caught(op, change, quantization):
+    assert first_failure(with_wrong_weights(op, change, quantization)) is not None
+
+
+@pytest.mark.parametrize("op", ["linear", "experts"])
+def test_activations_that_are_not_quantized_are_caught(op):
+    class Unquantized(REFERENCE[op].factory):
+        def bind(self, *args):
+            widened = mock.patch.object(WeightFormat, "activations", lambda _, x: x.float())
+            return widened(super().bind(*args))
+
+    limits = (OneOf("quantization", ("int8",)),)
+    assert first_failure(replace(REFERENCE[op], factory=Unquantized, limits=limits)) is not None
+
+
+def test_an_unclamped_gate_is_caught():
+    class Unclamped(ClampedSwiGLU):
+        def __call__(self, gate, up):
+            up = up.clamp(-self.limit, self.limit)
+            return gate * torch.sigmoid(self.alpha * gate) * (up + self.beta)
+
+    def factory(spec, device):
+        activation = Unclamped(**vars(spec.activation))
+        return interfaces.ExpertsKernel(replace(spec, activation=activation), device)
+
+    limits = (OneOf("activation", (ClampedSwiGLU(0.75),)),)
+    assert first_failure(replace(REFERENCE["experts"], factory=factory, limits=limits)) is not None
+
+
+def test_a_quantizer_that_tries_only_the_plain_scale_is_caught():
+    class Plain(interfaces.QuantizeKernel):
+        def bind(self, *args):
+            first = {name: scales[:1] for name, scales in CANDIDATES.items()}
+            return mock.patch.dict(CANDIDATES, first)(super().bind(*args))
+
+    assert "is wrong" in first_failure(replace(REFERENCE["quantize"], factory=Plain)).reason
+
+
+def test_an_embedding_from_the_wrong_row_is_caught():
+    class Shifted(interfaces.LinearKernel):
+        def rows(self, ids):
+            return super().rows(ids - 1)
+
+    assert first_failure(replace(REFERENCE["linear"], factory=Shifted)).case.lookup
+
+
+def test_a_sampler_that_reuses_the_last_noise_is_caught():
+    class Stale(interfaces.SampleKernel):
+        def sample(self, logits, rows):
+            for row in rows:
+                row.position -= 1
+            return super().sample(logits, rows)
+
+    assert "choices is wrong" in first_failure(replace(REFERENCE["sample"], factory=Stale)).reason

@@ -1,0 +1,64 @@
+from argparse import Namespace
+from dataclasses import replace
+from pathlib import Path
+
+from tqdm import tqdm
+
+from ..conformance import suite
+from ..conformance.matrix import Matrix
+from ..conformance.runner import Question, Result, ask
+from ..conformance.shadow import files
+from ..ops.catalog import kernels, plugins
+from ..registry import Kernel
+from ..registry.selection import check_backend_name
+from . import shared
+
+
+def run(args: Namespace) -> None:
+    for backend in set(args.require) - {kernel.name for kernel in kernels()}:
+        check_backend_name(backend)
+    if args.junit:
+        Path(args.junit).touch()  # a bad path fails now, and not after the run
+    saved = files.load(Path(args.replay)) if args.replay else None
+    matrix = _replayed(saved, args) if saved else _checked(args)
+    if args.json:
+        shared.print_json(matrix.as_data() | ({"saved": str(saved.fault)} if saved else {}))
+    else:
+        print(f"Saved at {saved.fault}\n\n" if saved else "", matrix.as_text(), sep="")
+    _conclude(matrix, args)
+
+
+def _checked(args: Namespace) -> Matrix:
+    results: list[Result] = []
+    for group in tqdm(suite.by_op(_matching(args.kernels or ["*"])), unit=" ops", disable=None):
+        results += suite.run(group, "all" if args.all else "sample", args.case)
+    return Matrix(results, list(suite.shrunk_failures(results, args.case)), plugins().errors)
+
+
+def _replayed(saved: files.SavedCall, args: Namespace) -> Matrix:
+    site = saved.fault.site
+    chosen = [k for k in _matching(args.kernels or [f"{site.op}/{site.kernel}"]) if k.op == site.op]
+    question = Question(site.op, saved.case, saved.inputs)
+    results = [replace(ask(kernel, question), file=args.replay) for kernel in chosen]
+    return Matrix(results, [result for result in results if result.status == "failed"], {})
+
+
+def _matching(patterns: list[str]) -> list[Kernel]:
+    for pattern in patterns:
+        if why := plugins().errors.get(pattern):
+            raise ValueError(f"the plug-in {pattern} is unavailable: {why}")
+        if not suite.matching([pattern]):
+            raise ValueError(f"no kernel matches {pattern!r}; `verikern info` lists them")
+    return suite.matching(patterns)
+
+
+def _conclude(matrix: Matrix, args: Namespace) -> None:
+    unmet = [backend for backend in args.require if not matrix.ran_on_hardware(backend)]
+    if args.junit:
+        matrix.as_junit(unmet).write(args.junit, encoding="utf-8", xml_declaration=True)
+    if matrix.failures:
+        raise ValueError(f"{', '.join(failure.kernel.id for failure in matrix.failures)} failed")
+    if unmet:
+        raise ValueError(f"{', '.join(unmet)} was required, but did not run on hardware")
+    if not matrix.counts["passed"]:
+        raise ValueError(suite.NOTHING_RAN)

@@ -1,0 +1,105 @@
+"""Cases made from a record's: at the edges of a kernel's limits, and smaller ones that fail."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import MISSING, fields, replace
+from typing import Any
+
+from ..ops import interfaces
+from ..reference.kv_layout import KvLayout
+from ..registry import Kernel
+from .buffers import GUARD_BYTES
+from .record import Case, Record
+from .records import RECORDS
+from .runner import InvalidCase, Question, Result, ask
+
+#: A size beyond this is tried only where the kernel refuses it, which allocates nothing.
+LARGEST_EDGE = 1 << 16
+_SHRINKING_TRIES = 100
+
+
+def at_limits(kernel: Kernel) -> Iterator[Case]:
+    """For each of its limits on a size, cases on both sides that are within its other limits."""
+    record = RECORDS[kernel.op]
+    if not any(limit.edges for limit in kernel.limits):
+        return
+
+    def broken(case: Case) -> list[Any]:
+        spec = record.spec(case)
+        return [each for each in kernel.limits if not each.allows(getattr(spec, each.attribute))]
+
+    with contextlib.suppress(AttributeError, TypeError):  # selection reports such a limit
+        base = min(record.cases(), key=lambda case: (len(broken(case)), _is_slight(case)))
+        for limit in broken(base):
+            if limit.edges:
+                base = _resized(record, base, limit.attribute, limit.edges[0]) or base
+        for limit in kernel.limits:
+            for size in limit.edges:
+                if size <= LARGEST_EDGE or not limit.allows(size):
+                    yield from filter(None, [_resized(record, base, limit.attribute, size)])
+
+
+def shrunk(failure: Result, guard_bytes: int = GUARD_BYTES) -> Result:
+    """A failure of the same kernel, on as simple a case as a greedy search finds."""
+    kernel, tried = failure.kernel, {failure.case}
+    reference = next(k for k in interfaces.KERNELS if k.op == kernel.op)
+    while len(tried) < _SHRINKING_TRIES:
+        for case in (case for case in _simpler(failure.case) if case not in tried):
+            tried.add(case)
+            with contextlib.suppress(InvalidCase):
+                question = Question(kernel.op, case)
+                result = ask(kernel, question, guard_bytes)
+                # The reference shows that the smaller case is still a fair one.
+                if result.status == "failed" and ask(reference, question).status == "passed":
+                    failure = result
+                    break
+        else:
+            break
+    return failure
+
+
+def _is_slight(case: Case) -> bool:
+    """Whether it has fewer than two of something."""
+    values = (getattr(case, field.name) for field in fields(case))
+    return any(
+        v == () or (type(v) is int and v < 2) or (type(v) is tuple and 0 in v) for v in values
+    )
+
+
+def _resized(record: Record[Any], case: Case, attribute: str, size: int) -> Case | None:
+    """A case and a spec may call a size by different names, so this tries each of the case's."""
+    for path, _ in _sizes(case):
+        with contextlib.suppress(ValueError):
+            if getattr(record.spec(changed := _with(case, path, size)), attribute) == size:
+                return changed
+    return None
+
+
+def _simpler(case: Case) -> Iterator[Case]:
+    for field in fields(case):
+        if field.default is not MISSING and type(field.default) is not int:
+            yield replace(case, **{field.name: field.default})
+    # Tuples have an entry for each sequence, and change together.
+    if tuples := {name: value for name, value in vars(case).items() if type(value) is tuple}:
+        count: int = min(map(len, tuples.values()))
+        changes: list[dict[str, Any]] = [
+            *({name: t[i : i + 1] for name, t in tuples.items()} for i in range(count)),
+            {name: tuple(-(-n // 2) for n in t) for name, t in tuples.items()},
+        ]
+        yield from (replace(case, **change) for change in changes)
+    for smaller in (lambda n: 1, lambda n: n // 2, lambda n: n // 2 | 1, lambda n: n - 1):
+        yield from (_with(case, path, smaller(size)) for path, size in _sizes(case) if size > 1)
+
+
+def _sizes(item: Any) -> Iterator[tuple[tuple[str, ...], int]]:
+    for field in fields(item):
+        value = getattr(item, field.name)
+        if type(value) is int:
+            yield (field.name,), value
+        elif isinstance(value, KvLayout):
+            yield from (((field.name, *path), size) for path, size in _sizes(value))
+
+
+def _with(item: Any, path: tuple[str, ...], size: int) -> Any:
+    name, *rest = path
+    return replace(item, **{name: _with(getattr(item, name), tuple(rest), size) if rest else size})

@@ -1,0 +1,103 @@
+"""`verikern conform`: its reports, its cases at the limits, and how it shrinks a failure."""
+
+import json
+import shlex
+from dataclasses import replace
+from xml.etree import ElementTree
+
+import pytest
+import torch
+
+from verikern.cli.main import main
+from verikern.conformance import __main__ as module
+from verikern.conformance import suite
+from verikern.conformance.records import RECORDS
+from verikern.ops import catalog, interfaces
+from verikern.registry import AtMost, Kernel, MultipleOf, OneOf
+
+
+class DropsTheTail(interfaces.RmsNormKernel):
+    def bind(self, x, weight, out, *rest):
+        right = super().bind(x, weight, out, *rest)
+        return lambda: (right(), out[..., 8:].zero_())
+
+
+def enrol(monkeypatch, op="rms_norm", factory=DropsTheTail, **declared):
+    kernel = Kernel(op, "portable", "trial", factory, **declared)
+    monkeypatch.setattr(catalog, "KERNELS", (kernel, *catalog.KERNELS))
+    return kernel
+
+
+def test_the_matrix_has_every_status(monkeypatch, capsys, tmp_path):
+    enrol(monkeypatch, limits=(OneOf("dtype", (torch.bfloat16,)),))
+    enrol(monkeypatch, "rope", features=("no_such_feature",))
+    junit, chosen = tmp_path / "junit.xml", ["trial", "rms_norm/reference"]
+    assert main(["conform", *chosen, "--json", "--junit", str(junit)]) == 1
+    out, err = capsys.readouterr()
+    cells = {(c["op"], c["kernel"], c["format"]): c for c in json.loads(out)["matrix"]}
+    assert cells["rms_norm", "trial", "bfloat16"]["status"] == "failed"
+    assert cells["rms_norm", "trial", "float16"]["reason"] == "dtype is float16; use bfloat16"
+    assert cells["rope", "trial", "float16"]["status"] == "unavailable"
+    assert cells["rope", "trial", "float16"]["evidence"] == "compiled only"
+    assert 0.25 < cells["rms_norm", "reference", "float16"]["budget_used"] <= 1
+    assert "rms_norm/trial failed" in err
+    totals = ElementTree.parse(junit).find("testsuite").attrib
+    assert (totals["tests"], totals["failures"], totals["skipped"]) == ("9", "1", "5")
+
+    assert main(["conform", *chosen]) == 1
+    text = capsys.readouterr().out
+    assert all(word in text for word in ("FAILED", "refused", "passed", "no_such_feature"))
+
+
+def test_a_failure_is_shrunk_and_its_command_repeats_it(monkeypatch, capsys):
+    enrol(monkeypatch)
+    assert module.main(["trial"]) == 1
+    reason, repeat, _ = capsys.readouterr().out.splitlines()
+    command = shlex.split(repeat.partition("repeat with: ")[2])
+    assert command[-1] == "dtype=bfloat16,tokens=1,width=9"
+    assert main(command[1:]) == 1
+    out = capsys.readouterr().out
+    assert f"{reason}\n{repeat}" in out and "0 passed, 1 failed" in out
+
+
+def test_cases_lie_on_both_sides_of_each_limit(monkeypatch):
+    limits = AtMost("in_features", 777), MultipleOf("out_features", 11)
+    kernel = enrol(monkeypatch, "linear", interfaces.LinearKernel, limits=limits)
+    listed = set(RECORDS["linear"].cases())
+    results = [result for result in suite.run([kernel], "sample") if result.case not in listed]
+    assert [(r.case.k, r.status) for r in results[:2]] == [(777, "passed"), (778, "refused")]
+    assert [(r.case.n, r.status) for r in results[2:4]] == [(11, "passed"), (12, "refused")]
+
+
+def test_a_limit_too_large_to_reach_is_tried_from_outside():
+    results = suite.run(suite.matching(["sample/portable"]), "sample")
+    assert [r.case.vocab_size for r in results if r.status == "refused"] == [2**30 + 1]
+
+
+@pytest.mark.parametrize("op", RECORDS)
+def test_the_sample_has_every_format_that_the_record_has(op):
+    absent = replace(suite.matching([f"{op}/reference"])[0], features=("no_such_feature",))
+    sampled = [result.case for result in suite.run([absent], "sample")]
+    formats = [
+        {suite.format_of(RECORDS[op].spec(c)) for c in cases}
+        for cases in (sampled, RECORDS[op].cases())
+    ]
+    assert formats[0] == formats[1]
+
+
+@pytest.mark.parametrize(
+    ("args", "error"),
+    [
+        (["rope/reference", "--require", "reference"], None),
+        (["rope/reference", "--require", "cuda"], "cuda was required, but did not run on hardware"),
+        (["--require", "fastest"], "unknown backend 'fastest'"),
+        (["linaer"], "no kernel matches 'linaer'"),
+        (["rope", "--case", "nothing*"], "No case ran"),
+        (["rope", "--case", "dtype=bfloat16,tokens=x"], "is not the id of a case"),
+        (["rope", "--case", "dtype=float32,tokens=1,heads=1,head_dim=3"], "is not a valid call"),
+        (["rope", "--junit", "/no/such/folder/junit.xml"], "No such file"),
+    ],
+)
+def test_the_exit_status(args, error, capsys):
+    assert main(["conform", *args]) == (1 if error else 0)
+    assert (error or "") in capsys.readouterr().err

@@ -2,10 +2,13 @@
 
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
+from ..ops.catalog import describe
 from ..reference.sampling_params import SamplingParams
+from . import peak
+from .cost import CostModel
 from .decoder import Decoder
 from .kv_plan import BLOCK_SIZE
 from .pages import PageManager
@@ -15,7 +18,11 @@ from .request import Completion, Request
 from .runner import Runner
 from .scheduler import Scheduler
 from .specs import Kernels
+from .stats import StepStats, StepWatch, load_of
+from .stats_log import StatsLog
 from .tokenizer import Tokenizer
+
+_PEAK_TRIES = 3
 
 
 class Engine:
@@ -40,6 +47,15 @@ class Engine:
         self._live: set[Request] = set()
         self._aborted: deque[Request] = deque()
         self._torn = False
+        self._costs = CostModel(plan)
+        rates = None
+        if plan.options.enable_mfu_metrics:
+            rates = peak.peak_rates(plan, peak.STREAM_BYTES, peak.ROUNDS, _PEAK_TRIES)
+        self.log = StatsLog(plan.options, describe().type, rates)
+        #: Each is told of every step, by the thread that ran it, which still holds the lock.
+        self.observers: list[Callable[[StepStats], None]] = []
+        if plan.options.logs_stats:
+            self.observers.append(self.log.record)
 
     def request(self, prompt: EncodedPrompt, params: SamplingParams | None) -> Request:
         """Checks and prepares a request, without queueing it."""
@@ -65,10 +81,18 @@ class Engine:
     def step(self) -> int:
         """Runs one batch, and returns how many tokens it computed."""
         with self._lock, self._changing():
-            batch = self.scheduler.schedule()
+            scheduler, before = self.scheduler, self.scheduler.preemptions
+            batch = scheduler.schedule()
+            preemptions, watch = scheduler.preemptions - before, None
+            if self.observers and (batch or preemptions):
+                watch = StepWatch(batch, preemptions, self.plan.options.enable_prefix_caching)
             if batch:
                 self.runner.forward(batch)
                 self._sample(self._advance(batch))
+            if watch:
+                stats = watch.finish(self._costs, self.runner.head_rows, load_of(scheduler))
+                for observe in self.observers:
+                    observe(stats)
             return sum(batch.values())
 
     def paused(self) -> AbstractContextManager[object]:

@@ -1,7 +1,7 @@
 """The arguments of `LLM`, checked before any file is read."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 import torch
 
@@ -39,6 +39,9 @@ class Options:
     debug: str | None = None
     op_backends: Mapping[str, str] | None = None
     max_num_seqs: int = DEFAULT_SEQS
+    disable_log_stats: bool = True
+    enable_logging_iteration_details: bool = False
+    enable_mfu_metrics: bool = False
 
     def __post_init__(self) -> None:
         if str(self.device) not in ("auto", "cpu", "cpu:0"):
@@ -58,12 +61,18 @@ class Options:
         for name in ("max_num_batched_tokens", "max_num_seqs"):
             if checks.positive_int(name, getattr(self, name)) > _MOST_IN_A_STEP:
                 raise ValueError(f"{name} must be at most {_MOST_IN_A_STEP}")
-        if self.enable_prefix_caching not in (True, False):
-            raise ValueError("enable_prefix_caching must be True or False")
+        for field in fields(self):
+            if field.type is bool and getattr(self, field.name) not in (True, False):
+                raise ValueError(f"{field.name} must be True or False")
         if checks.positive_int("tensor_parallel_size", self.tensor_parallel_size) > 1:
             raise UnsupportedError("tensor_parallel_size above 1 is not implemented")
         if self.debug not in (None, "shadow"):
             raise ValueError(f"unknown debug mode {self.debug!r}; use None or 'shadow'")
+
+    @property
+    def logs_stats(self) -> bool:
+        extras = self.enable_logging_iteration_details or self.enable_mfu_metrics
+        return extras or not self.disable_log_stats
 
     def resolve_dtype(self, stored: torch.dtype | None) -> torch.dtype:
         """The dtype to run in, given the checkpoint's where that is known."""

@@ -83,13 +83,19 @@ class Completion(Sequence):
         self.prompt_length = len(self.tokens)
         self.cached_tokens: int | None = None
         self.finish_reason: str | None = None
+        self.stop_reason: str | int | None = None
+        #: Readings of `time.monotonic`. The first is taken only while statistics are gathered.
+        self.start_time: float | None = None
+        self.first_token_time: float | None = None
+        self.last_token_time: float | None = None
         self.text = StoppingText(tuple(params.stop or ()), params.include_stop_str_in_output)
         #: The first completion gathers them for the request.
         self.prompt_logprobs: list[dict[int, Logprob] | None] | None = None
         if index == 0 and params.prompt_logprobs is not None:
             self.prompt_logprobs = [None]
-        self._logprobs: list[dict[int, Logprob]] = []
-        self._stop_reason: str | int | None = None
+        self.logprobs: list[dict[int, Logprob]] = []
+        #: For each token with logprobs, where its text starts.
+        self.text_offsets: list[int] = []
         self._tokenizer = tokenizer
         self._max_length = min(
             max_model_len, len(self.tokens) + (params.max_tokens or max_model_len)
@@ -116,36 +122,38 @@ class Completion(Sequence):
             _logger.warning("A request failed: its logits were NaN, or every token was ruled out.")
             self._finish("error")
             return
-        metrics.last_token_time = time.monotonic()
-        metrics.first_token_time = metrics.first_token_time or metrics.last_token_time
+        self.last_token_time = metrics.last_token_time = now = time.monotonic()
+        self.first_token_time = self.first_token_time or now
+        metrics.first_token_time = metrics.first_token_time or now
         self.tokens.append(token)
         self.row.append(token)
         if logprobs is not None:
-            self._logprobs.append(self._with_text(logprobs))
+            self.logprobs.append(self._with_text(logprobs))
+            self.text_offsets.append(len(self.text.text))
         is_eos = token in self._tokenizer.eos_token_ids and not params.ignore_eos
         is_stop = is_eos or token in (params.stop_token_ids or ())
         if params.detokenize and (params.include_stop_str_in_output or not is_stop):
             may_stop = len(self.tokens) - self.prompt_length >= params.min_tokens
             if stop := self.text.append(self._detokenizer.push(token), may_stop=may_stop):
-                self._stop_reason, self.finish_reason = stop, "stop"
+                self.stop_reason, self.finish_reason = stop, "stop"
                 return
         if is_stop:
-            self._stop_reason = None if is_eos else token
+            self.stop_reason = None if is_eos else token
             self._finish("stop")
         elif len(self.tokens) >= self._max_length:
             self._finish("length")
 
     def output(self) -> CompletionOutput:
         tokens, asked = self.tokens[self.prompt_length :], self.params.logprobs is not None
-        total = sum(entry[t].logprob for t, entry in zip(tokens, self._logprobs, strict=False))
+        total = sum(entry[t].logprob for t, entry in zip(tokens, self.logprobs, strict=False))
         return CompletionOutput(
             index=self.index,
             text=self.text.text,
             token_ids=tokens,
-            logprobs=list(self._logprobs) if asked else None,
+            logprobs=list(self.logprobs) if asked else None,
             cumulative_logprob=float(total) if asked else None,
             finish_reason=self.finish_reason,
-            stop_reason=self._stop_reason,
+            stop_reason=self.stop_reason,
         )
 
     @functools.cached_property

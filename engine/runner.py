@@ -60,9 +60,12 @@ class Runner:
             return decoder.bind_head(buffers.last_hidden[:rows], buffers.logits[:rows])
 
         self._forward, self._head = forward, head
+        #: The rows of each call of the LM head since the last forward pass.
+        self.head_rows: list[int] = []
 
     def forward(self, batch: Mapping[S, int]) -> None:
         """Computes each sequence's next tokens. They become rows, in the batch's order."""
+        self.head_rows.clear()
         _run(*self._forward(self.describe(batch), len(batch)))
 
     def logits(self, rows: list[int]) -> Tensor:
@@ -71,6 +74,7 @@ class Runner:
         indices = torch.tensor(rows, device=CPU)
         torch.index_select(b.normed, 0, indices, out=b.last_hidden[: len(rows)])
         _run(self._head(len(rows)))
+        self.head_rows.append(len(rows))
         return b.logits[: len(rows)]
 
     def describe(self, batch: Mapping[S, int]) -> int:

@@ -1,5 +1,6 @@
 """The model's tokenizer and chat template, through transformers."""
 
+import re
 from codecs import BOM_UTF8
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -21,6 +22,9 @@ _COMPANIONS = (
     "merges.txt",
     "chat_template.jinja",
 )
+# A byte-level vocabulary writes a printable byte as itself, and the others from U+0100 upwards.
+_UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+_BYTE_LEVEL = {0x100 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
 
 
 class Tokenizer:
@@ -80,6 +84,18 @@ class Tokenizer:
         if token not in self._token_texts:
             self._token_texts[token] = self.decode([token], skip_special_tokens=False)
         return self._token_texts[token]
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token stands for. Its text alone loses a leading space, or part of a character."""
+        piece = self._inner.convert_ids_to_tokens(token) if self.exists else None
+        text = self.token_text(token)
+        if piece is None or piece == text:
+            return text.encode()
+        if re.fullmatch("<0x[0-9A-F]{2}>", piece):
+            return bytes.fromhex(piece[3:5])
+        if "\ufffd" in text and max(raw := piece.translate(_BYTE_LEVEL)) <= "\xff":
+            return bytes(raw, "latin-1")
+        return bytes(piece.replace("▁", " ") if piece.startswith("▁") else text, "utf-8")
 
     def render_chat(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         """The prompt that asks for the assistant's turn. It has its own special tokens."""

@@ -4,6 +4,7 @@ from argparse import SUPPRESS, ArgumentParser, BooleanOptionalAction
 from importlib.metadata import version
 
 from ..engine.defaults import DEFAULT_BATCHED_TOKENS, DEFAULT_MODEL, DEFAULT_SEQS
+from ..server.settings import Settings
 from . import conform_flags
 
 DEFAULT_MAX_TOKENS = 512
@@ -29,6 +30,8 @@ def parser() -> ArgumentParser:
     for sub in (generate, chat):
         sub.add_argument("--system", help="a system message")
         _sampling_flags(sub)
+    serve = command("serve", "serve OpenAI's HTTP API", json=False)
+    _server_flags(serve)
     explain = command("explain", "show a model's kernels and memory, without loading its weights")
     command("info", "show this machine's features and the kernels it can run")
     conform_flags.add(command("conform", "check this machine's kernels against their references"))
@@ -42,9 +45,38 @@ def parser() -> ArgumentParser:
     )
     bench.add_argument("--repeats", type=int, default=3, help="speed: runs to take the median of")
     bench.add_argument("--text", help="quality: a UTF-8 file to measure on, in place of ours")
-    for sub in (generate, chat, explain, bench):
+    for sub in (generate, chat, serve, explain, bench):
         _model_flags(sub)
+    serve.set_defaults(disable_log_stats=False)
     return root
+
+
+def _server_flags(sub: ArgumentParser) -> None:
+    flag = sub.add_argument_group("server", argument_default=SUPPRESS).add_argument
+    flag("model_tag", nargs="?", metavar="MODEL", help="the same as --model")
+    flag("--host", help=f"default {Settings.host}")
+    flag("--port", type=int, help=f"default {Settings.port}; 0 takes a free one")
+    flag("--api-key", metavar="KEY", help="what /v1 asks of clients; default $VERIKERN_API_KEY")
+    flag("--served-model-name", metavar="NAME", help="what clients call it; default: as --model")
+    flag(
+        "--max-queued-requests",
+        type=int,
+        metavar="N",
+        help=f"beyond --max-num-seqs, before 429; default {Settings.max_queued_requests}",
+    )
+    flag(
+        "--shutdown-timeout",
+        type=float,
+        metavar="SECONDS",
+        help=f"for requests to finish after SIGTERM; default {Settings.shutdown_timeout:g}",
+    )
+    flag(
+        "--log-stats-interval",
+        type=float,
+        metavar="SECONDS",
+        help=f"default {Settings.log_stats_interval:g}",
+    )
+    flag("--enable-vllm-metric-names", action="store_true", help="export vLLM's beside our own")
 
 
 def _sampling_flags(sub: ArgumentParser) -> None:
@@ -88,4 +120,11 @@ def _model_flags(sub: ArgumentParser) -> None:
     flag("--max-num-seqs", type=int, metavar="N", help=f"default {DEFAULT_SEQS}")
     flag("--enable-prefix-caching", action=BooleanOptionalAction, help="default: on")
     flag("--debug", choices=("shadow",), help="check every accelerated call against the reference")
+    flag(
+        "--disable-log-stats",
+        action=BooleanOptionalAction,
+        help="no periodic line of throughput and load; by default only `serve` has it",
+    )
+    flag("--enable-logging-iteration-details", action="store_true", help="log every step")
+    flag("--enable-mfu-metrics", action="store_true", help="log FLOPs and bytes a second")
     flag("--tensor-parallel-size", type=int, help=SUPPRESS)

@@ -14,19 +14,19 @@ from ..reference.sampling_params import SamplingParams
 
 
 def options(args: Namespace) -> Options:
-    given = _given(args, Options)
-    if pairs := given.get("op_backends"):
+    chosen = given(args, Options)
+    if pairs := chosen.get("op_backends"):
         if not all("=" in pair for pair in pairs):
             raise ValueError("--op-backends takes OP=BACKEND, such as experts=reference")
-        given["op_backends"] = dict(pair.split("=", 1) for pair in pairs)
-    return Options(**given)
+        chosen["op_backends"] = dict(pair.split("=", 1) for pair in pairs)
+    return Options(**chosen)
 
 
 def sampling_params(args: Namespace) -> SamplingParams:
-    given = _given(args, SamplingParams)
-    wants_a_draw = given.keys() & {"top_k", "top_p", "min_p", "seed"}
-    given.setdefault("temperature", 1 if wants_a_draw else 0)
-    return SamplingParams(**given)
+    chosen = given(args, SamplingParams)
+    wants_a_draw = chosen.keys() & {"top_k", "top_p", "min_p", "seed"}
+    chosen.setdefault("temperature", 1 if wants_a_draw else 0)
+    return SamplingParams(**chosen)
 
 
 def opening(args: Namespace) -> list[dict[str, str]]:
@@ -75,5 +75,5 @@ def report_speed(output: RequestOutput) -> None:
     print(line, file=sys.stderr)
 
 
-def _given(args: Namespace, kind: Any) -> dict[str, Any]:
+def given(args: Namespace, kind: Any) -> dict[str, Any]:
     return {field.name: getattr(args, field.name) for field in fields(kind) if field.name in args}

@@ -1,0 +1,40 @@
+import gc
+import os
+import signal
+from argparse import Namespace
+
+from ..engine.model import Model
+from ..registry import UnsupportedError
+from ..server.settings import Settings
+from . import shared
+
+
+def run(args: Namespace) -> None:
+    try:
+        from ..server import serving
+    except ModuleNotFoundError as error:
+        raise UnsupportedError(
+            f"the server needs {error.name}; install it with: pip install 'verikern[serve]'"
+        ) from None
+    name = getattr(args, "model_tag", args.model)
+    defaults = {"served_model_name": name, "api_key": os.environ.get("VERIKERN_API_KEY")}
+    settings, options = Settings(**defaults | shared.given(args, Settings)), shared.options(args)
+    with serving.bind(settings) as listener:
+        server = serving.Server(Model(name, options).load(), settings, listener)
+        # Requests are cycles. Among all of torch's objects, Python would collect them seldom and
+        # slowly; the collection makes it forget how many there were.
+        gc.freeze()
+        gc.collect()
+        received = []
+
+        def stop(number: int, frame: object) -> None:
+            received.append(number)
+            server.stop()
+
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, stop)
+        server.run()
+    if server.worker.died:
+        raise ValueError("the engine failed while it was serving")
+    if signal.SIGINT in received:
+        raise KeyboardInterrupt

@@ -1,0 +1,65 @@
+"""One call's sequences, as the event loop sees them while the engine's thread changes them."""
+
+import asyncio
+import copy
+from dataclasses import dataclass
+
+from ..engine.request import Completion, Request
+from .errors import ApiError
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far a completion had got. Its lists only grow, so they can be read up to this point."""
+
+    tokens: int
+    #: As far as no stop string can take it back.
+    text: str
+    finish_reason: str | None
+
+    @classmethod
+    def of(cls, seq: Completion) -> "Progress":
+        text = seq.text.text if seq.finish_reason else seq.text.text[: seq.text.settled()]
+        return cls(len(seq.tokens) - seq.prompt_length, text, seq.finish_reason)
+
+
+News = dict[Completion, Progress]
+
+
+class Job:
+    """Its methods are the event loop's. For a slow reader, each report replaces the one before."""
+
+    def __init__(self, requests: list[Request], *, stream: bool) -> None:
+        self.requests, self.stream = requests, stream
+        self.completions = [seq for request in requests for seq in request.completions]
+        self.unfinished = len(self.completions)
+        self._news: News = {}
+        self._error: ApiError | None = None
+        self._changed = asyncio.Event()
+
+    def report(self, seq: Completion, progress: Progress) -> None:
+        if progress.finish_reason == "error":
+            self.fail(_no_token(seq))
+        self._news[seq] = progress
+        self._changed.set()
+
+    def fail(self, error: ApiError) -> None:
+        self._error = self._error or error
+        self._changed.set()
+
+    async def news(self) -> News:
+        """Waits for some. Call it only while a completion is unfinished."""
+        await self._changed.wait()
+        self._changed.clear()
+        if self._error:
+            raise copy.copy(self._error)  # jobs share it, and it would keep all their frames
+        news, self._news = self._news, {}
+        self.unfinished -= sum(progress.finish_reason is not None for progress in news.values())
+        return news
+
+
+def _no_token(seq: Completion) -> ApiError:
+    if seq.params.allowed_token_ids or seq.params.bad_words or seq.params.min_tokens:
+        cause = "allowed_token_ids, bad_words and min_tokens ruled out every token"
+        return ApiError(400, f"no token could be chosen: {cause}, or the logits were NaN")
+    return ApiError(500, "no token could be chosen: the model's logits were NaN")

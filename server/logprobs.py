@@ -1,0 +1,87 @@
+"""Logprobs in the shapes that the two routes have."""
+
+import codecs
+from collections.abc import Sequence
+from typing import Any
+
+from ..engine.tokenizer import Tokenizer
+from ..reference.sample import Logprob
+
+_FLOOR = -9999.0  # JSON has no infinity
+
+Entry = dict[int, Logprob]
+
+
+def for_completion(
+    tokenizer: Tokenizer,
+    tokens: Sequence[int],
+    entries: Sequence[Entry | None],
+    offsets: Sequence[int],
+    top: int,
+) -> dict[str, Any]:
+    """The best `top` tokens come with the one that was chosen. A prompt's first token has none."""
+
+    def best(token: int, entry: Entry) -> dict[str, float]:
+        named: dict[str, float] = {}
+        for other in (*_best(entry, top), token):  # where two have one name, the likelier keeps it
+            named.setdefault(_name(tokenizer, other), _value(entry[other]))
+        return named
+
+    pairs = list(zip(tokens, entries, strict=True))
+    return {
+        "tokens": [_name(tokenizer, token) for token in tokens],
+        "token_logprobs": [entry and _value(entry[token]) for token, entry in pairs],
+        "top_logprobs": [entry and best(token, entry) for token, entry in pairs],
+        "text_offset": offsets,
+    }
+
+
+def for_chat(
+    tokenizer: Tokenizer, tokens: Sequence[int], entries: Sequence[Entry], top: int
+) -> dict[str, Any]:
+    def one(token: int, entry: Entry) -> dict[str, Any]:
+        name, raw = _name(tokenizer, token), tokenizer.token_bytes(token)
+        return {"token": name, "logprob": _value(entry[token]), "bytes": list(raw)}
+
+    content = [
+        one(token, entry) | {"top_logprobs": [one(other, entry) for other in _best(entry, top)]}
+        for token, entry in zip(tokens, entries, strict=True)
+    ]
+    return {"content": content}
+
+
+def by_token_id(tokens: Sequence[int], entries: Sequence[Entry | None], top: int) -> list[Any]:
+    """vLLM's `prompt_logprobs`."""
+    return [
+        entry
+        and {t: vars(entry[t]) | {"logprob": _value(entry[t])} for t in (token, *_best(entry, top))}
+        for token, entry in zip(tokens, entries, strict=True)
+    ]
+
+
+def offsets_in(text: str, tokenizer: Tokenizer, tokens: Sequence[int]) -> list[int]:
+    """Where each token starts. What the tokenizer added, a BOS or a space, is not in the text."""
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    offsets, position = [], 0
+    for token in tokens:
+        offsets.append(position)
+        piece = decoder.decode(tokenizer.token_bytes(token))
+        spellings = piece, piece.removeprefix(" "), ""
+        position += len(next(one for one in spellings if text.startswith(one, position)))
+    return offsets
+
+
+def _best(entry: Entry, top: int) -> list[int]:
+    return sorted((t for t in entry if entry[t].rank <= top), key=lambda t: entry[t].rank)
+
+
+def _value(logprob: Logprob) -> float:
+    return logprob.logprob if logprob.logprob > _FLOOR else _FLOOR  # NaN too
+
+
+def _name(tokenizer: Tokenizer, token: int) -> str:
+    raw = tokenizer.token_bytes(token)
+    try:
+        return raw.decode() or f"token_id:{token}"
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)

@@ -1,0 +1,29 @@
+"""The server's own flags. The command's help shows the defaults, so this must not load torch."""
+
+import math
+from dataclasses import dataclass, field
+
+from ..engine.defaults import DEFAULT_LOG_INTERVAL
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    served_model_name: str
+    host: str = "127.0.0.1"
+    port: int = 8000
+    api_key: str | None = field(default=None, repr=False)
+    max_queued_requests: int = 1024
+    shutdown_timeout: float = 300
+    log_stats_interval: float = DEFAULT_LOG_INTERVAL
+    enable_vllm_metric_names: bool = False
+
+    def __post_init__(self) -> None:
+        # An unset shell variable must not open the server to every address, or to every client.
+        for name in ("served_model_name", "host", "api_key"):
+            if (value := getattr(self, name)) is not None and not value.strip():
+                raise ValueError(f"{name} must not be empty")
+        if not 0 <= self.port <= 65535:
+            raise ValueError(f"port must be from 0 to 65535, not {self.port}")
+        for name in ("max_queued_requests", "shutdown_timeout", "log_stats_interval"):
+            if not 0 <= (value := getattr(self, name)) < math.inf:
+                raise ValueError(f"{name} must be a finite number of at least 0, not {value}")

@@ -1,0 +1,146 @@
+"""The one thread that steps the engine, and the event loop's way to reach it without waiting."""
+
+import asyncio
+import copy
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from queue import Empty, SimpleQueue
+
+from ..engine.core import Engine
+from ..engine.request import Completion, Request
+from ..engine.stats import Load, StepStats, load_of
+from .errors import ApiError
+from .job import Job, Progress
+from .metrics import Metrics
+from .settings import Settings
+
+_IDLE_SECONDS = 0.1  # between looks at the log's clock and at signals
+
+_logger = logging.getLogger("verikern")
+
+Report = tuple[Job, Completion, Progress]
+
+
+class Worker:
+    """`run` and the private methods are the engine's thread's; the others, the event loop's."""
+
+    def __init__(self, engine: Engine, settings: Settings) -> None:
+        self.engine = engine
+        self.metrics = Metrics(settings, self.load)
+        self.died = False
+        self._capacity = engine.plan.options.max_num_seqs + settings.max_queued_requests
+        self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        # Only the event loop writes these.
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._open: set[Job] = set()
+        self._failure: ApiError | None = None
+        self._reserved = self._sent = 0
+        self._stopped = False
+        # Only the engine's thread writes these.
+        self._job_of: dict[Request, Job] = {}
+        self._received = 0
+        engine.log.pace(settings.log_stats_interval)
+        engine.observers += [self.metrics.record, self._report]
+
+    def check(self) -> None:
+        """Raises once no request can be served."""
+        if self._failure:
+            raise copy.copy(self._failure)
+
+    def load(self) -> Load:
+        """What arrived during the present step counts as waiting."""
+        load, received = load_of(self.engine.scheduler), self._received
+        return replace(load, waiting=load.waiting + self._sent - received)
+
+    @contextmanager
+    def room_for(self, sequences: int) -> Iterator[None]:
+        """A call that finds any room gets in whole, so that none is too large ever to get in."""
+        self.check()
+        if self._reserved >= self._capacity:
+            message = f"the queue is full, with {self._reserved} requests; try again later"
+            raise ApiError(429, message, code="queue_full")
+        self._reserved += sequences
+        try:
+            yield
+        finally:
+            self._reserved -= sequences
+
+    @contextmanager
+    def running(self, job: Job) -> Iterator[None]:
+        """Leaving this, in whatever way, frees all that the job holds in the engine."""
+        self.check()
+        self._loop = asyncio.get_running_loop()
+        self._open.add(job)
+        self._sent += len(job.completions)
+        self._inbox.put(partial(self._add, job))
+        try:
+            yield
+        finally:
+            self._open.remove(job)
+            self._inbox.put(partial(self._drop, job))
+
+    def fail(self, error: ApiError) -> None:
+        """Fails every request, open or yet to come."""
+        self._failure = self._failure or error
+        for job in self._open:
+            job.fail(error)
+
+    def stop(self) -> None:
+        self._stopped = True
+
+    def run(self) -> None:
+        """Until `stop`. After a step has failed the engine is not trusted with another."""
+        while not self._stopped:
+            try:
+                self._turn()
+            except Exception as error:
+                _logger.exception("The engine failed, and every request will be refused.")
+                self.died = True
+                message = f"the engine failed with {type(error).__name__}; see the server's log"
+                self._post(partial(self.fail, ApiError(503, message, code="engine_failed")))
+
+    def _turn(self) -> None:
+        with suppress(Empty):
+            self._inbox.get(not self._has_work(), _IDLE_SECONDS)()
+            for _ in range(self._inbox.qsize()):
+                self._inbox.get()()
+        if self._has_work():
+            self.engine.step()
+        else:
+            self.engine.log.tick(time.monotonic(), self.load())
+
+    def _has_work(self) -> bool:
+        scheduler = self.engine.scheduler
+        return not self.died and bool(scheduler.running or scheduler.waiting)
+
+    def _add(self, job: Job) -> None:
+        self._received += len(job.completions)
+        self._job_of |= dict.fromkeys(job.requests, job)
+        self.engine.add(job.requests)
+
+    def _drop(self, job: Job) -> None:
+        unfinished = sum(seq.finish_reason is None for seq in job.completions)
+        self.metrics.ended("error" if self.died else "abort", unfinished)
+        for request in job.requests:
+            del self._job_of[request]
+        self.engine.abort(job.requests)
+
+    def _report(self, step: StepStats) -> None:
+        jobs = ((self._job_of[seq.request], seq) for seq in step.drew)
+        reports = [(job, s, Progress.of(s)) for job, s in jobs if job.stream or s.finish_reason]
+        if reports:
+            self._post(partial(_deliver, reports))
+
+    def _post(self, action: Callable[[], None]) -> None:
+        if self._loop:
+            with suppress(RuntimeError):  # the loop closed during this step
+                self._loop.call_soon_threadsafe(action)
+
+
+def _deliver(reports: list[Report]) -> None:
+    for job, seq, progress in reports:
+        job.report(seq, progress)

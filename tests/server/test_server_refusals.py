@@ -1,0 +1,157 @@
+"""Bad requests get OpenAI's error and a 4xx, and the next request works."""
+
+import json
+import socket
+import sys
+
+import pytest
+from served import CHAT, COMPLETIONS, HELLO, error_of, serve
+from tiny_models import EOS, VOCAB
+
+import verikern
+from verikern.cli.main import main
+from verikern.engine import model
+from verikern.server import fields
+
+TOOL = {"type": "function", "function": {"name": "f"}}
+ON_BOTH = [
+    *(({"logit_bias": {str(token): 1}}, "logit_bias") for token in (VOCAB, -1, "x", "9" * 5000)),
+    *(({"stop_token_ids": [token]}, "stop_token_ids") for token in (VOCAB, -1)),
+    ({"allowed_token_ids": [VOCAB]}, "allowed_token_ids"),
+    ({"allowed_token_ids": [EOS], "min_tokens": 1}, "ruled out every token"),
+    ({"temperature": float("nan")}, "temperature"),
+    ({"temperature": "1"}, "temperature"),
+    ({"top_p": 10**400}, "top_p"),
+    ({"max_tokens": 0}, "max_tokens"),
+    ({"max_tokens": 511}, "max_model_len=512"),
+    ({"seed": 2**64}, "seed"),
+    ({"n": fields.MAX_N + 1}, "from 1 to 128"),
+    ({"stop": ["a"] * (fields.MAX_STRINGS + 1)}, "at most 128 items"),
+    ({"stop": "a" * (fields.MAX_STRING_LENGTH + 1)}, "at most 256 characters"),
+    ({"bad_words": ["\ud800"]}, "Unicode"),
+    ({"logit_bias": dict.fromkeys(range(fields.MAX_TOKEN_IDS + 1), 1)}, "at most 16384"),
+    ({"prompt_logprobs": -1}, "from 0 to 20"),
+    ({"prompt_logprobs": 1, "stream": True}, "cannot be streamed"),
+    ({"stream": "yes"}, "true or false"),
+    ({"stream_options": {"other": 1}}, "stream_options.other"),
+    ({"tools": [TOOL]}, "tools is not supported"),
+    ({"tool_choice": "required"}, "tool_choice"),
+    ({"response_format": {"type": "json_object"}}, "response_format"),
+    ({"guided_regex": "a+"}, "guided_regex"),
+    ({"structured_outputs": {"choice": ["a"]}}, "structured_outputs"),
+    ({"detokenize": False}, "detokenize"),
+    ({"temprature": 0}, "temprature"),
+]
+ON_COMPLETIONS = [
+    *(({"prompt": prompt}, "prompt") for prompt in (None, 5, "", [], [[]], {}, ["a", 1], [1, "a"])),
+    *(({"prompt": [1, token]}, "from 0 to 299") for token in (VOCAB, -1, 1.0, True)),
+    ({"prompt": "z" * 600}, "too long"),
+    ({"prompt": ["a"] * 9, "n": 128}, "at most 1024"),
+    ({"prompt": ["a"] * 8, "n": 128, "stop_token_ids": [1] * 5000}, "too large"),
+    ({"logprobs": 21}, "from 0 to 20"),
+    ({"suffix": "b"}, "suffix"),
+    ({"best_of": 2}, "best_of"),
+]
+ON_CHAT = [
+    *(
+        ({"messages": m}, "message")
+        for m in (None, "a", [], [5], [{"role": "user"}], [{"role": []}])
+    ),
+    ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "text parts"),
+    ({"messages": [{"role": "assistant", "tool_calls": [TOOL]}]}, "tool calls"),
+    ({"top_logprobs": 2}, "needs logprobs"),
+    ({"min_tokens": 500}, "min_tokens=500"),
+    ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "may not set chat_template"),
+    ({"chat_template_kwargs": {"tools": [TOOL]}}, "may not set tools"),
+]
+VALID = {COMPLETIONS: {"prompt": "a"}, CHAT: {"messages": HELLO}}
+
+
+@pytest.fixture(scope="module")
+def http(tiny):
+    with serve(tiny("dense")) as client:
+        yield client
+
+
+@pytest.mark.parametrize(("route", "own"), [(COMPLETIONS, ON_COMPLETIONS), (CHAT, ON_CHAT)])
+def test_a_bad_field_is_named(http, route, own):
+    for change, words in ON_BOTH + own:
+        error = error_of(http.post(route, content=json.dumps(VALID[route] | change)), 400)
+        assert words in error["message"] and error["type"] == "invalid_request_error"
+    assert http.answer(route, **VALID[route], max_tokens=1)["usage"]["completion_tokens"] == 1
+    http.wait_until_idle()
+
+
+@pytest.mark.parametrize("route", VALID)
+def test_no_value_of_any_field_gives_a_5xx(http, route):
+    names = {name for change, _ in ON_BOTH + ON_COMPLETIONS + ON_CHAT for name in change}
+    for name in sorted(names | {"echo", "model", "max_completion_tokens", "logprobs_mode"}):
+        for value in (True, -1, 1e308, "\ud800", [[None]], {"1": {}}):
+            body = VALID[route] | {"max_tokens": 1, name: value}
+            assert http.post(route, content=json.dumps(body)).status_code < 500, body
+
+
+def test_values_that_ask_for_nothing_are_accepted(http):
+    neutral = {"tools": [], "tool_choice": "none", "response_format": {"type": "text"}}
+    assert http.answer(CHAT, messages=HELLO, max_tokens=1, user="u", stop=None, **neutral)[
+        "choices"
+    ]
+
+
+@pytest.mark.parametrize(
+    "body", [b"", b"{", b"[]", b"\xff\xff\xff", b"[" * 100_000, b"1" * 5000], ids=len
+)
+def test_a_body_that_is_no_json_object(http, body):
+    assert "JSON" in error_of(http.post(COMPLETIONS, content=body), 400)["message"]
+
+
+def test_a_large_body_is_refused_with_or_without_its_length(http):
+    with http.begin({}, length=fields.MAX_BODY_BYTES + 1) as connection:
+        assert connection.recv(12) == b"HTTP/1.1 413"
+    chunks = iter([b" " * fields.MAX_BODY_BYTES, b"{}"])
+    assert "8,388,608" in error_of(http.post(COMPLETIONS, content=chunks), 413)["message"]
+
+
+def test_unknown_routes_and_methods(http):
+    error_of(http.post("/v1/embeddings"), 404)
+    error_of(http.get("/v1/models/other"), 404)
+    error_of(http.get(COMPLETIONS), 405)
+
+
+def test_the_api_key_guards_v1(tiny):
+    with serve(tiny("dense"), api_key="sésame") as http:
+        for wrong in (b"", b"Bearer", b"Bearer s\xff", "Basic sésame".encode()):
+            for method, route in (("GET", "/v1/models"), ("POST", COMPLETIONS), ("POST", CHAT)):
+                response = http.request(method, route, headers={"Authorization": wrong})
+                assert error_of(response, 401)["code"] == "invalid_api_key"
+        right = {"Authorization": "Bearer sésame".encode()}
+        assert http.post(COMPLETIONS, json={"prompt": "a"}, headers=right).status_code == 200
+        assert http.get("/health").status_code == http.get("/metrics").status_code == 200
+
+
+@pytest.fixture
+def refusal(tiny, capsys, monkeypatch):
+    monkeypatch.setattr(model, "load_weights", lambda *_: pytest.fail("the weights were loaded"))
+
+    def run(*flags):
+        assert main(["serve", str(tiny("dense")), "--port=0", *flags]) == 1
+        return capsys.readouterr().err.splitlines()[-1]
+
+    return run
+
+
+def test_bad_flags_are_refused_before_the_weights_load(refusal, monkeypatch):
+    for flag in ("port=65536", "api-key=", "shutdown-timeout=nan", "max-queued-requests=-1"):
+        assert flag.partition("=")[0].replace("-", "_") in refusal(f"--{flag}")
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert f"cannot serve on 127.0.0.1 port {port}" in refusal(f"--port={port}")
+    monkeypatch.setenv("VERIKERN_API_KEY", "")
+    assert "api_key must not be empty" in refusal()
+
+
+def test_a_missing_extra_is_named(refusal, monkeypatch):
+    monkeypatch.delattr(verikern.server, "serving")
+    monkeypatch.delitem(sys.modules, "verikern.server.serving")
+    monkeypatch.setitem(sys.modules, "uvicorn", None)
+    assert "needs uvicorn; install it with: pip install 'verikern[serve]'" in refusal()

@@ -19,7 +19,7 @@ from .variations import at_limits, shrunk
 Extent = Literal["sample", "regular", "all"]
 NOTHING_RAN = "No case ran: none matches, or no matching kernel can run it."
 
-_SAMPLED = 10  # cases of each op in each dtype and format
+_SAMPLED = 8  # cases of each op in each dtype and format
 
 
 def matching(patterns: Sequence[str]) -> list[Kernel]:

@@ -61,7 +61,7 @@ def spoiling(op, argument, when=lambda *args: True):
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
-        ("moe", {"quantization": "int4", "kv_cache_dtype": "fp8"}),
+        ("gpt_oss", {"quantization": "int4", "kv_cache_dtype": "fp8"}),
         ("hybrid", {"kv_cache_dtype": "turboquant_3bit_nc", "max_num_batched_tokens": 50}),
         ("dense", {"dtype": "float32"}),
     ],

@@ -14,7 +14,7 @@ from .records import RECORDS
 from .runner import InvalidCase, Question, Result, ask
 
 #: A size beyond this is tried only where the kernel refuses it, which allocates nothing.
-LARGEST_EDGE = 1 << 16
+_LARGEST_EDGE = 1 << 16
 _SHRINKING_TRIES = 100
 
 
@@ -35,7 +35,7 @@ def at_limits(kernel: Kernel) -> Iterator[Case]:
                 base = _resized(record, base, limit.attribute, limit.edges[0]) or base
         for limit in kernel.limits:
             for size in limit.edges:
-                if size <= LARGEST_EDGE or not limit.allows(size):
+                if size <= _LARGEST_EDGE or not limit.allows(size):
                     yield from filter(None, [_resized(record, base, limit.attribute, size)])
 
 
@@ -68,9 +68,10 @@ def _is_slight(case: Case) -> bool:
 
 def _resized(record: Record[Any], case: Case, attribute: str, size: int) -> Case | None:
     """A case and a spec may call a size by different names, so this tries each of the case's."""
-    for path, _ in _sizes(case):
+    candidates: list[Case] = [case, *(_with(case, path, size) for path, _ in _sizes(case))]
+    for changed in candidates:
         with contextlib.suppress(ValueError):
-            if getattr(record.spec(changed := _with(case, path, size)), attribute) == size:
+            if getattr(record.spec(changed), attribute) == size:
                 return changed
     return None
 

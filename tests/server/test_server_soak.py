@@ -1,11 +1,13 @@
 """Many clients at once, a fifth of them invalid or abandoned, on a cache that is too small."""
 
+import gc
 import random
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
-from served import CHAT, COMPLETIONS, LONG, error_of, serve, serve_command
+from served import CHAT, COMPLETIONS, LONG, error_of, serve, serve_command, wait_for
 from tiny_models import VOCAB, random_ids
 
 KV_BYTES = 24 * 12288  # 24 blocks of the tiny model
@@ -64,7 +66,10 @@ def assert_the_same_alone(http, answers):
 
 def test_a_small_crowd(tiny):
     with serve(tiny("moe"), kv_cache_memory_bytes=KV_BYTES) as http:
+        seen = weakref.WeakSet()
+        http.engine.observers.append(lambda step: seen.update(step.drew))
         assert_the_same_alone(http, crowd(http, 10, range(20)))
+        wait_for(lambda: gc.collect() >= 0 and not seen)
 
 
 @pytest.mark.slow
@@ -75,7 +80,6 @@ def test_64_clients_make_1000_requests(tiny, tmp_path):
         crowd(http, 64, range(1000, 1500))
         warm = memory().rss
         answers = crowd(http, 64, range(1000))
-        print(f"resident: {warm >> 10} KiB, then {memory().rss >> 10} KiB")
         assert memory().rss - warm < 8 << 20
         assert http.metric("num_preemptions_total") > 0 < http.metric("prefix_cache_hits_total")
         assert_the_same_alone(http, answers)

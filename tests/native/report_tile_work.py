@@ -11,7 +11,7 @@ from conform_library import use_library
 import verikern as vk
 from verikern.accelerated.cpu import build
 from verikern.accelerated.cpu.ceiling import stream_and_multiply
-from verikern.ops.catalog import select
+from verikern.ops.catalog import CPU, KERNELS, select
 from verikern.ops.random_weights import random_weight
 from verikern.reference.linear import LinearSpec
 from verikern.reference.quantize import CONVERSIONS
@@ -31,19 +31,29 @@ def counted(counts, call, *args):
     return result, {name: getattr(counts, name) for name, _ in Counts._fields_}
 
 
+def on_avx512(spec, weight, x):
+    """Selection would give a variant, whose instructions are modelled too."""
+    kernel = next(k for k in KERNELS if k.id == "linear/avx512").factory(spec, CPU)
+    kernel.load(weight)
+    out = x.new_empty(len(x), spec.out_features)
+    kernel.bind(x, out)()
+    return out
+
+
 def prefill(counts, quantization, dtype):
-    rng, format = torch.Generator().manual_seed(0), CONVERSIONS.get(quantization)
-    weight = random_weight(rng, format, dtype, (OUT_FEATURES, IN_FEATURES), std=0.05)
+    spec = LinearSpec(IN_FEATURES, OUT_FEATURES, dtype, CONVERSIONS.get(quantization))
+    rng = torch.Generator().manual_seed(0)
+    weight = random_weight(rng, spec.weights, dtype, (OUT_FEATURES, IN_FEATURES), std=0.05)
     x = torch.randn(TOKENS, IN_FEATURES, generator=rng).to(dtype)
-    layer, vectors = (vk.Linear(weight, dtype=dtype, backend=name) for name in ("auto", "avx512"))
-    y, work = counted(counts, layer, x)
     x[0, 0], x[1, 1] = torch.inf, -torch.inf
+    y, work = counted(counts, vk.Linear(weight, dtype=dtype), x)
+    expected = on_avx512(spec, weight, x)
     return work | {
-        "kernel": select(LinearSpec(IN_FEATURES, OUT_FEATURES, dtype, format)).winner.name,
+        "kernel": select(spec).winner.name,
         "quantization": quantization,
         "dtype": str(dtype),
-        "same_bits_as_avx512": torch.equal(y[2:], vectors(x)[2:]),
-        "same_infinities": torch.allclose(layer(x[:2]), vectors(x[:2]), 0, 0, equal_nan=True),
+        "same_bits_as_avx512": torch.equal(y[2:], expected[2:]),
+        "same_infinities": torch.allclose(y[:2], expected[:2], 0, 0, equal_nan=True),
     }
 
 

@@ -35,21 +35,21 @@ def require_built(*names):
             pytest.skip(f"{name}: {why}")
 
 
-@pytest.mark.parametrize(
-    "names",
-    [
-        pytest.param(["amx", "amx_fp16"], id="amx"),
-        pytest.param([n for n in MODELLED if "amx" not in n], id="others", marks=pytest.mark.slow),
-    ],
-)
-def test_the_machine_code_conforms(trap, names):
+def test_the_tile_code_conforms(trap):
+    names = "amx", "amx_fp16"
     require_built(*names)
     require_conformance(build.IN_PLACE, names, *SAMPLE, LD_PRELOAD=trap)
 
 
-@pytest.fixture(
-    scope="module", params=[pytest.param(n, marks=pytest.mark.slow) for n in ("amx", "amx_fp16")]
-)
+@pytest.mark.slow
+def test_the_vector_code_conforms(trap):
+    """Only on cases of few tokens, since a trap for each vector is slow."""
+    names = [name for name in MODELLED if not name.startswith("amx")]
+    require_built(*names)
+    require_conformance(build.IN_PLACE, names, "--case", "*=[579],*bias=True*", LD_PRELOAD=trap)
+
+
+@pytest.fixture(scope="module", params=["amx", pytest.param("amx_fp16", marks=pytest.mark.slow)])
 def report(trap, request):
     """Of a CPU with this tier's features."""
     require_built("amx", request.param)

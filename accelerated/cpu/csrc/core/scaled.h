@@ -73,7 +73,7 @@ VK_INLINE void put_evens_first(T* row) {
   }
   VK_UNROLL
   for (T* at = row; at < row + kChunk; at += sizeof(Bytes) / sizeof(T))
-    write(at, __builtin_shuffle(read<Bytes>(at), order));
+    write(at, permuted(read<Bytes>(at), order));
 }
 
 // Walks a panel's blocks from a multiple of the block depth on.
@@ -152,6 +152,7 @@ struct ScaledMicro {
         w.codes = multiply_chunk(tile, *x++, w.codes, column, ahead);
       } while (++chunks < kBlockDepth / kChunk && x < end);
 
+      if (R > 2) asm("" ::: "memory");  // or GCC keeps a second copy of the running sums
       f32v scales[C], zeros[C];
       VK_UNROLL
       for (int c = 0; c < C; ++c) {
@@ -171,11 +172,18 @@ struct ScaledMicro {
   template <class Sum, int R, int C>
   static VK_INLINE const char* multiply_chunk(Sum (&tile)[R][C], const Chunk& x, const char* w,
                                               int64_t column, Lookahead& ahead) {
-#pragma GCC unroll 1
-    for (int k = 0; k < kChunk; k += kStepDepth, w += kStepBytes) {
+    const auto step = [&](int k) __attribute__((always_inline)) {
       ahead.step<C>();
-      Step::step(tile, x.values[0] + k, w, column);
+      Step::step(tile, x.values[0] + k, w + k / kStepDepth * kStepBytes, column);
+    };
+    if constexpr (kInteger && kBlockDepth == kChunk) {
+      VK_UNROLL
+      for (int k = 0; k < kChunk; k += kStepDepth) step(k);
+    } else {
+#pragma GCC unroll 1
+      for (int k = 0; k < kChunk; k += kStepDepth) step(k);
     }
+    w += kChunk / kStepDepth * kStepBytes;
     return w;
   }
 };

@@ -79,12 +79,24 @@ VK_INLINE void store_int(T* p, i32v x) {
   write(p, __builtin_convertvector(x, Stored));
 }
 
+// x[order[i]] in each lane i.
+template <class Vector, class Order>
+VK_INLINE Vector permuted(Vector x, Order order) {
+#ifdef __clang__
+  Vector y = x;
+  for (unsigned i = 0; i < sizeof(x) / sizeof(x[0]); ++i) y[i] = x[order[i]];
+  return y;
+#else
+  return __builtin_shuffle(x, order);
+#endif
+}
+
 // Leaves in every lane the combination of all, for a combination whose order does not matter.
 template <class Vector, class Combine>
 VK_INLINE Vector fold_lanes(Vector x, Combine combine) {
   VK_UNROLL
   for (int width = kLanes / 2; width > 0; width /= 2)
-    x = combine(x, __builtin_shuffle(x, lane_indices() ^ width));
+    x = combine(x, permuted(x, lane_indices() ^ width));
   return x;
 }
 

@@ -53,7 +53,7 @@ class _Packed:
     fingerprint: list[object]
 
 
-def _forward(module: nn.Module, hidden: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+def _forward(module: Any, hidden: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     packed: _Packed | None = getattr(module, _ATTRIBUTE, None)
     if packed is None or not (
         torch.compiler.is_compiling() or packed.fingerprint == _fingerprint(module)

@@ -102,8 +102,8 @@ def _zero_points(code: Code, value: Tensor, scales: Tensor) -> Tensor:
         raise ValueError(
             f"zero_points must have the scales' shape {list(scales.shape)}, not {list(zeros.shape)}"
         )
-    if (zeros > 16).any():  # GPTQ stores each less one, so it has 16
-        raise ValueError(f"zero_points must be from 0 to 16, but has {int(zeros.max())}")
+    if (zeros > 15).any():
+        raise ValueError(f"zero_points must be from 0 to 15, but has {int(zeros.max())}")
     return zeros
 
 

@@ -25,7 +25,7 @@ def random_weight(
     if format.code == FP8:
         weight.codes.masked_fill_(weight.codes & 0x7F == 0x7F, 0x80)  # NaN is not a weight
     if weight.zeros is not None:
-        weight.zeros.random_(17, generator=rng)
+        weight.zeros.random_(16, generator=rng)
     spread = 0.5 + 3 * torch.rand(weight.scales.shape, generator=rng, device=_CPU)
     scales = spread.float() * (std / format.code.highest)
     signs = torch.randint(2, scales.shape, generator=rng, device=_CPU) * 2 - 1

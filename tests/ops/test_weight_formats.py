@@ -180,7 +180,7 @@ def test_an_infinite_activation_spoils_only_its_own_row(quantization, backend):
         ({"scales": random(4, 1) / 0}, ValueError, "scales has NaN or infinity"),
         ({"block_shape": 32}, ValueError, "block_shape must be"),
         ({"zero_points": octets(4, 2)}, ValueError, "the scales' shape"),
-        ({"zero_points": octets(4, 1) | 32}, ValueError, "from 0 to 16"),
+        ({"zero_points": octets(4, 1) | 32}, ValueError, "from 0 to 15"),
         ({"scales": random(4, 4), "block_shape": (1, 16)}, vk.UnsupportedError, "multiple of 32"),
         ({"quantization": "mxfp4"}, ValueError, "scales must be torch.uint8"),
         ({"quantization": "mxfp4", "scales": octets(4, 2) | 255}, ValueError, "scales has NaN"),

@@ -3,12 +3,17 @@
 import torch
 from torch import Tensor
 
+from ...reference.weight_formats import WeightFormat
 from ..tensors import dense
 from .call import Call
+from .panels import CODE_IDS
 
 
-def stream_and_multiply(tier: str, data: Tensor, rounds: int) -> float:
-    """Reads `data` once, then does `rounds` rounds of multiply-adds. Returns the FLOPs done."""
+def stream_and_multiply(tier: str, data: Tensor, rounds: int, weights: WeightFormat | None = None) -> float:
+    """Reads `data` once, then does `rounds` rounds of those weights' multiply-adds.
+
+    Returns the operations done.
+    """
     result = torch.zeros(2, dtype=torch.float64)
     data = dense("data", data, torch.uint8, len(data))
     Call(
@@ -18,5 +23,6 @@ def stream_and_multiply(tier: str, data: Tensor, rounds: int) -> float:
         result=result,
         bytes=len(data),
         rounds=rounds,
+        code=CODE_IDS[weights.code] if weights else torch.bfloat16,
     )()
     return float(result[0])

@@ -265,6 +265,7 @@ struct CeilingArgs {
   double* result;  // [2]: FLOPs done, and a checksum that keeps the work from being optimized out
   int64_t bytes;
   int64_t rounds;
+  int64_t code;  // of the weights whose multiply-adds they are
 };
 
 // Runs bound calls in order, and stops at the first that fails.

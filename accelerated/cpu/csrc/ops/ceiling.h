@@ -1,6 +1,7 @@
 // The two loops that measure what a machine can do at best: read memory, and multiply-add.
 #pragma once
 
+#include "core/steps.h"
 #include "core/threads.h"
 
 namespace vk::VK_TIER {
@@ -18,24 +19,44 @@ inline uint32_t read_stream(const char* data, int64_t bytes) {
   return checksum;
 }
 
-#ifdef VK_BF16_DOT
-constexpr int kFlopsPerLane = 4;
-VK_INLINE f32v multiply_add(f32v x, f32v sum) { return dot_bf16((u32v)x, (u32v)x, sum); }
-#else
-constexpr int kFlopsPerLane = 2;
-VK_INLINE f32v multiply_add(f32v x, f32v sum) { return fma(sum, x, x); }
-#endif
-
-inline float multiply_adds(int64_t rounds, float seed) {
-  f32v sums[kAccumulators];
-  for (int i = 0; i < kAccumulators; ++i) sums[i] = splat(seed + i);
+// Runs sum = add(sum, x) on independent sums, and returns something that depends on them all.
+template <class Sum, class Add>
+VK_INLINE uint32_t multiply_adds(int64_t rounds, float seed, Add add) {
+  u32v x = (u32v)splat(seed);
+  Sum sums[kAccumulators];
+  for (int i = 0; i < kAccumulators; ++i) sums[i] = (Sum)splat(seed + i);
   for (int64_t round = 0; round < rounds; ++round) {
 #pragma GCC unroll 32
-    for (int i = 0; i < kAccumulators; ++i) sums[i] = multiply_add(splat(seed), sums[i]);
+    for (int i = 0; i < kAccumulators; ++i) sums[i] = add(sums[i], x);
   }
-  f32v total = {};
-  for (int i = 0; i < kAccumulators; ++i) total += sums[i];
-  return sum_lanes(total);
+  for (int i = 0; i < kAccumulators; ++i) x ^= (u32v)sums[i];
+  return fold_lanes(x, [](u32v a, u32v b) { return a ^ b; })[0];
+}
+
+struct Work {
+  int products_per_lane;
+  uint32_t checksum;
+};
+
+// The innermost operation of an integer product. A portable tier does those in fp32.
+template <class Step>
+Work integer_work(int64_t rounds, float seed) {
+  using Sum = typename Step::Sum;
+  const auto add = [](Sum sum, u32v x) { return Step::add(x, (u32v)sum, sum); };
+  return {Step::kFields, multiply_adds<Sum>(rounds, seed, add)};
+}
+
+inline Work work_of([[maybe_unused]] int64_t code, int64_t rounds, float seed) {
+#ifdef __AVX2__
+  if (code == kInt8) return integer_work<Int8Step>(rounds, seed);
+  if (code == kInt4) return integer_work<Int4Step>(rounds, seed);
+#endif
+#ifdef VK_BF16_DOT
+  return {2, multiply_adds<f32v>(rounds, seed, [](f32v s, u32v x) { return dot_bf16(x, x, s); })};
+#else
+  const auto add = [](f32v sum, u32v x) { return fma(sum, (f32v)x, (f32v)x); };
+  return {1, multiply_adds<f32v>(rounds, seed, add)};
+#endif
 }
 
 inline int64_t ceiling(const CeilingArgs& a, int threads) {
@@ -44,8 +65,9 @@ inline int64_t ceiling(const CeilingArgs& a, int threads) {
   for (int t = 0; t < threads; ++t) {
     const int64_t part = a.bytes / threads / kCacheLine * kCacheLine;
     checksum += read_stream(static_cast<const char*>(a.data) + t * part, part);
-    checksum += multiply_adds(a.rounds, 1.0f / (t + 2));
-    flops += 1.0 * a.rounds * kAccumulators * kLanes * kFlopsPerLane;
+    const Work work = work_of(a.code, a.rounds, 1.0f / (t + 2));
+    checksum += work.checksum;
+    flops += 2.0 * a.rounds * kAccumulators * kLanes * work.products_per_lane;
   }
   a.result[0] = flops;
   a.result[1] = checksum;

@@ -15,7 +15,7 @@ def run(args: Namespace) -> None:
     elif args.what == "quality":
         source = Path(args.text or quality.TEXT)
         result = quality.run(
-            args.model, shared.options(args), source, getattr(args, "baseline", None)
+            args.model, shared.options(args), source, args.baseline
         )
         text = quality.format(result)
     elif args.what == "moe":

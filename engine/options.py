@@ -10,6 +10,7 @@ from ..reference.kv_formats import kv_format
 from ..registry import UnsupportedError
 from .defaults import DEFAULT_BATCHED_TOKENS, DEFAULT_SEQS
 from .kv_plan import SkipLayers
+from .quantization import METHODS
 
 _MOST_IN_A_STEP = 1 << 20
 
@@ -49,7 +50,8 @@ class Options:
                 raise ValueError(f"unknown device {self.device!r}; use auto or cpu")
             raise UnsupportedError(f"the engine does not run on {self.device}; use auto or cpu")
         self.resolve_dtype(None)
-        checks.quantization(self.quantization)
+        if self.quantization not in tuple(METHODS):
+            checks.quantization(self.quantization)
         kv_format(self.kv_cache_dtype)
         if isinstance(self.kv_cache_dtype_skip_layers, Iterator):
             object.__setattr__(

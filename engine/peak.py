@@ -25,7 +25,7 @@ def peak_rates(
         start = time.perf_counter()
         stream_and_multiply(tier, data, 0)
         middle = time.perf_counter()
-        flops = stream_and_multiply(tier, data[:0], rounds)
+        flops = stream_and_multiply(tier, data[:0], rounds, getattr(experts.spec, "weights", None))
         flop_rate = max(flop_rate, flops / (time.perf_counter() - middle))
         bandwidth = max(bandwidth, len(data) / (middle - start))
     return bandwidth, flop_rate

@@ -44,7 +44,9 @@ def parser() -> ArgumentParser:
         help="speed (the default) and quality measure a model; the others, single kernels",
     )
     bench.add_argument("--repeats", type=int, default=3, help="speed: runs to take the median of")
-    bench.add_argument("--baseline", metavar="MODEL", help="quality: what a quantized checkpoint was made from")
+    bench.add_argument(
+        "--baseline", metavar="MODEL", help="quality: what a quantized checkpoint was made from"
+    )
     bench.add_argument("--text", help="quality: a UTF-8 file to measure on, in place of ours")
     for sub in (generate, chat, serve, explain, bench):
         _model_flags(sub)

@@ -14,9 +14,7 @@ def run(args: Namespace) -> None:
         text = speed.format(result)
     elif args.what == "quality":
         source = Path(args.text or quality.TEXT)
-        result = quality.run(
-            args.model, shared.options(args), source, args.baseline
-        )
+        result = quality.run(args.model, shared.options(args), source, args.baseline)
         text = quality.format(result)
     elif args.what == "moe":
         result = moe.run(getattr(args, "backend", "auto"))

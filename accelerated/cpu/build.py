@@ -26,6 +26,8 @@ REPORT = "build.json"  # {tier: why it was left out}
 # size, which would break invariance. Kernels ask for each fused multiply-add themselves.
 FLAGS = ("-std=c++17", "-O3", "-fopenmp", "-ffp-contract=off", "-fno-math-errno", "-fPIC")
 FLAGS_OF_OUR_CODE = ("-fvisibility=hidden", "-Wall", "-Wextra", f"-I{SOURCES}")
+# These two passes move a tile's operations apart, until its sums no longer fit in registers.
+FLAGS_FOR_GCC = ("-fno-tree-reassoc", "-fno-tree-ter")
 
 
 class Tier(NamedTuple):
@@ -137,12 +139,12 @@ def _compile(compiler: list[str], tiers: list[Tier], work: Path, library: Path) 
         for tier in tiers
         for part in tier.parts
     }
+    version = subprocess.run([*compiler, "--version"], capture_output=True, check=True).stdout
+    flags = [*FLAGS_OF_OUR_CODE, *(FLAGS_FOR_GCC if b"Free Software Foundation" in version else ())]
 
     def compile_unit(name: str) -> str:
         target = str(work / f"{name}.o")
-        subprocess.run(
-            [*compiler, *FLAGS_OF_OUR_CODE, *units[name], "-c", "-o", target], check=True
-        )
+        subprocess.run([*compiler, *flags, *units[name], "-c", "-o", target], check=True)
         return target
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:

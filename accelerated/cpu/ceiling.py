@@ -9,7 +9,9 @@ from .call import Call
 from .panels import CODE_IDS
 
 
-def stream_and_multiply(tier: str, data: Tensor, rounds: int, weights: WeightFormat | None = None) -> float:
+def stream_and_multiply(
+    tier: str, data: Tensor, rounds: int, weights: WeightFormat | None = None
+) -> float:
     """Reads `data` once, then does `rounds` rounds of those weights' multiply-adds.
 
     Returns the operations done.

@@ -1,28 +1,33 @@
 // The ceilings of a tier that multiplies in tiles.
 #pragma once
 
-#include "amx/tiles.h"
+#include "amx/inputs.h"
 #include "ops/ceiling.h"
 
 namespace vk::VK_TIER {
 
-// As ceiling(), where a round is one multiplication of bf16 tiles.
+template <class Input>
+void multiply_tiles(int64_t steps) {
+  const ConfiguredTiles<kTileRowBytes> configured;
+  for (int64_t step = 0; step < steps; ++step) {
+    Input::template multiply<left_sums(0), kUpperRows, kLeftWeights>();
+    Input::template multiply<left_sums(0) + 1, kUpperRows, kRightWeights>();
+    Input::template multiply<left_sums(1), kLowerRows, kLeftWeights>();
+    Input::template multiply<left_sums(1) + 1, kLowerRows, kRightWeights>();
+  }
+}
+
+// As ceiling(), where a round is one multiplication of whole tiles: of bytes, or else of bf16.
 inline int64_t tile_ceiling(const CeilingArgs& a, int threads) {
   CeilingArgs reading = a;
   reading.rounds = 0;
   ceiling(reading, threads);
   const int64_t steps = ceil_div(a.rounds, 4);
+  const bool bytes = a.code == kInt8 || a.code == kInt4;
 #pragma omp parallel for num_threads(threads)
-  for (int t = 0; t < threads; ++t) {
-    const ConfiguredTiles<kTileRowBytes> configured;
-    for (int64_t step = 0; step < steps; ++step) {
-      multiply_bf16_tiles<left_sums(0), kUpperRows, kLeftWeights>();
-      multiply_bf16_tiles<left_sums(0) + 1, kUpperRows, kRightWeights>();
-      multiply_bf16_tiles<left_sums(1), kLowerRows, kLeftWeights>();
-      multiply_bf16_tiles<left_sums(1) + 1, kLowerRows, kRightWeights>();
-    }
-  }
-  a.result[0] = 2.0 * kTileHeight * kLanes * kChunk * 4 * steps * threads;
+  for (int t = 0; t < threads; ++t)
+    bytes ? multiply_tiles<IntegerInput<8>>(steps) : multiply_tiles<VerbatimInput<kBf16>>(steps);
+  a.result[0] = 2.0 * kTileHeight * kLanes * (bytes ? kTileRowBytes : kChunk) * 4 * steps * threads;
   return kOk;
 }
 

@@ -142,18 +142,14 @@ using Int4Step = VnniStep<4>;
 // In words, since a pair of byte products would saturate.
 struct Int8Step : IntegerStep<Int8Step, 8, int16_t> {
   using Sum = i32v;
-  static VK_INLINE i32v add(u32v x, u32v codes, i32v sum) {
-    return sum + pair_words(codes, x);
-  }
+  static VK_INLINE i32v add(u32v x, u32v codes, i32v sum) { return sum + pair_words(codes, x); }
   static VK_INLINE f32v total(i32v sum) { return to_float(sum); }
 };
 
 // A word takes 16 products of a block, which are at most 16 * 15 * 127, and so fit.
 struct Int4Step : IntegerStep<Int4Step, 4, int8_t> {
   using Sum = i16w;
-  static VK_INLINE i16w add(u32v x, u32v codes, i16w sum) {
-    return sum + pair_bytes(codes, x);
-  }
+  static VK_INLINE i16w add(u32v x, u32v codes, i16w sum) { return sum + pair_bytes(codes, x); }
   static VK_INLINE f32v total(i16w sum) {
     return to_float(pair_words((u32v)sum, splat_bits(0x00010001)));
   }

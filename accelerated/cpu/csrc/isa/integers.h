@@ -23,13 +23,6 @@ VK_INLINE i32v pair_words(u32v a, u32v b) {
   return (i32v)VK_WIDE(madd_epi16, (Register)a, (Register)b);
 }
 
-// Keeps the compiler from regrouping integer sums, which takes more registers than there are.
-template <class Vector>
-VK_INLINE Vector pinned(Vector x) {
-  asm("" : "+v"(x));
-  return x;
-}
-
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
 // Adds to each lane its four products of an unsigned byte of `a` and a signed one of `b`. GCC 12's
 // intrinsic copies the sum to another register and back.

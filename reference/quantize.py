@@ -1,4 +1,4 @@
-"""Converts weights to a quantized format, choosing each group's scale by its squared error."""
+"""Converts weights to a quantized format, choosing each group's scale by the error it leaves."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -60,11 +60,13 @@ def _quantize(weight: Tensor, format: WeightFormat) -> tuple[Tensor, Tensor]:
     scales = scales.masked_fill(largest < NEGLIGIBLE, 0)
     inverses = scales.reciprocal().masked_fill(largest < NEGLIGIBLE, 0)
 
+    # A large weight's error counts for more. Plain least squares clips those, and so shrinks rows.
     errors = torch.zeros_like(scales)
     for column in groups.split(1, dim=-1):
         miss = column * inverses
+        importance = miss[..., :1] * miss[..., :1] + code.highest**2 / 4
         miss -= code.nearest(miss)
-        errors += miss * miss
+        errors += miss * miss * importance
     relative = scales * inverses[..., :1]
     best = (errors * (relative * relative)).argmin(-1, keepdim=True)
 

@@ -21,8 +21,7 @@ CODE_IDS = {
     INT4: CONSTANTS["kInt4"],
 }
 _CACHE_LINE = 64
-_UNIT_DTYPES = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
-_SIGN_OF_EACH_BYTE = -0x7F7F7F80
+_SIGN_OF_EACH_BYTE = 0x80808080
 
 
 def round_up(n: int, step: int) -> int:
@@ -109,14 +108,20 @@ class Panels:
 
     def read(self, matrix: int, features: Tensor) -> Tensor:
         """The rows of these output features, unpacked; in fp32 if they are quantized."""
-        panels, columns, parts = features // WIDTH * self.panel_bytes, features % WIDTH, []
-        for part in self._parts:
-            where = (panels[:, None] + part.offsets) // part.unit + columns[:, None]
-            units = self.data[matrix].view(_UNIT_DTYPES[part.unit])[where] ^ part.flip
-            parts.append(units.view(part.dtype)[:, : part.width])
-        if self.format is None:
-            return parts[0]
-        return QuantizedWeight(self.format, self.in_features, *parts).dequantize()
+        out = torch.empty(len(features), self.in_features, dtype=torch.float32, device="cpu")
+        Call(
+            "vk_unpack",
+            "UnpackArgs",
+            panels=self.data[matrix],
+            features=dense("features", features.contiguous(), torch.int64, len(out)),
+            out=out,
+            rows=len(out),
+            in_features=self.in_features,
+            out_features=self.features,
+            panel_bytes=self.panel_bytes,
+            **self.fields,
+        )()
+        return out if self.format else out.to(self._parts[0].dtype)
 
 
 def _plain(dtype: torch.dtype, in_features: int) -> list[_Part]:

@@ -64,6 +64,16 @@ struct PackArgs {
   int64_t run_stride;
 };
 
+struct UnpackArgs : WeightArgs {
+  const void* panels;
+  const int64_t* features;  // the output feature of each row
+  float* out;
+  int64_t rows;
+  int64_t in_features;
+  int64_t out_features;
+  int64_t panel_bytes;
+};
+
 constexpr int64_t kMostCandidates = 16;
 
 struct QuantizeArgs {

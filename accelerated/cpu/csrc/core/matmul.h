@@ -79,17 +79,22 @@ class Matmul {
   Matmul(const Matrices& matrices, int64_t dtype, Scratch& scratch, int threads)
       : w_(matrices),
         dtype_(dtype),
+        threads_(threads),
         queue_(scratch, threads),
         staged_(scratch.take_per_thread<char>(Product::staged_bytes(w_.shape.depth), threads)) {}
 
   // Call before going parallel.
   void plan(const RowBlock* blocks, int64_t count) {
     constexpr int64_t kRowsWorthAStream = 4;  // fewer rows than this wait for memory anyway
+    constexpr int64_t kTasksPerThread = 16;   // so that none is left long with the last one
     blocks_ = blocks;
     count_ = count;
     int64_t tallest = 0;
     for (int64_t b = 0; b < count; ++b) tallest = max(tallest, blocks[b].rows);
-    group_ = tallest > Product::kRowStep && w_.shape.depth > kSlabDepth ? kPanelsPerSlab : 1;
+    const bool tall = tallest > Product::kRowStep;
+    const bool plenty = count * w_.panels >= kTasksPerThread * kPanelsPerSlab * threads_;
+    slab_ = tall ? kSlabDepth : w_.shape.depth;
+    group_ = (tall ? w_.shape.depth > kSlabDepth : plenty) ? kPanelsPerSlab : 1;
     parts_ = ceil_div(w_.panels, group_);
     queue_.fill(count, parts_, [&](int64_t b) { return max(blocks[b].rows, kRowsWorthAStream); });
   }
@@ -109,14 +114,13 @@ class Matmul {
         for_rows(product, block.rows, [&](auto& own) { stage(own, x, r, input(block.first + r)); });
       staged = &block;
       const int64_t first = task % parts_ * group_, panels = min(group_, w_.panels - first);
-      const int64_t slab = group_ > 1 ? kSlabDepth : shape.depth;
-      for (int64_t k = 0; k < shape.depth; k += slab) {
-        const int64_t end = min(shape.depth, k + slab);
+      for (int64_t k = 0; k < shape.depth; k += slab_) {
+        const int64_t end = min(shape.depth, k + slab_);
         for (int64_t p = 0; p < panels; ++p) {
           const char* panel = w_.at(block.matrix, first + p);
           const char* after = p + 1 < panels      ? panel + shape.bytes + shape.offset(k)
                               : end < shape.depth ? w_.at(block.matrix, first) + shape.offset(end)
-                                                  : start_of(task + 1);
+                                                  : start_of(block, first + panels);
           for_rows(product, block.rows, [&](auto& own) {
             own.multiply(x, block.rows, {shape, panel, k, end}, sums[p], after);
           });
@@ -135,17 +139,18 @@ class Matmul {
     });
   }
 
-  const char* start_of(int64_t task) const {
-    task = min(task, count_ * parts_ - 1);
-    return w_.at(blocks_[task / parts_].matrix, task % parts_ * group_);
+  // That panel of the block's matrix or, past its end, the first of the next block's.
+  const char* start_of(const RowBlock& block, int64_t panel) const {
+    const int64_t next = &block - blocks_ + 1;
+    return panel < w_.panels ? w_.at(block.matrix, panel) : w_.at(blocks_[min(next, count_ - 1)].matrix, 0);
   }
 
   Matrices w_;
-  int64_t dtype_;
+  int64_t dtype_, threads_;
   TaskQueue queue_;
   PerThread<char> staged_;
   const RowBlock* blocks_ = nullptr;
-  int64_t count_ = 0, group_ = 1, parts_ = 0;
+  int64_t count_ = 0, slab_ = 0, group_ = 1, parts_ = 0;
 };
 
 }  // namespace vk::VK_TIER

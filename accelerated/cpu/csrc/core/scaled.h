@@ -134,57 +134,82 @@ struct ScaledMicro {
   template <int R, int C>
   static VK_INLINE void multiply(const Chunk* x, const Piece& piece, int64_t column, float* sums,
                                  Lookahead& ahead) {
+    // MXFP4's two sums would each wait for their last addition, so it takes two blocks side by side.
+    constexpr int kPair = Step::kBits == 4 && !kInteger && R * C == 2 ? 2 : 1;
     const PanelShape shape = piece.shape;
-    const auto at = [&](int r, int c) { return sums + r * kPanelWidth + column + c * kLanes; };
-    if (!piece.begin) for_tile<R, C>([&](int r, int c) { store(at(r, c), f32v{}); });
     const int64_t header_pace = shape.header_bytes * C / kPanelVectors * ahead.pace / kCacheLine;
+    sums += column;
+    if (!piece.begin) for_tile<R, C>([&](int r, int c) { store(sum_at(sums, r, c), f32v{}); });
     BlockCursor w(piece);
-    for (const Chunk* end = x + (piece.end - piece.begin) / kChunk; x < end;) {
-      if (w.enter(shape, kBlockDepth)) {
-        __builtin_prefetch(ahead.at, 0, 3);
-        __builtin_prefetch(ahead.at + header_pace / 2, 0, 3);
-        ahead.at += header_pace;
-      }
-      const Chunk* const first = x;
-      typename Step::Sum tile[R][C] = {};
-      int chunks = 0;
-      do {
-        w.codes = multiply_chunk(tile, *x++, w.codes, column, ahead);
-      } while (++chunks < kBlockDepth / kChunk && x < end);
-
-      if (R > 2) asm("" ::: "memory");  // or GCC keeps a second copy of the running sums
-      f32v scales[C], zeros[C];
+    const auto blocks = [&](auto count, int64_t chunks) __attribute__((always_inline)) {
+      constexpr int B = decltype(count)::value;
+      const char *headers[B], *codes[B];
       VK_UNROLL
-      for (int c = 0; c < C; ++c) {
-        scales[c] = load_scales(w.header, shape.scale_dtype, column + c * kLanes) * Step::kGain;
-        zeros[c] = load_zero_points<Step::kBits>(w.header, shape, column + c * kLanes);
+      for (int b = 0; b < B; ++b) {
+        if (w.enter(shape, kBlockDepth)) ahead.skip(header_pace);
+        headers[b] = w.header;
+        codes[b] = w.codes;
+        w.codes += kBlockDepth / kStepDepth * kStepBytes;
       }
-      for_tile<R, C>([&](int r, int c) {
-        const f32v running = load(at(r, c)), dot = Step::total(tile[r][c]);
-        store(at(r, c), kInteger ? add_integer_block(running, dot, zeros[c], first->negated_sum[r],
-                                                     scales[c], first->scale[r])
-                                 : fma(dot, scales[c], running));
-      });
-    }
+      typename Step::Sum tiles[B][R][C] = {};
+      sum_blocks(tiles, x, codes, chunks, column, ahead);
+      VK_UNROLL
+      for (int b = 0; b < B; ++b, x += kBlockChunks) add_block(sums, tiles[b], *x, headers[b], shape, column);
+    };
+    int64_t left = (piece.end - piece.begin) / kChunk;
+    if constexpr (kPair > 1)
+      for (; left >= kPair * kBlockChunks; left -= kPair * kBlockChunks) blocks(Constant<kPair>{}, kBlockChunks);
+    for (; left > 0; left -= kBlockChunks) blocks(Constant<1>{}, min(left, kBlockChunks));
   }
 
  private:
-  template <class Sum, int R, int C>
-  static VK_INLINE const char* multiply_chunk(Sum (&tile)[R][C], const Chunk& x, const char* w,
-                                              int64_t column, Lookahead& ahead) {
+  static constexpr int kBlockChunks = kBlockDepth / kChunk;
+
+  static VK_INLINE float* sum_at(float* sums, int r, int c) {
+    return sums + r * kPanelWidth + c * kLanes;
+  }
+
+  // Sums `chunks` chunks of each of B consecutive blocks.
+  template <class Sum, int B, int R, int C>
+  static VK_INLINE void sum_blocks(Sum (&tiles)[B][R][C], const Chunk* x, const char* (&codes)[B],
+                                   int64_t chunks, int64_t column, Lookahead& ahead) {
     const auto step = [&](int k) __attribute__((always_inline)) {
-      ahead.step<C>();
-      Step::step(tile, x.values[0] + k, w + k / kStepDepth * kStepBytes, column);
-    };
-    if constexpr (kInteger && kBlockDepth == kChunk) {
       VK_UNROLL
-      for (int k = 0; k < kChunk; k += kStepDepth) step(k);
-    } else {
+      for (int b = 0; b < B; ++b) {
+        ahead.step<C>();
+        Step::step(tiles[b], x[b * kBlockChunks].values[0] + k, codes[b], column);
+        codes[b] += kStepBytes;
+      }
+    };
+    do {
+      if constexpr (kInteger && kBlockChunks == 1) {
+        VK_UNROLL
+        for (int k = 0; k < kChunk; k += kStepDepth) step(k);
+      } else {
 #pragma GCC unroll 1
-      for (int k = 0; k < kChunk; k += kStepDepth) step(k);
+        for (int k = 0; k < kChunk; k += kStepDepth) step(k);
+      }
+      ++x;
+    } while (kBlockChunks > 1 && --chunks);
+  }
+
+  template <class Sum, int R, int C>
+  static VK_INLINE void add_block(float* sums, const Sum (&tile)[R][C], const Chunk& x,
+                                  const char* header, const PanelShape& shape, int64_t column) {
+    if (R > 2) asm("" ::: "memory");  // or GCC keeps a second copy of the running sums
+    f32v scales[C], zeros[C];
+    const int64_t dtype = !kInteger && Step::kBits == 4 ? kE8M0 : shape.scale_dtype;
+    VK_UNROLL
+    for (int c = 0; c < C; ++c) {
+      scales[c] = load_scales(header, dtype, column + c * kLanes) * Step::kGain;
+      zeros[c] = load_zero_points<Step::kBits>(header, shape, column + c * kLanes);
     }
-    w += kChunk / kStepDepth * kStepBytes;
-    return w;
+    for_tile<R, C>([&](int r, int c) {
+      const f32v running = load(sum_at(sums, r, c)), dot = Step::total(tile[r][c]);
+      store(sum_at(sums, r, c),
+            kInteger ? add_integer_block(running, dot, zeros[c], x.negated_sum[r], scales[c], x.scale[r])
+                     : fma(dot, scales[c], running));
+    });
   }
 };
 

@@ -43,6 +43,13 @@ struct Lookahead {
   const char* at;
   int64_t pace;
 
+  // For a header, which is a line or two.
+  VK_INLINE void skip(int64_t bytes) {
+    __builtin_prefetch(at, 0, 3);
+    if (bytes > kCacheLine) __builtin_prefetch(at + kCacheLine, 0, 3);
+    at += bytes;
+  }
+
   // For a step over C vectors of output features.
   template <int C>
   VK_INLINE void step() {
@@ -84,11 +91,16 @@ struct Tiled {
   static void multiply(const char* block, int64_t rows, const Piece& slab, float* sums,
                        const char* after) {
     const PanelShape& shape = slab.shape;
-    const int64_t tiles = ceil_div(rows, kTileRows), pace = ceil_div(kCacheLine, tiles);
-    const int64_t depth = tiles > 1 ? kPieceDepth : kStreamBytes / kStepBytes * Micro::kStepDepth;
-    for (int64_t k = slab.begin; k < slab.end; k += depth) {
-      const Piece piece{shape, slab.panel, k, min(slab.end, k + depth)};
-      Lookahead ahead{piece.end < slab.end ? slab.panel + shape.offset(piece.end) : after, pace};
+    const uint32_t tiles = ceil_div(rows, kTileRows), pace = uint32_t{kCacheLine - 1} / tiles + 1;
+    constexpr int64_t kStreamDepth = kStreamBytes / kStepBytes * Micro::kStepDepth;
+    const int64_t depth = tiles > 1 ? kPieceDepth : kStreamDepth;
+    // What reads each weight once needs no pieces, but for a last one that looks ahead to `after`.
+    const bool one_pass = rows <= kTileRows && columns_for(rows) == kPanelVectors;
+    const int64_t last = (slab.end - 1) / kStreamDepth * kStreamDepth;
+    for (int64_t k = slab.begin, end; k < slab.end; k = end) {
+      end = one_pass && k < last ? last : min(slab.end, k + depth);
+      const Piece piece{shape, slab.panel, k, end};
+      Lookahead ahead{end < slab.end ? slab.panel + shape.offset(k + depth) : after, pace};
       const Chunk* x = reinterpret_cast<const Chunk*>(block) + k / kChunk;
       for (int64_t row = 0; row < rows; row += kTileRows, x += shape.depth / kChunk)
         with_constant<kTileRows>(rows - row, [&](auto r) {
@@ -99,10 +111,12 @@ struct Tiled {
 
  private:
   // Few rows take more columns at once, to hide the latency of each sum.
+  static constexpr int columns_for(int64_t rows) { return rows <= 2 ? min(4, kPanelVectors) : 2; }
+
   template <int R>
   static VK_OUTLINE void multiply_tile(const Chunk* x, const Piece& piece, float* sums,
                                        Lookahead& ahead) {
-    constexpr int C = R <= 2 ? min(4, kPanelVectors) : 2;
+    constexpr int C = columns_for(R);
     Lookahead local = ahead;
 #pragma GCC unroll 1
     for (int64_t column = 0; column < kPanelWidth; column += C * kLanes)

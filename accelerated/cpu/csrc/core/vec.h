@@ -72,12 +72,10 @@ VK_INLINE f32v magnitude(f32v x) { return (f32v)((u32v)x & 0x7FFFFFFF); }
 // For |x| < 2^22, with ties to even.
 VK_INLINE i32v nearest_int(f32v x) { return (i32v)((u32v)(x + kRounder) - (u32v)splat(kRounder)); }
 
-// Stores each lane as a T, which it must fit.
-template <class T>
-VK_INLINE void store_int(T* p, i32v x) {
-  typedef T Stored __attribute__((vector_size(kLanes * sizeof(T))));
-  write(p, __builtin_convertvector(x, Stored));
-}
+// Stores each lane as a float, or its low bits as an integer.
+VK_INLINE void store_int(float* p, i32v x) { store(p, to_float(x)); }
+VK_INLINE void store_int(int16_t* p, i32v x) { write(p, narrow((u32v)x & 0xFFFF)); }
+VK_INLINE void store_int(int8_t* p, i32v x) { store_bytes(p, (u32v)x & 0xFF); }
 
 // x[order[i]] in each lane i.
 template <class Vector, class Order>

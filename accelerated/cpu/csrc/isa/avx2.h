@@ -18,11 +18,19 @@ VK_INLINE u16v narrow(u32v x) {
                                 _mm256_extracti128_si256((__m256i)x, 1));
 }
 
+VK_INLINE u16v half_of(i16w x, int half) {
+  return (u16v)(half ? _mm256_extracti128_si256((__m256i)x, 1) : _mm256_castsi256_si128((__m256i)x));
+}
+
 VK_INLINE f32v from_fp16(u16v x) { return _mm256_cvtph_ps((__m128i)x); }
 VK_INLINE u16v to_fp16(f32v x) { return (u16v)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
 
 VK_INLINE u32v load_bytes(const uint8_t* p) {
   return (u32v)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(read<int64_t>(p)));
+}
+
+VK_INLINE void store_bytes(void* p, u32v x) {
+  write(p, _mm_cvtsi128_si64(_mm_packus_epi16((__m128i)narrow(x), __m128i{})));
 }
 
 VK_INLINE u16v load_signed_bytes(const uint8_t* p) {

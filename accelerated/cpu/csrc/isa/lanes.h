@@ -44,10 +44,6 @@ VK_INLINE Vector broadcast(const void* from) {
 
 VK_INLINE f32v to_float(i32v x) { return __builtin_convertvector(x, f32v); }
 
-VK_INLINE u16v half_of(i16w x, int half) {
-  return read<u16v>(reinterpret_cast<const char*>(&x) + half * sizeof(u16v));
-}
-
 VK_INLINE i32v lane_indices() {
   i32v indices = {};
   VK_UNROLL

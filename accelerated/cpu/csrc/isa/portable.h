@@ -11,6 +11,10 @@ VK_INLINE f32v fma(f32v a, f32v b, f32v c) { return a * b + c; }
 VK_INLINE u32v widen(u16v x) { return __builtin_convertvector(x, u32v); }
 VK_INLINE u16v narrow(u32v x) { return __builtin_convertvector(x, u16v); }
 
+VK_INLINE u16v half_of(i16w x, int half) {
+  return read<u16v>(reinterpret_cast<const char*>(&x) + half * sizeof(u16v));
+}
+
 constexpr uint32_t kFp16Rebias = (127 - 15) << 23;
 
 VK_INLINE f32v from_fp16(u16v half) {
@@ -39,6 +43,11 @@ VK_INLINE u32v load_bytes(const uint8_t* p) {
   u32v lanes = {};
   for (int i = 0; i < kLanes; ++i) lanes[i] = p[i];
   return lanes;
+}
+
+// Lanes must already fit in a byte.
+VK_INLINE void store_bytes(void* p, u32v x) {
+  for (int i = 0; i < kLanes; ++i) static_cast<uint8_t*>(p)[i] = x[i];
 }
 
 VK_INLINE u16v load_signed_bytes(const uint8_t* p) { return (narrow(load_bytes(p)) ^ 0x80) - 0x80; }

@@ -12,20 +12,20 @@ VK_INLINE f32v clamp(f32v y, float lowest, float highest) {
 
 template <int kWidth>
 struct IntegerCode {
-  static constexpr int kBits = kWidth, kGroup = kBits == 8 ? 128 : 32, kHalf = 1 << (kBits - 1);
+  static constexpr int kBits = kWidth, kGroup = kBits == 8 ? 128 : 32, kHalf = 1 << (kBits - 1), kHighest = kHalf - 1;
   static constexpr bool kSignedScale = kBits == 4, kPowerOfTwo = false;
 
   static VK_INLINE f32v miss(f32v y) {
-    return y - (clamp(y, -kHalf, kHalf - 1) + kRounder - kRounder);
+    return y - (clamp(y, -kHalf, kHighest) + kRounder - kRounder);
   }
   static VK_INLINE i32v encode(f32v y) {
-    return nearest_int(clamp(y, -kHalf, kHalf - 1)) + (kBits == 4 ? kHalf : 0);
+    return nearest_int(clamp(y, -kHalf, kHighest)) + (kBits == 4 ? kHalf : 0);
   }
 };
 
-template <int kWidth, int kMantissa, int kLeastExponent, int kHighest>
+template <int kWidth, int kMantissa, int kLeastExponent, int kLargest>
 struct FloatCode {
-  static constexpr int kBits = kWidth, kGroup = kBits == 8 ? 128 : 32;
+  static constexpr int kBits = kWidth, kGroup = kBits == 8 ? 128 : 32, kHighest = kLargest;
   static constexpr bool kSignedScale = false, kPowerOfTwo = kBits == 4;
   static constexpr int kLeast = (127 + kLeastExponent) << 23;
 
@@ -59,13 +59,19 @@ VK_INLINE float choose_scale(const QuantizeArgs& a, const float* group, float ex
           Code::kPowerOfTwo ? (f32v)((u32v)tried & 0x7F800000) : round_to<Bf16>(tried));
   }
   if (a.candidate_count == 1) return scales[0];
+  const float plain_inverse = 1 / scales[0];
+  alignas(kCacheLine) float importance[Code::kGroup];
+  for (int i = 0; i < Code::kGroup; i += kLanes) {
+    const f32v y = load(group + i) * plain_inverse;
+    store(importance + i, y * y + Code::kHighest * Code::kHighest / 4.0f);
+  }
   for (int64_t first = 0; first < a.candidate_count; first += kLanes) {
     const f32v inverses = 1.0f / load(scales + first);
-    const f32v relative = load(scales + first) * (1 / scales[0]);
+    const f32v relative = load(scales + first) * plain_inverse;
     f32v error = {};
     for (int i = 0; i < Code::kGroup; ++i) {
       const f32v miss = Code::miss(inverses * group[i]);
-      error += miss * miss;
+      error += miss * miss * importance[i];
     }
     store(errors + first, error * (relative * relative));
   }

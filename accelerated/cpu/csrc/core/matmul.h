@@ -142,7 +142,8 @@ class Matmul {
   // That panel of the block's matrix or, past its end, the first of the next block's.
   const char* start_of(const RowBlock& block, int64_t panel) const {
     const int64_t next = &block - blocks_ + 1;
-    return panel < w_.panels ? w_.at(block.matrix, panel) : w_.at(blocks_[min(next, count_ - 1)].matrix, 0);
+    return panel < w_.panels ? w_.at(block.matrix, panel)
+                             : w_.at(blocks_[min(next, count_ - 1)].matrix, 0);
   }
 
   Matrices w_;

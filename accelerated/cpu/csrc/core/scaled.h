@@ -134,7 +134,8 @@ struct ScaledMicro {
   template <int R, int C>
   static VK_INLINE void multiply(const Chunk* x, const Piece& piece, int64_t column, float* sums,
                                  Lookahead& ahead) {
-    // MXFP4's two sums would each wait for their last addition, so it takes two blocks side by side.
+    // MXFP4's two sums would each wait for their last addition, so it takes two blocks side by
+    // side.
     constexpr int kPair = Step::kBits == 4 && !kInteger && R * C == 2 ? 2 : 1;
     const PanelShape shape = piece.shape;
     const int64_t header_pace = shape.header_bytes * C / kPanelVectors * ahead.pace / kCacheLine;
@@ -154,11 +155,13 @@ struct ScaledMicro {
       typename Step::Sum tiles[B][R][C] = {};
       sum_blocks(tiles, x, codes, chunks, column, ahead);
       VK_UNROLL
-      for (int b = 0; b < B; ++b, x += kBlockChunks) add_block(sums, tiles[b], *x, headers[b], shape, column);
+      for (int b = 0; b < B; ++b, x += kBlockChunks)
+        add_block(sums, tiles[b], *x, headers[b], shape, column);
     };
     int64_t left = (piece.end - piece.begin) / kChunk;
     if constexpr (kPair > 1)
-      for (; left >= kPair * kBlockChunks; left -= kPair * kBlockChunks) blocks(Constant<kPair>{}, kBlockChunks);
+      for (; left >= kPair * kBlockChunks; left -= kPair * kBlockChunks)
+        blocks(Constant<kPair>{}, kBlockChunks);
     for (; left > 0; left -= kBlockChunks) blocks(Constant<1>{}, min(left, kBlockChunks));
   }
 
@@ -207,8 +210,9 @@ struct ScaledMicro {
     for_tile<R, C>([&](int r, int c) {
       const f32v running = load(sum_at(sums, r, c)), dot = Step::total(tile[r][c]);
       store(sum_at(sums, r, c),
-            kInteger ? add_integer_block(running, dot, zeros[c], x.negated_sum[r], scales[c], x.scale[r])
-                     : fma(dot, scales[c], running));
+            kInteger
+                ? add_integer_block(running, dot, zeros[c], x.negated_sum[r], scales[c], x.scale[r])
+                : fma(dot, scales[c], running));
     });
   }
 };

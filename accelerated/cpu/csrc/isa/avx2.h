@@ -19,7 +19,8 @@ VK_INLINE u16v narrow(u32v x) {
 }
 
 VK_INLINE u16v half_of(i16w x, int half) {
-  return (u16v)(half ? _mm256_extracti128_si256((__m256i)x, 1) : _mm256_castsi256_si128((__m256i)x));
+  return (u16v)(half ? _mm256_extracti128_si256((__m256i)x, 1)
+                     : _mm256_castsi256_si128((__m256i)x));
 }
 
 VK_INLINE f32v from_fp16(u16v x) { return _mm256_cvtph_ps((__m128i)x); }

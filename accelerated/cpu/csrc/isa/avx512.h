@@ -21,7 +21,8 @@ VK_INLINE f32v from_fp16(u16v x) { return _mm512_cvtph_ps((__m256i)x); }
 VK_INLINE u16v to_fp16(f32v x) { return (u16v)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
 
 VK_INLINE u16v half_of(i16w x, int half) {
-  return (u16v)(half ? _mm512_extracti64x4_epi64((__m512i)x, 1) : _mm512_castsi512_si256((__m512i)x));
+  return (u16v)(half ? _mm512_extracti64x4_epi64((__m512i)x, 1)
+                     : _mm512_castsi512_si256((__m512i)x));
 }
 
 VK_INLINE u32v load_bytes(const uint8_t* p) { return (u32v)_mm512_cvtepu8_epi32(read<__m128i>(p)); }

@@ -12,6 +12,10 @@ constexpr int64_t kSegment = 256;
 constexpr int64_t kStrip = 16;
 constexpr int64_t kStrips = kSegment / kStrip;
 
+// How many strips ahead codes are prefetched: near enough that they stay in L1. A line that waited
+// in L2 would take a second turn in the queue that bounds a core's bandwidth.
+constexpr int64_t kLead = 4;
+
 struct Span {
   int64_t begin, end;
   bool empty() const { return begin >= end; }
@@ -28,11 +32,15 @@ struct Segment {
   const uint8_t* keys[kStrips];        // rows key_stride apart, with a token in each column
   const uint8_t* values[kStrips];      // tokens value_stride apart
   const uint8_t* parameters[kStrips];  // rows parameter_stride apart, with a token in each column
-  const uint8_t* ahead[kStrips];       // keys to prefetch while reading this strip's values
+  // The codes of the strips in the order they are read: keys, values, and the next segment's keys.
+  const uint8_t* reads[2 * kStrips + kLead];
+  int64_t first, count;  // of the strips in use
   int64_t key_stride, value_stride, parameter_stride;
   int64_t value_parameters;  // where the values' own start, after the keys'
-  int64_t value_pace;        // bytes of a strip's values to prefetch for each dimension of its keys
-  int64_t key_pace;          // bytes of `ahead` to prefetch for each byte of values
+
+  // What to prefetch while reading a strip.
+  const uint8_t* after_keys(int64_t strip) const { return reads[strip - first + kLead]; }
+  const uint8_t* after_values(int64_t strip) const { return after_keys(strip + count); }
 };
 
 class Pages {
@@ -57,30 +65,31 @@ class Pages {
     s.value_stride = read_.value_bytes;
     s.parameter_stride = read_.size * kParameterBytes;
     s.value_parameters = key_.parameters * s.parameter_stride;
-    s.value_pace = kStrip * value_.bits / 8;
-    s.key_pace = ceil_div(key_.bits, value_.bits);
+    s.first = span.begin / kStrip;
+    s.count = ceil_div(span.end, kStrip) - s.first;
     const int64_t start = segment * kSegment;
-    for (int64_t i = span.begin / kStrip; i * kStrip < span.end; ++i) {
+    for (int64_t n = 0, i = s.first; n < s.count; ++n, ++i) {
       const int64_t position = start + i * kStrip;
       const Span held{max(position, start + span.begin), min(position + kStrip, start + span.end)};
-      const Token first = in_place_ ? token_at(seq, head, position)
-                                    : copy_strip(copy + i * read_.bytes(), seq, head, held);
-      s.ahead[i] = s.keys[i] = first.key;
-      s.values[i] = first.value;
+      const Place at = in_place_ ? place(seq, head, position)
+                                 : copy_strip(copy + i * read_.bytes(), seq, head, held);
+      const Token first = read_.get(at.page, at.token);
+      s.keys[i] = first.key;
+      s.reads[n] = key_share(at);
+      s.reads[s.count + n] = s.values[i] = first.value;
       s.parameters[i] = first.parameters;
+      for (int64_t p = 0; p < read_.parameters; ++p)
+        __builtin_prefetch(first.parameters + p * s.parameter_stride, 0, 3);
     }
+    for (int64_t n = 0; n < kLead; ++n) s.reads[2 * s.count + n] = s.reads[0];
   }
 
-  // Aims the prefetches of `s` at the keys of another segment.
+  // Aims the last prefetches of `s` at the keys of another segment.
   void look_ahead(Segment& s, int64_t seq, int64_t head, int64_t segment, Span positions) const {
     if (!in_place_) return;
     const Span span = clip(positions, segment);
-    for (int64_t i = span.begin / kStrip; i * kStrip < span.end; ++i) {
-      const Place at = place(seq, head, segment * kSegment + i * kStrip);
-      s.ahead[i] = at.page + at.token * stored_.key_bytes;
-      for (int64_t p = 0; p < stored_.parameters; ++p)
-        __builtin_prefetch(at.page + stored_.parameter(p, at.token), 0, 2);
-    }
+    for (int64_t n = 0, i = span.begin / kStrip; n < kLead && i * kStrip < span.end; ++n, ++i)
+      s.reads[2 * s.count + n] = key_share(place(seq, head, segment * kSegment + i * kStrip));
   }
 
  private:
@@ -96,16 +105,19 @@ class Pages {
     return {stored_.page(a_, block, head), position % size};
   }
 
+  // A page's strips share its rows of keys, so each prefetches an equal run of their bytes.
+  const uint8_t* key_share(const Place& at) const { return at.page + at.token * read_.key_bytes; }
+
   Token token_at(int64_t seq, int64_t head, int64_t position) const {
     const Place at = place(seq, head, position);
     return stored_.get(at.page, at.token);
   }
 
-  Token copy_strip(uint8_t* copy, int64_t seq, int64_t head, Span positions) const {
+  Place copy_strip(uint8_t* copy, int64_t seq, int64_t head, Span positions) const {
     std::memset(copy, 0, read_.bytes());
     for (int64_t position = positions.begin; position < positions.end; ++position)
       read_.put(copy, position % kStrip, token_at(seq, head, position), stored_);
-    return read_.get(copy, 0);
+    return {copy, 0};
   }
 
   const AttentionArgs& a_;

@@ -48,34 +48,42 @@ VK_OUTLINE void score_keys(const float* queries, int64_t padded, const Segment& 
                            const float* centroids, float* scores) {
   constexpr int C = vectors_for(R);
   const int64_t last = (span.end - 1) / kLanes * kLanes;
-  const int64_t stride = s.key_stride, pace = s.value_pace;
+  // A pass takes about a cache line of each strip, and prefetches one.
+  constexpr int kBytesPerDim = kStrip * K::kBits / 8, kDims = K::kBits == 16  ? 2
+                                                              : K::kBits == 8 ? 4
+                                                                              : 8;
+  const int64_t stride = s.key_stride;
   for (int64_t first = span.begin / kStrip * kStrip; first < span.end; first += C * kLanes) {
-    const uint8_t *keys[C], *values[C], *factors[C];
+    const uint8_t *keys[C], *ahead[C], *factors[C];
     VK_UNROLL
     for (int c = 0; c < C; ++c) {
       const int64_t t = min(first + c * kLanes, last);
       keys[c] = s.keys[t / kStrip] + t % kStrip * unit_bytes(K::kBits);
-      values[c] = s.values[t / kStrip];
+      ahead[c] = s.after_keys(t / kStrip);
       factors[c] = s.parameters[t / kStrip] + t % kStrip * kParameterBytes;
     }
     f32v tile[R][C] = {};
-    for (int64_t d = 0, at = 0; d < padded; d += K::kGroup, at += K::kRows * stride) {
-      decltype(K::fetch(nullptr, 0)) group[C];
+    for (int64_t pass = 0, at = 0; pass < padded; pass += kDims) {
       VK_UNROLL
-      for (int c = 0; c < C; ++c) {
-        if (c * kLanes % kStrip == 0) __builtin_prefetch(values[c] + d * pace, 0, 2);
-        group[c] = K::fetch(keys[c] + at, stride);
-      }
+      for (int c = 0; c < C; ++c)
+        if (c * kLanes % kStrip == 0) __builtin_prefetch(ahead[c] + pass * kBytesPerDim, 0, 3);
       VK_UNROLL
-      for (int i = 0; i < K::kGroup; ++i) {
-        f32v key[C];
+      for (int done = 0; done < kDims; done += K::kGroup, at += K::kRows * stride) {
+        const int64_t d = pass + done;
+        decltype(K::fetch(nullptr, 0)) group[C];
         VK_UNROLL
-        for (int c = 0; c < C; ++c) key[c] = K::pick(group[c], i, centroids);
+        for (int c = 0; c < C; ++c) group[c] = K::fetch(keys[c] + at, stride);
         VK_UNROLL
-        for (int r = 0; r < R; ++r) {
-          const f32v query = splat(queries[r * padded + d + i]);
+        for (int i = 0; i < K::kGroup; ++i) {
+          f32v key[C];
           VK_UNROLL
-          for (int c = 0; c < C; ++c) tile[r][c] = fma(query, key[c], tile[r][c]);
+          for (int c = 0; c < C; ++c) key[c] = K::pick(group[c], i, centroids);
+          VK_UNROLL
+          for (int r = 0; r < R; ++r) {
+            const f32v query = splat(queries[r * padded + d + i]);
+            VK_UNROLL
+            for (int c = 0; c < C; ++c) tile[r][c] = fma(query, key[c], tile[r][c]);
+          }
         }
       }
     }
@@ -112,7 +120,7 @@ template <class V, int R, int C = vectors_for(R)>
 VK_OUTLINE void add_values(const float* weights, const Segment& s, Span span, float* partials,
                            int64_t padded, int64_t column) {
   constexpr int kPerLine = kCacheLine / unit_bytes(V::kBits);
-  const int64_t row_stride = Partial::size(padded), stride = s.value_stride, pace = s.key_pace;
+  const int64_t row_stride = Partial::size(padded), stride = s.value_stride;
   for (; column + C * kLanes <= padded; column += C * kLanes) {
     f32v tile[R][C];
     VK_UNROLL
@@ -125,13 +133,13 @@ VK_OUTLINE void add_values(const float* weights, const Segment& s, Span span, fl
       const int64_t strip = t / kStrip, end = min(span.end, (strip + 1) * kStrip);
       const uint8_t* values = s.values[strip] + t % kStrip * stride;
       const uint8_t* step = s.parameters[strip] + s.value_parameters + t % kStrip * kParameterBytes;
-      const uint8_t* ahead = s.ahead[strip] + (t % kStrip * stride + column * V::kBits / 8) * pace;
-      for (; t < end; ++t, values += stride, step += kParameterBytes, ahead += stride * pace) {
+      const uint8_t* ahead = s.after_values(strip) + t % kStrip * stride + column * V::kBits / 8;
+      for (; t < end; ++t, values += stride, step += kParameterBytes, ahead += stride) {
         f32v value[C];
         VK_UNROLL
         for (int c = 0; c < C; ++c) {
           if (c * kLanes % kPerLine == 0)
-            __builtin_prefetch(ahead + c * kLanes / kPerLine * kCacheLine, 0, 2);
+            __builtin_prefetch(ahead + c * kLanes / kPerLine * kCacheLine, 0, 3);
           value[c] = V::along(values, column + c * kLanes);
           if (V::kParameters)
             value[c] =

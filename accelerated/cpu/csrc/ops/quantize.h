@@ -12,7 +12,8 @@ VK_INLINE f32v clamp(f32v y, float lowest, float highest) {
 
 template <int kWidth>
 struct IntegerCode {
-  static constexpr int kBits = kWidth, kGroup = kBits == 8 ? 128 : 32, kHalf = 1 << (kBits - 1), kHighest = kHalf - 1;
+  static constexpr int kBits = kWidth, kGroup = kBits == 8 ? 128 : 32, kHalf = 1 << (kBits - 1),
+                       kHighest = kHalf - 1;
   static constexpr bool kSignedScale = kBits == 4, kPowerOfTwo = false;
 
   static VK_INLINE f32v miss(f32v y) {

@@ -18,19 +18,23 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "UnsupportedError",
+    "grouped_topk",
     "notices",
     "paged_attention",
     "quantized_weight",
     "sample",
+    "use_experts",
 ]
 
 if TYPE_CHECKING:
     from .engine.llm import LLM
     from .engine.outputs import CompletionOutput, RequestOutput
+    from .integrations.transformers import use_experts
     from .ops.experts import Experts
     from .ops.kv_cache import PagedKVCache, paged_attention
     from .ops.linear import Linear
     from .ops.quantized import quantized_weight
+    from .ops.route import grouped_topk
     from .ops.sample import sample
     from .reference.activation import ClampedSwiGLU
     from .reference.sample import Logprob
@@ -53,10 +57,12 @@ _HOMES = {
     "RequestOutput": ".engine.outputs",
     "SamplingParams": ".reference.sampling_params",
     "UnsupportedError": ".registry",
+    "grouped_topk": ".ops.route",
     "notices": ".registry",
     "paged_attention": ".ops.kv_cache",
     "quantized_weight": ".ops.quantized",
     "sample": ".ops.sample",
+    "use_experts": ".integrations.transformers",
 }
 
 

@@ -122,7 +122,7 @@ def _model_flags(sub: ArgumentParser) -> None:
     )
     flag("--max-num-seqs", type=int, metavar="N", help=f"default {DEFAULT_SEQS}")
     flag("--enable-prefix-caching", action=BooleanOptionalAction, help="default: on")
-    flag("--debug", choices=("shadow",), help="check every accelerated call against the reference")
+    flag("--debug", metavar="shadow", help="check every accelerated call against the reference")
     flag(
         "--disable-log-stats",
         action=BooleanOptionalAction,

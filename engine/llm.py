@@ -45,6 +45,9 @@ class LLM:
         op_backends: Mapping[str, str] | None = None,
         *,
         max_num_seqs: int = DEFAULT_SEQS,
+        disable_log_stats: bool = True,
+        enable_logging_iteration_details: bool = False,
+        enable_mfu_metrics: bool = False,
     ) -> None:
         options = Options(
             device=device,
@@ -61,6 +64,9 @@ class LLM:
             tensor_parallel_size=tensor_parallel_size,
             debug=debug,
             op_backends=op_backends,
+            disable_log_stats=disable_log_stats,
+            enable_logging_iteration_details=enable_logging_iteration_details,
+            enable_mfu_metrics=enable_mfu_metrics,
         )
         self._engine = Model(model, options).load()
 

@@ -59,9 +59,9 @@ def _forward(module: Any, hidden: Tensor, ids: Tensor, weights: Tensor) -> Tenso
         torch.compiler.is_compiling() or packed.fingerprint == _fingerprint(module)
     ):
         raise ValueError("the experts' weights are new or have changed; call use_experts again")
-    out = packed.layer(hidden.to(module.down_proj.dtype), ids, weights).to(hidden.dtype)
+    out: Tensor = packed.layer(hidden.to(module.down_proj.dtype), ids, weights).to(hidden.dtype)
     if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-        return _NoGradient.apply(out, hidden, module.down_proj)  # type: ignore[no-any-return]
+        out = _NoGradient.apply(out, hidden, module.down_proj)  # type: ignore[no-untyped-call]
     return out
 
 

@@ -76,7 +76,7 @@ def to_int8(x: Tensor, largest: Tensor) -> tuple[Tensor, Tensor]:
 def in_groups(x: Tensor, size: int) -> Tensor:
     """[..., n] to [..., groups, size], padded with zeros."""
     groups = -(-x.shape[-1] // size)
-    return torch.nn.functional.pad(x, (0, -x.shape[-1] % size)).unflatten(-1, (groups, size))
+    return torch.nn.functional.pad(x, (0, -x.shape[-1] % size)).reshape(*x.shape[:-1], groups, size)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

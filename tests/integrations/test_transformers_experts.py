@@ -5,7 +5,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import verikern as vk
-from verikern.integrations.transformers import use_experts
+from verikern import use_experts
 
 TOKENS = torch.arange(24).view(2, 12)
 SIZES = {

@@ -78,7 +78,14 @@ class _NoGradient(torch.autograd.Function):
 
 
 def _fingerprint(module: nn.Module) -> list[object]:
-    return [(p.data_ptr(), p.is_inference() or p._version) for p in module.parameters()]
+    """Writing through `.data`, as merging an adapter does, leaves a tensor's version as it was."""
+    return [(p.data_ptr(), p.is_inference() or p._version, _spot(p)) for p in module.parameters()]
+
+
+def _spot(parameter: Tensor) -> bytes:
+    """A few values of each expert; as bytes, in which NaN equals itself."""
+    first_rows = parameter.detach()[:, 0] if parameter.ndim > 2 else parameter.detach()
+    return first_rows[:, :4].float().cpu().numpy().tobytes()
 
 
 def _describe(name: str, module: Any) -> dict[str, Any]:

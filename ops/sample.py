@@ -79,7 +79,7 @@ def sample(
                 "logprobs are Python objects, which a compiled graph cannot hold"
             )
         tensors = traced(logits, positions, prompt_token_ids, output_token_ids)
-        tokens = OPS.sample(*tensors, [p._json for p in each], each is not params, backend)
+        tokens = OPS.sample(*tensors, [p._encoded for p in each], each is not params, backend)
         return SampleOutput(tokens, [None] * logits.shape[0])
     logits = checks.floats("logits", logits, ("rows", "vocab_size"))
     count, vocab_size = logits.shape
@@ -97,13 +97,13 @@ def sample(
 
 @custom_op(
     "sample(Tensor logits, Tensor? positions, Tensor? prompt_token_ids, Tensor? output_token_ids,"
-    " str[] params, bool shared, str backend) -> Tensor",
+    " Tensor[] params, bool shared, str backend) -> Tensor",
     lambda logits, *_: logits.new_empty(logits.shape[0], dtype=torch.int64),
     torch.Tag.nondeterministic_seeded,
 )
 def _sample(logits: Tensor, *arguments: Any) -> Tensor:
     positions, prompts, outputs, described, shared, backend = arguments
-    each = list(map(sampling_params.from_json, described))
+    each = [sampling_params.from_json(p.numpy().tobytes()) for p in described]
     return sample(
         logits, each[0] if shared else each, positions, prompts, outputs, backend
     ).token_ids

@@ -49,8 +49,8 @@ class SamplingParams:
     detokenize: bool = True
 
     if TYPE_CHECKING:
-        #: The fields as one constant, which a compiled graph can hold and be guarded on.
-        _json: ClassVar[str]
+        #: The fields' JSON, as a tensor of bytes: one compiled graph can then take any params.
+        _encoded: ClassVar[torch.Tensor]
 
     def __post_init__(self) -> None:
         for field in fields(SamplingParams):
@@ -67,7 +67,8 @@ class SamplingParams:
         if self.stop and not self.detokenize:
             raise ValueError("stop strings need detokenize=True")
         values = {field.name: getattr(self, field.name) for field in fields(SamplingParams)}
-        object.__setattr__(self, "_json", json.dumps(values))
+        encoded = torch.frombuffer(bytearray(json.dumps(values), "ascii"), dtype=torch.uint8)
+        object.__setattr__(self, "_encoded", encoded)
 
     @property
     def greedy(self) -> bool:
@@ -86,7 +87,7 @@ class SamplingParams:
 
 
 @functools.lru_cache(maxsize=256)
-def from_json(text: str) -> SamplingParams:
+def from_json(text: bytes) -> SamplingParams:
     values = json.loads(text)
     biases = {int(token): bias for token, bias in (values.pop("logit_bias") or {}).items()}
     return SamplingParams(**values, logit_bias=biases or None)

@@ -106,6 +106,10 @@ def test_neither_a_gradient_nor_a_stale_copy_passes_in_silence():
     model.load_state_dict(tiny().state_dict())
     with pytest.raises(ValueError, match="call use_experts again"):
         model(TOKENS)
+    use_experts(model)
+    model.model.layers[1].block_sparse_moe.experts.down_proj.data[2] += 0.1
+    with pytest.raises(ValueError, match="call use_experts again"):
+        model(TOKENS)
 
 
 @pytest.mark.slow

@@ -1,7 +1,6 @@
 """The public ops inside torch.compile give the bits that they give outside it."""
 
 import copy
-import gc
 
 import pytest
 import torch
@@ -55,10 +54,9 @@ def test_a_graph_follows_the_layer_and_the_params_that_it_is_given():
         return vk.sample(layer(x), params).token_ids
 
     compiled, x = torch.compile(run, fullgraph=True, backend="aot_eager"), random(6, H)
-    for sign, seed, temperature in ((1, 0, 1.0), (-1, 0, 1.0), (1, 1, 9.0), (1, 2, 30.0)):
-        layer = copy.deepcopy(vk.Linear(sign * random(VOCAB, H)))
-        gc.collect()
-        params = vk.SamplingParams(seed=seed, temperature=temperature)
+    for seed in range(12):  # more than torch would compile again
+        layer = copy.deepcopy(vk.Linear((-1) ** seed * random(VOCAB, H)))
+        params = vk.SamplingParams(seed=9**seed, temperature=1 + 3 * seed)
         assert torch.equal(compiled(layer, x, params), run(layer, x, params))
 
 
@@ -78,7 +76,7 @@ def test_a_compiled_call_still_checks_its_input():
 
 
 @pytest.mark.parametrize(
-    "op", ["linear", "experts", "kv_write", "kv_read", "paged_attention", "sample"]
+    "op", ["linear", "experts", "kv_write", "kv_read", "paged_attention", "sample", "grouped_topk"]
 )
 def test_opcheck(op):
     block, slots, vectors = Block(), torch.arange(3), random(3, HEADS, DIM)
@@ -89,12 +87,13 @@ def test_opcheck(op):
         "kv_write": (*cache, vectors, -vectors, slots),
         "kv_read": (*cache, slots, [HEADS, DIM], BF16),
         "paged_attention": (*cache, vectors, slots[None, :1], three, three, None, 0.5, None),
+        "grouped_topk": (None, random(3, 8), None, 2, True, 2, 1, "sigmoid", 2.5, "auto"),
         "sample": (
             random(3, VOCAB),
             slots,
             None,
             None,
-            [PARAMS._json],
+            [PARAMS._encoded],
             True,
             "auto",
         ),

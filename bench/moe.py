@@ -8,12 +8,15 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
+from ..engine.options import Options
+from ..ops import checks
 from ..ops.catalog import CPU, select
 from ..ops.random_weights import random_weight
 from ..reference.activation import ClampedSwiGLU
 from ..reference.experts import ExpertsSpec
 from ..reference.quantize import CONVERSIONS
 from ..reference.weight_formats import row_bytes
+from ..registry.kernel import show
 
 #: Each model's layer, and how many experts a token takes.
 LAYERS = {
@@ -25,13 +28,15 @@ LAYERS = {
 CALLS = {1: 32, 16: 5, 512: 2}
 
 
-def run(backend: str = "auto") -> list[dict[str, Any]]:
+def run(options: Options) -> list[dict[str, Any]]:
+    """In the options' dtype, backend and format; with no format, in each."""
+    name, dtype = checks.quantization(options.quantization), options.resolve_dtype(None)
     layers = [
-        (model, replace(spec, weights=weights), top_k)
+        (model, replace(spec, dtype=dtype, weights=weights), top_k)
         for model, (spec, top_k) in LAYERS.items()
-        for weights in (None, *CONVERSIONS.values())
+        for weights in ([CONVERSIONS[name]] if name else [None, *CONVERSIONS.values()])
     ]
-    return [row for layer in tqdm(layers, leave=False) for row in _rows(*layer, backend)]
+    return [row for layer in tqdm(layers, leave=False) for row in _rows(*layer, options.backend)]
 
 
 def format(rows: list[dict[str, Any]]) -> str:
@@ -70,7 +75,7 @@ def _rows(model: str, spec: ExpertsSpec, top_k: int, backend: str) -> list[dict[
         rows.append(
             {
                 "model": model,
-                "weights": spec.quantization or "bf16",
+                "weights": spec.quantization or show(spec.dtype),
                 "kernel": chosen.name,
                 "tokens": tokens,
                 "seconds": statistics.median(timings[1:]),

@@ -17,7 +17,7 @@ def run(args: Namespace) -> None:
         result = quality.run(args.model, shared.options(args), source, args.baseline)
         text = quality.format(result)
     elif args.what == "moe":
-        result = moe.run(getattr(args, "backend", "auto"))
+        result = moe.run(shared.options(args))
         text = moe.format(result)
     else:
         name = getattr(args, "device", "auto")

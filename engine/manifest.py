@@ -50,6 +50,11 @@ def reconcile(config: ModelConfig, checkpoint: Checkpoint) -> ModelConfig:
     for weight in weights:
         if packing := packings.get(weight.name):
             packing.check_order(checkpoint, weight.name, weight.shape[-1])
+    if config.quantization and not packings:
+        warn_once(
+            f"{checkpoint.name} has a quantization_config, but no quantized tensors, and runs "
+            "unquantized; without that entry in config.json, quantization= can convert it."
+        )
     known = {HEAD, *(part.name for part in parts)}
     scales = [_kv_scale_names(checkpoint, layer) for layer in range(len(config.layers))]
     known.update(*scales)

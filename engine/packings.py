@@ -180,10 +180,10 @@ class GptqV2(Packing):
 
 
 class GptqV1(GptqV2):
-    """Stores each zero point less one, so 0 as 15."""
+    """Takes one from each zero point a whole word at a time, so a 0 borrows from the next."""
 
     def _zeros(self, stored: Tensor) -> Tensor:
-        return (super()._zeros(stored) + 1) % 16
+        return super()._zeros(stored + 0x11111111)
 
 
 class Awq(GptqV2):

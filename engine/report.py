@@ -6,6 +6,7 @@ from itertools import groupby
 from typing import Any
 
 from ..ops.catalog import describe, plugins
+from ..reference.activation import SILU
 from ..reference.kv_layout import KvLayout
 from ..registry import Selection, Spec, thread_count
 from ..registry.device import device_label
@@ -124,6 +125,6 @@ def _call(spec: Spec | KvLayout) -> str:
         value = getattr(spec, field.name)
         if isinstance(value, KvLayout):
             parts.append(_call(value))
-        elif value != field.default:
+        elif value not in (None, SILU):
             parts.append(f"{field.name}={show(getattr(value, 'name', value))}")
     return " ".join(parts)

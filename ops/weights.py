@@ -13,6 +13,8 @@ from . import checks
 from .catalog import select_together
 from .interfaces import QuantizeKernel
 
+_LARGEST = 2.0**126  # rounding may double a weight, and fp32 must still hold it
+
 
 @dataclass(frozen=True)
 class Converter:
@@ -27,8 +29,10 @@ class Converter:
         if self.quantizer is None:
             return checks.converted(name, weight, self.dtype)
         weight = weight.float() if weight.dtype == torch.float64 else weight
-        if not all(extreme.isfinite() for extreme in weight.aminmax()):
-            raise ValueError(f"{name} has NaN or infinity, which cannot be quantized")
+        if not all(abs(float(extreme)) <= _LARGEST for extreme in weight.aminmax()):
+            raise ValueError(
+                f"{name} has NaN or infinity, or values near it, which cannot be quantized"
+            )
         format = CONVERSIONS[self.quantizer.spec.quantization]
         result = QuantizedWeight.empty(format, weight.shape, weight.device)
         self.quantizer.bind(checks.with_dense_rows(weight), result.codes, result.scales)()

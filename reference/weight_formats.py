@@ -146,7 +146,11 @@ class QuantizedWeight:
         return len(self.codes)
 
     def __getitem__(self, index: Any) -> "QuantizedWeight":
-        return self.map(lambda part: part[index])
+        indices = index if isinstance(index, tuple) else (index,)
+        touches_last = len(indices) >= self.codes.ndim or any(i is ... for i in indices)
+        if touches_last or (picked := self.map(lambda part: part[index])).codes.ndim < 2:
+            raise IndexError("a quantized weight can only be cut into matrices of whole rows")
+        return picked
 
     def __setitem__(self, index: Any, other: Any) -> None:
         for mine, theirs in zip(self.parts, other.parts, strict=True):

@@ -100,7 +100,7 @@ def gptq(group, sym, names=PROJECTIONS, **settings):
         less = settings.get("checkpoint_format") != "gptq_v2"
         parts = {
             "qweight": words(codes).T,
-            "qzeros": words((zeros.T - int(less)) % 16),
+            "qzeros": words(zeros.T) - less * 0x11111111,
             "scales": scales.T,
             "g_idx": torch.arange(weight.shape[1]).int() // (group if group > 0 else 1 << 30),
             "bias": torch.zeros(len(weight)).half(),

@@ -74,8 +74,9 @@ def test_moe_counts_the_bytes_of_each_format(monkeypatch, capsys):
     assert main(["bench", "moe", "--json"]) == 0
     rows = json.loads(capsys.readouterr().out)
     bits = {row["weights"]: 8 * row["bytes"] / (2 * 3 * 128 * 128) for row in rows}
-    assert bits == {"bf16": 16, "int8": 8.125, "fp8": 8.125, "mxfp4": 4.25, "int4": 4.5}
+    assert bits == {"bfloat16": 16, "int8": 8.125, "fp8": 8.125, "mxfp4": 4.25, "int4": 4.5}
     assert len(moe.format(rows).splitlines()) == 1 + 5 * len(moe.CALLS)
+    assert {row["weights"] for row in moe.run(Options(quantization="fp8"))} == {"fp8"}
 
 
 @pytest.mark.parametrize(

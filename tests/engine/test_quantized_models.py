@@ -386,3 +386,9 @@ def test_a_quantized_cache_with_sinks_is_calibrated_without_a_shift(plain):
     for layer in ours.decoder.layers:
         shift, gain = layer.affine
         assert not shift.any() and (gain != 1).any()
+
+
+def test_a_config_that_only_claims_to_be_quantized_is_named(tiny, tmp_path):
+    claim = {"quant_method": "awq", "bits": 4}
+    vk.LLM(copy(tiny("dense"), tmp_path, quantization_config=claim), quantization="int4")
+    assert any("no quantized tensors, and runs unquantized" in n for n in vk.notices())

@@ -83,7 +83,7 @@ def ready_made():
     yield ("int8", signed, by_row), {}, signed * by_row
     yield ("int8", signed, torch.tensor(0.5)), {}, signed * 0.5
     yield ("fp8", small, torch.tensor([3.0])), {}, small.float() * 3
-    yield ("fp8", small, by_row), {}, small.float() * by_row
+    yield ("fp8", small, by_row[:, 0]), {}, small.float() * by_row
     blocks = small.float() * spread(by_block, 128, 128)
     yield ("fp8", small, by_block), {"block_shape": (128, 128)}, blocks
     yield ("mxfp4", packed, powers), {}, E2M1[nibbles(packed)] * 2 ** (spread(powers, 1, 32) - 127)
@@ -176,7 +176,7 @@ def test_an_infinite_activation_spoils_only_its_own_row(quantization, backend):
         ({"codes": octets(32)}, ValueError, "codes must be .*out_features"),
         ({"in_features": 62}, ValueError, "rows of 32 bytes do not hold 62 int4"),
         ({"scales": random(4, 2)}, ValueError, r"shape \[4, 1\].*pass block_shape"),
-        ({"scales": random(4)}, ValueError, "scales must have shape"),
+        ({"scales": random(3)}, ValueError, "scales must have shape"),
         ({"scales": random(4, 1) / 0}, ValueError, "scales has NaN or infinity"),
         ({"block_shape": 32}, ValueError, "block_shape must be"),
         ({"zero_points": octets(4, 2)}, ValueError, "the scales' shape"),
@@ -199,7 +199,11 @@ def test_layers_refuse_what_they_would_have_to_change():
         vk.Linear(ready[0], quantization="int8")
     with pytest.raises(ValueError, match="as down is, not int4"):
         vk.Experts(ready, random(1, 4, 2))
-    with pytest.raises(ValueError, match="weight has NaN or infinity"):
-        vk.Linear(random(4, 4) / 0, quantization="int8", dtype=BF16)
+    for value in (torch.nan, -torch.inf, torch.finfo(BF16).max):
+        with pytest.raises(ValueError, match="weight has NaN or infinity, or values near it"):
+            vk.Linear(torch.full((4, 4), value, dtype=BF16), quantization="mxfp4")
+    for index in ((0, 0, 0), (..., slice(2)), (0, 0)):
+        with pytest.raises(IndexError, match="whole rows"):
+            ready[index]
     with pytest.raises(ValueError, match="limit must be positive"):
         vk.ClampedSwiGLU(limit=float("nan"))

@@ -134,8 +134,7 @@ struct ScaledMicro {
   template <int R, int C>
   static VK_INLINE void multiply(const Chunk* x, const Piece& piece, int64_t column, float* sums,
                                  Lookahead& ahead) {
-    // MXFP4's two sums would each wait for their last addition, so it takes two blocks side by
-    // side.
+    // A lone row of MXFP4 would wait on each addition, so it sums two blocks side by side.
     constexpr int kPair = Step::kBits == 4 && !kInteger && R * C == 2 ? 2 : 1;
     const PanelShape shape = piece.shape;
     const int64_t header_pace = shape.header_bytes * C / kPanelVectors * ahead.pace / kCacheLine;

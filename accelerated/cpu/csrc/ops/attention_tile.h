@@ -49,9 +49,8 @@ VK_OUTLINE void score_keys(const float* queries, int64_t padded, const Segment& 
   constexpr int C = vectors_for(R);
   const int64_t last = (span.end - 1) / kLanes * kLanes;
   // A pass takes about a cache line of each strip, and prefetches one.
-  constexpr int kBytesPerDim = kStrip * K::kBits / 8, kDims = K::kBits == 16  ? 2
-                                                              : K::kBits == 8 ? 4
-                                                                              : 8;
+  constexpr int kBytesPerDim = kStrip * K::kBits / 8;
+  constexpr int kDims = K::kBits < 8 ? 8 : kCacheLine / kBytesPerDim;
   const int64_t stride = s.key_stride;
   for (int64_t first = span.begin / kStrip * kStrip; first < span.end; first += C * kLanes) {
     const uint8_t *keys[C], *ahead[C], *factors[C];

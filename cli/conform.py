@@ -1,12 +1,11 @@
 from argparse import Namespace
-from dataclasses import replace
 from pathlib import Path
 
 from tqdm import tqdm
 
 from ..conformance import suite
 from ..conformance.matrix import Matrix
-from ..conformance.runner import Question, Result, ask
+from ..conformance.runner import Question, Result, ask, name_crashes
 from ..conformance.shadow import files
 from ..ops.catalog import kernels, plugins
 from ..registry import Kernel
@@ -15,10 +14,11 @@ from . import shared
 
 
 def run(args: Namespace) -> None:
+    if args.junit:  # a bad path fails now, and a crash leaves no earlier run's results
+        Path(args.junit).write_bytes(b"")
     for backend in set(args.require) - {kernel.name for kernel in kernels()}:
         check_backend_name(backend)
-    if args.junit:
-        Path(args.junit).touch()  # a bad path fails now, and not after the run
+    name_crashes()
     saved = files.load(Path(args.replay)) if args.replay else None
     matrix = _replayed(saved, args) if saved else _checked(args)
     if args.json:
@@ -30,7 +30,8 @@ def run(args: Namespace) -> None:
 
 def _checked(args: Namespace) -> Matrix:
     results: list[Result] = []
-    for group in tqdm(suite.by_op(_matching(args.kernels or ["*"])), unit=" ops", disable=None):
+    groups = suite.by_op(_matching(args.kernels or ["*"]), args.case)
+    for group in tqdm(groups, unit=" ops", disable=None):
         results += suite.run(group, "all" if args.all else "sample", args.case)
     return Matrix(results, list(suite.shrunk_failures(results, args.case)), plugins().errors)
 
@@ -38,8 +39,8 @@ def _checked(args: Namespace) -> Matrix:
 def _replayed(saved: files.SavedCall, args: Namespace) -> Matrix:
     site = saved.fault.site
     chosen = [k for k in _matching(args.kernels or [f"{site.op}/{site.kernel}"]) if k.op == site.op]
-    question = Question(site.op, saved.case, saved.inputs)
-    results = [replace(ask(kernel, question), file=args.replay) for kernel in chosen]
+    question = Question(site.op, saved.case, saved.inputs, args.replay)
+    results = [ask(kernel, question) for kernel in chosen]
     return Matrix(results, [result for result in results if result.status == "failed"], {})
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from . import suite
 from .buffers import GUARD_BYTES
-from .runner import why_not_here
+from .runner import name_crashes, why_not_here
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -20,14 +20,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     guard_bytes = 0 if args.no_guards else GUARD_BYTES
 
     extent: suite.Extent = "all" if args.slow else "regular"
+    name_crashes()
+    try:
+        return _run(args.kernels, extent, args.case, guard_bytes)
+    except ValueError as error:
+        print(error, file=sys.stderr)
+        return 2
+
+
+def _run(patterns: Sequence[str], extent: suite.Extent, only: str, guard_bytes: int) -> int:
     total: Counter[str] = Counter()
-    for kernels in suite.by_op(suite.matching(args.kernels)):
-        try:
-            results = suite.run(kernels, extent, args.case, guard_bytes)
-        except ValueError as error:
-            print(error, file=sys.stderr)
-            return 2
-        for failure in suite.shrunk_failures(results, args.case, guard_bytes):
+    for kernels in suite.by_op(suite.matching(patterns), only):
+        results = suite.run(kernels, extent, only, guard_bytes)
+        for failure in suite.shrunk_failures(results, only, guard_bytes):
             print(failure)
         for kernel in kernels:
             if why := why_not_here(kernel):

@@ -31,7 +31,7 @@ def parse_case(kind: type[T], text: str) -> T:
         if settings:
             raise ValueError(f"{settings[0][0]!r} is unknown or out of order")
     except ValueError as error:
-        raise ValueError(f"{text!r} is not the id of a case: {error}") from None
+        raise ValueError(f"{text!r} is not the id of a case: {error}") from error
     return case
 
 

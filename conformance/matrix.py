@@ -11,7 +11,7 @@ from ..accelerated.triton.kernels import INTERPRETER
 from ..registry import Evidence, Kernel
 from .records import RECORDS
 from .runner import Result, Status
-from .suite import format_of
+from .sampled import format_of
 
 _VERSION = 1
 _PRECEDENCE: tuple[Status, ...] = ("failed", "passed", "refused", "unavailable")

@@ -2,9 +2,10 @@
 
 import contextlib
 import ctypes
+import faulthandler
 import shlex
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
@@ -20,6 +21,7 @@ from .record import Case, Tensors
 from .records import RECORDS
 
 _SEVERAL_THREADS = 3  # divides few task counts evenly
+_STDERR = 2  # sys.stderr may have been replaced by something with no descriptor
 
 Status = Literal["passed", "failed", "refused", "unavailable"]
 
@@ -37,13 +39,17 @@ class Result:
 
     @property
     def command(self) -> str:
-        source = ("--replay", self.file) if self.file else ("--case", self.case.id)
-        return shlex.join(("verikern", "conform", self.kernel.id, *source))
+        return _command(self.kernel, self.case, self.file)
 
     def __str__(self) -> str:
         if self.status == "failed":
             return f"{self.kernel.id} failed: {self.reason}\n  repeat with: {self.command}"
         return f"{self.kernel.id} {self.status} {self.case.id} {self.reason}".rstrip()
+
+
+def _command(kernel: Kernel, case: Case, file: str | None) -> str:
+    source = ("--replay", file) if file else ("--case", case.id)
+    return shlex.join(("verikern", "conform", kernel.id, *source))
 
 
 class _Fault(Exception):
@@ -57,8 +63,11 @@ class InvalidCase(ValueError):
 class Question:
     """A case's inputs and the oracle's answer, made when first needed and shared by kernels."""
 
-    def __init__(self, op: str, case: Case, inputs: Tensors | None = None) -> None:
-        self.record, self.case, self._given = RECORDS[op], case, inputs
+    def __init__(
+        self, op: str, case: Case, inputs: Tensors | None = None, file: str | None = None
+    ) -> None:
+        """`file` is the saved call that `inputs` came from."""
+        self.record, self.case, self._given, self.file = RECORDS[op], case, inputs, file
         with self._valid():
             self.spec = self.record.spec(case)
 
@@ -112,7 +121,24 @@ def check(kernel: Kernel, case: Case, guard_bytes: int = GUARD_BYTES) -> Result:
     return ask(kernel, Question(kernel.op, case), guard_bytes)
 
 
+def name_crashes() -> None:
+    """From now on, a fatal signal prints the stack, where `ask` has put the kernel and the case."""
+    if not faulthandler.is_enabled():
+        faulthandler.enable(_STDERR)
+
+
 def ask(kernel: Kernel, question: Question, guard_bytes: int = GUARD_BYTES) -> Result:
+    def frame() -> Result:
+        return replace(_ask(kernel, question, guard_bytes), file=question.file)
+
+    # No Python runs after a fatal signal, and faulthandler prints only the names of the frames.
+    command = _command(kernel, question.case, question.file)
+    name = f"the check of {kernel.id}; repeat with: {command}"
+    frame.__code__ = frame.__code__.replace(co_name=name)
+    return frame()
+
+
+def _ask(kernel: Kernel, question: Question, guard_bytes: int) -> Result:
     case = question.case
     if why := why_not_here(kernel):
         return Result(kernel, case, "unavailable", why)

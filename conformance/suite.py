@@ -1,25 +1,22 @@
 """Which kernels and cases a run has. The kernels of an op share each case's oracle."""
 
 import contextlib
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import Literal
 
 from ..ops import catalog
-from ..registry import Kernel, Spec
-from ..registry.kernel import show
+from ..registry import Kernel, warn_once
 from .buffers import GUARD_BYTES
 from .record import Case
 from .records import RECORDS
 from .runner import InvalidCase, Question, Result, ask, why_not_here
-from .variations import at_limits, shrunk
+from .sampled import sampled
+from .variations import at_limits, shrunk, untried
 
 #: A sample of the regular cases, those, or those and the long tail.
 Extent = Literal["sample", "regular", "all"]
 NOTHING_RAN = "No case ran: none matches, or no matching kernel can run it."
-
-_SAMPLED = 8  # cases of each op in each dtype and format
 
 
 def matching(patterns: Sequence[str]) -> list[Kernel]:
@@ -31,14 +28,19 @@ def matching(patterns: Sequence[str]) -> list[Kernel]:
     ]
 
 
-def by_op(kernels: Sequence[Kernel]) -> list[list[Kernel]]:
-    return [[k for k in kernels if k.op == op] for op in dict.fromkeys(k.op for k in kernels)]
-
-
-def format_of(spec: Spec) -> str:
-    """The call's format of weights or of KV cache or, without one, its dtype."""
-    name = getattr(spec, "quantization", None) or getattr(spec, "format", "auto")
-    return show(getattr(spec, "dtype", "float32")) if name == "auto" else str(name)
+def by_op(kernels: Sequence[Kernel], only: str = "*") -> list[list[Kernel]]:
+    """If `only` is an id, without the ops that have no such case."""
+    groups = {op: [k for k in kernels if k.op == op] for op in dict.fromkeys(k.op for k in kernels)}
+    objections = ""
+    for op in list(groups) if _is_id(only) else ():
+        try:
+            RECORDS[op].parse(only)
+        except ValueError as error:
+            objections += f"\n  {op}: {error.__cause__}"
+            del groups[op]
+    if objections and not groups:
+        raise ValueError(f"{only!r} is not the id of a case of any chosen op:{objections}")
+    return list(groups.values())
 
 
 def run(
@@ -53,11 +55,13 @@ def run(
     for case in cases:
         question = Question(op, case)
         results += [ask(kernel, question, guard_bytes) for kernel in kernels]
-    for kernel in kernels if only == "*" else ():
-        for case in () if why_not_here(kernel) else dict.fromkeys(at_limits(kernel)):
+    for kernel in (k for k in kernels if only == "*" and not why_not_here(k)):
+        for case in dict.fromkeys(at_limits(kernel)):
             with contextlib.suppress(InvalidCase):  # such as a top_k above the number of experts
                 if case not in cases:
                     results.append(ask(kernel, Question(op, case), guard_bytes))
+        for size in untried(kernel, results):
+            warn_once(f"{kernel.id} is untried at its limit: no case that it takes has {size}")
     return results
 
 
@@ -73,23 +77,15 @@ def shrunk_failures(
         yield failure if failure.case.id == only else shrunk(failure, guard_bytes)
 
 
+def _is_id(only: str) -> bool:
+    return "=" in only and not set(only) & set("*?[")
+
+
 def _cases(op: str, extent: Extent, only: str) -> list[Case]:
     record = RECORDS[op]
-    if "=" in only and not set(only) & set("*?["):
+    if _is_id(only):
         return [record.parse(only)]
+    if only == "*" and extent == "sample":
+        return sampled(record)
     cases = [*record.cases(), *(record.slow_cases() if extent == "all" else ())]
-    if only != "*" or extent != "sample":
-        return [case for case in cases if fnmatchcase(case.id, only)]
-    groups: dict[object, list[Case]] = defaultdict(list)
-    for case in cases:
-        spec = record.spec(case)
-        kind = (getattr(spec, name, None) for name in ("dtype", "weights"))
-        groups[format_of(spec), *kind].append(case)
-    return [case for group in groups.values() for case in _spread(group)]
-
-
-def _spread(cases: list[Case]) -> list[Case]:
-    """The first, the last, and some at even steps between."""
-    if len(cases) <= _SAMPLED:
-        return cases
-    return [cases[i * (len(cases) - 1) // (_SAMPLED - 1)] for i in range(_SAMPLED)]
+    return [case for case in cases if fnmatchcase(case.id, only)]

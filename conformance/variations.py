@@ -1,8 +1,9 @@
 """Cases made from a record's: at the edges of a kernel's limits, and smaller ones that fail."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import MISSING, fields, replace
+from itertools import combinations
 from typing import Any
 
 from ..ops import interfaces
@@ -39,6 +40,17 @@ def at_limits(kernel: Kernel) -> Iterator[Case]:
                     yield from filter(None, [_resized(record, base, limit.attribute, size)])
 
 
+def untried(kernel: Kernel, results: Iterable[Result]) -> Iterator[str]:
+    """The sizes just within its limits at which it did not run, but for those too large to try."""
+    ran = (r.case for r in results if r.kernel is kernel and r.status in ("passed", "failed"))
+    specs = [RECORDS[kernel.op].spec(case) for case in ran]
+    for limit in kernel.limits:
+        seen = [getattr(spec, limit.attribute, None) for spec in specs]
+        for size in limit.edges:
+            if size <= _LARGEST_EDGE and limit.allows(size) and size not in seen:
+                yield f"{limit.attribute}={size}"
+
+
 def shrunk(failure: Result, guard_bytes: int = GUARD_BYTES) -> Result:
     """A failure of the same kernel, on as simple a case as a greedy search finds."""
     kernel, tried = failure.kernel, {failure.case}
@@ -67,8 +79,16 @@ def _is_slight(case: Case) -> bool:
 
 
 def _resized(record: Record[Any], case: Case, attribute: str, size: int) -> Case | None:
-    """A case and a spec may call a size by different names, so this tries each of the case's."""
-    candidates: list[Case] = [case, *(_with(case, path, size) for path, _ in _sizes(case))]
+    """A case and a spec may call a size by different names, so this tries each of the case's.
+
+    Then it tries each pair, since one size may bound another, as the experts do top_k.
+    """
+    paths = [path for path, _ in _sizes(case)]
+    candidates: list[Case] = [
+        case,
+        *(_with(case, path, size) for path in paths),
+        *(_with(_with(case, a, size), b, size) for a, b in combinations(paths, 2)),
+    ]
     for changed in candidates:
         with contextlib.suppress(ValueError):
             if getattr(record.spec(changed), attribute) == size:

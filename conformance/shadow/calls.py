@@ -1,11 +1,10 @@
 """A real call as a case of its op's record, with the inputs that the record names.
 
 Each function takes a spec and the arguments of the op's `bind`, and is called just before the
-kernel runs. It copies what the call will overwrite.
+kernel runs. A call's inputs are copies, since a kernel may overwrite them, by contract or by fault.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -18,6 +17,7 @@ from ...reference.quantize import QuantizeSpec
 from ...reference.rms_norm import RmsNormSpec
 from ...reference.rope import RopeSpec
 from ...reference.route import RouteSpec
+from ..budget import same_bits
 from ..record import Case, Tensors
 from ..records.attention import NO_BLOCK, AttentionCase
 from ..records.experts import ExpertsCase
@@ -31,14 +31,33 @@ from ..records.route import RouteCase
 _QUANTIZED_ROWS = 64
 
 
-@dataclass(frozen=True)
 class Call:
-    case: Case
-    inputs: Tensors
-    #: Reads them, once the kernel has run.
-    outputs: Callable[[], Tensors]
-    #: For an input of which the call reads only some rows, a mask of those.
-    touched: Tensors = field(default_factory=dict)
+    """`kept` reads what the kernel must leave as it is, and `outputs` what it has written.
+
+    `others` are inputs that the kernel cannot reach: weights before packing, and copies. Each
+    takes the place of a kept one of its name. For an input of which the call reads only some rows,
+    `touched` has a mask of those.
+    """
+
+    def __init__(
+        self,
+        case: Case,
+        kept: Callable[[], Tensors],
+        outputs: Callable[[], Tensors],
+        others: Tensors | None = None,
+        touched: Tensors | None = None,
+    ) -> None:
+        self.case, self.outputs, self.touched = case, outputs, touched or {}
+        self._kept, self._before = kept, {name: t.clone() for name, t in kept().items()}
+        self.inputs: Tensors = {**self._before, **(others or {})}
+
+    def damage(self) -> str:
+        """What the kernel changed that it should not have; empty if nothing."""
+        return "; ".join(
+            f"the input {name} was changed"
+            for name, now in self._kept().items()
+            if not same_bits(now, self._before[name]).all()
+        )
 
 
 def linear(spec: LinearSpec, loaded: Tensors, x: Tensor, out: Tensor, scale: float = 1.0) -> Call:
@@ -53,14 +72,14 @@ def linear(spec: LinearSpec, loaded: Tensors, x: Tensor, out: Tensor, scale: flo
         weights=spec.weights,
         strided=_strided(x, out),
     )
-    return Call(case, {**loaded, "x": x}, lambda: {"out": out})
+    return Call(case, lambda: {"x": x}, lambda: {"out": out}, loaded)
 
 
 def lookup(spec: LinearSpec, loaded: Tensors, ids: Tensor, out: Tensor) -> Call:
     shape = len(ids), spec.out_features, spec.in_features
     case = LinearCase(spec.dtype, *shape, weights=spec.weights, lookup=True)
     touched = dict.fromkeys(loaded, _mask(spec.out_features, ids))
-    return Call(case, {**loaded, "x": ids}, lambda: {"out": out}, touched)
+    return Call(case, lambda: {"x": ids}, lambda: {"out": out}, loaded, touched)
 
 
 def experts(
@@ -78,8 +97,9 @@ def experts(
         strided=_strided(x, out),
         **({} if spec.activation == SILU else vars(spec.activation)),
     )
-    inputs = {**loaded, "x": x, "ids": ids, "weights": weights}
-    return Call(case, inputs, lambda: {"out": out}, dict.fromkeys(loaded, _mask(spec.experts, ids)))
+    kept = {"x": x, "ids": ids, "weights": weights}
+    touched = dict.fromkeys(loaded, _mask(spec.experts, ids))
+    return Call(case, lambda: kept, lambda: {"out": out}, loaded, touched)
 
 
 def quantize(spec: QuantizeSpec, weight: Tensor, codes: Tensor, scales: Tensor) -> Call:
@@ -87,13 +107,15 @@ def quantize(spec: QuantizeSpec, weight: Tensor, codes: Tensor, scales: Tensor) 
     rows = torch.linspace(0, len(weight) - 1, min(len(weight), _QUANTIZED_ROWS)).long()
     case = QuantizeCase(spec.quantization, weight.dtype, len(rows), weight.shape[1])
     return Call(
-        case, {"weight": weight[rows]}, lambda: {"codes": codes[rows], "scales": scales[rows]}
+        case,
+        lambda: {"weight": weight[rows]},
+        lambda: {"codes": codes[rows], "scales": scales[rows]},
     )
 
 
 def route(spec: RouteSpec, logits: Tensor, ids: Tensor, weights: Tensor) -> Call:
     case = RouteCase(tokens=len(logits), **vars(spec))
-    return Call(case, {"logits": logits}, lambda: {"ids": ids, "weights": weights})
+    return Call(case, lambda: {"logits": logits}, lambda: {"ids": ids, "weights": weights})
 
 
 def rms_norm(
@@ -116,7 +138,9 @@ def rms_norm(
     )
     before = torch.zeros(x.shape, dtype=torch.float32) if residual is None else residual.clone()
     outputs = {"out": out} if residual is None else {"out": out, "residual": residual}
-    return Call(case, {"x": x.clone(), "weight": weight, "residual": before}, lambda: outputs)
+    kept = {"weight": weight} if case.in_place else {"x": x, "weight": weight}
+    updated = {"x": x.clone()} if case.in_place else {}
+    return Call(case, lambda: kept, lambda: outputs, {**updated, "residual": before})
 
 
 def rope(
@@ -127,20 +151,22 @@ def rope(
         spec.dtype, tokens, heads, head_dim, affine=affine is not None, strided=_strided(x)
     )
     table = table[: int(positions.max()) + 1]
-    inputs = {"x": x.clone(), "positions": positions, "table": table}
+    kept = {"positions": positions, "table": table}
     if affine is not None:
-        inputs["affine"] = affine
-    return Call(case, inputs, lambda: {"x": x}, {"table": _mask(len(table), positions)})
+        kept["affine"] = affine
+    touched = {"table": _mask(len(table), positions)}
+    return Call(case, lambda: kept, lambda: {"x": x}, {"x": x.clone()}, touched)
 
 
 def kv_write(spec: KvWriteSpec, key: Tensor, value: Tensor, slots: Tensor, pages: Tensor) -> Call:
     """On a pool of only the pages that it writes."""
     size = spec.layout.block_size
     blocks, renumbered = (slots.clamp(min=0) // size).unique(return_inverse=True)
-    slots = (renumbered * size + slots % size).where(slots >= 0, slots)
     case = KvWriteCase(spec.layout, len(slots), strided=_strided(key, value, pages))
-    inputs = {"key": key, "value": value, "slots": slots, "pages": pages[blocks]}
-    return Call(case, inputs, lambda: {"pages": pages[blocks]})
+    kept = {"key": key, "value": value, "slots": slots}
+    moved = (renumbered * size + slots % size).where(slots >= 0, slots)
+    pool = {"slots": moved, "pages": pages[blocks]}
+    return Call(case, lambda: kept, lambda: {"pages": pages[blocks]}, pool)
 
 
 def attention(
@@ -172,15 +198,19 @@ def attention(
     seen = torch.stack([_mask(width, case.seen(*span) // layout.block_size) for span in spans])
     blocks, renumbered = block_tables[:, :width][seen].unique(return_inverse=True)
     tables = block_tables.new_full(seen.shape, NO_BLOCK).masked_scatter(seen, renumbered.int())
-    inputs = {
+    kept = {
         "query": query,
-        "pages": pages[blocks],
-        "block_tables": tables,
+        "block_tables": block_tables,
         "seq_lens": seq_lens,
         "query_lens": query_lens,
         "sinks": torch.zeros(heads, dtype=torch.float32) if sinks is None else sinks,
     }
-    return Call(case, inputs, lambda: {"out": out})
+    return Call(
+        case,
+        lambda: {**kept, "pages": pages[blocks]},
+        lambda: {"out": out},
+        {"block_tables": tables},
+    )
 
 
 def _mask(count: int, indices: Tensor) -> Tensor:

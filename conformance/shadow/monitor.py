@@ -45,6 +45,8 @@ class Shadow:
             expected = record.expected(call.case, call.inputs)
             expected = record.at_near_ties(call.case, call.inputs, outputs, expected)
             used, problem = judge(expected, outputs)
+            if damage := call.damage():
+                used, problem = math.inf, damage
             self._note(site, call, outputs, used, problem or _not_finite(site.op, outputs))
 
     def _note(self, site: Site, call: Call, outputs: Tensors, used: float, problem: str) -> None:

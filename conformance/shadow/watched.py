@@ -133,8 +133,9 @@ class _Sampler(Watched):
             numbers, requests = torch.arange(len(rows)), rows_as_bytes(rows)
             return calls.Call(
                 case,
-                {"logits": logits, "numbers": numbers, "requests": requests},
+                lambda: {"logits": logits},
                 lambda: _table(results[0].token_ids.tolist(), results[0].logprobs, case.top),
+                {"numbers": numbers, "requests": requests},
             )
 
         self._run(lambda: results.append(self._inner.sample(logits, rows)), describe)
@@ -145,8 +146,12 @@ class _Sampler(Watched):
 
         def describe() -> calls.Call:
             case = self._case(logits, [top], given=True)
-            inputs = {"logits": logits, "numbers": torch.tensor(tokens)}
-            return calls.Call(case, inputs, lambda: _table(tokens, reports, case.top))
+            return calls.Call(
+                case,
+                lambda: {"logits": logits},
+                lambda: _table(tokens, reports, case.top),
+                {"numbers": torch.tensor(tokens)},
+            )
 
         self._run(lambda: reports.extend(self._inner.logprobs(logits, tokens, top)), describe)
         return reports

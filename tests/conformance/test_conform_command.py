@@ -2,16 +2,21 @@
 
 import json
 import shlex
+import signal
+import subprocess
+import sys
 from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
 import torch
 
+import verikern as vk
 from verikern.cli.main import main
 from verikern.conformance import __main__ as module
 from verikern.conformance import suite
 from verikern.conformance.records import RECORDS
+from verikern.conformance.sampled import format_of, sampled
 from verikern.ops import catalog, interfaces
 from verikern.registry import AtMost, Kernel, MultipleOf, OneOf
 
@@ -69,6 +74,23 @@ def test_cases_lie_on_both_sides_of_each_limit(monkeypatch):
     assert [(r.case.n, r.status) for r in results[2:4]] == [(11, "passed"), (12, "refused")]
 
 
+@pytest.mark.parametrize("limit", [AtMost("top_k", 300), AtMost("experts", 4)])
+def test_a_size_that_bounds_a_limited_one_changes_with_it(monkeypatch, limit):
+    results = suite.run(
+        [enrol(monkeypatch, "route", interfaces.RouteKernel, limits=(limit,))], "sample"
+    )
+    seen = {(getattr(r.case, limit.attribute), r.status) for r in results}
+    assert seen >= {(limit.bound, "passed"), (limit.bound + 1, "refused")}
+    assert not vk.notices()
+
+
+def test_a_limit_that_no_case_reaches_is_reported(monkeypatch):
+    limits = AtMost("top_k", 300), AtMost("experts", 32)
+    suite.run([enrol(monkeypatch, "route", interfaces.RouteKernel, limits=limits)], "sample")
+    (notice,) = vk.notices()
+    assert "route/trial is untried" in notice and "top_k=300" in notice
+
+
 def test_a_limit_too_large_to_reach_is_tried_from_outside():
     results = suite.run(suite.matching(["sample/portable"]), "sample")
     assert [r.case.vocab_size for r in results if r.status == "refused"] == [2**30 + 1]
@@ -77,17 +99,66 @@ def test_a_limit_too_large_to_reach_is_tried_from_outside():
 @pytest.mark.parametrize("op", RECORDS)
 def test_the_sample_has_every_format_that_the_record_has(op):
     absent = replace(suite.matching([f"{op}/reference"])[0], features=("no_such_feature",))
-    sampled = [result.case for result in suite.run([absent], "sample")]
+    chosen = [result.case for result in suite.run([absent], "sample")]
     formats = [
-        {suite.format_of(RECORDS[op].spec(c)) for c in cases}
-        for cases in (sampled, RECORDS[op].cases())
+        {format_of(RECORDS[op].spec(c)) for c in cases} for cases in (chosen, RECORDS[op].cases())
     ]
     assert formats[0] == formats[1]
+
+
+@pytest.mark.parametrize("op", RECORDS)
+def test_the_sample_has_every_option_in_a_case_that_is_not_empty(op):
+    def options(cases):
+        full = (
+            vars(c)
+            for c in cases
+            if all(vars(c).get(n, 1) for n in ("tokens", "m", "rows", "lengths"))
+        )
+        return {item for c in full for item in c.items() if isinstance(item[1], bool | str)}
+
+    assert options(sampled(RECORDS[op])) == options(RECORDS[op].cases())
+
+
+def test_no_shape_of_router_is_sampled_only_without_tokens():
+    record = RECORDS["route"]
+    cases = sampled(record)
+    assert {record.spec(c) for c in cases} == {record.spec(c) for c in cases if c.tokens}
+
+
+CRASHES = """
+import resource, signal, sys
+from verikern import Kernel
+from verikern.cli.main import main
+from verikern.ops import catalog
+
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+crash = Kernel("rope", "portable", "trial", lambda *_: signal.raise_signal(signal.SIGILL))
+catalog.KERNELS = (crash, *catalog.KERNELS)
+main(sys.argv[1:])
+"""
+
+
+def test_a_crash_is_named_and_leaves_no_old_results(tmp_path):
+    junit = tmp_path / "junit.xml"
+    junit.write_text("<testsuites/>")
+    command = [sys.executable, "-c", CRASHES, "conform", "trial", "--junit", str(junit)]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, check=False)
+    assert (done.returncode, junit.read_text()) == (-signal.SIGILL, "")
+    case = sampled(RECORDS["rope"])[0]
+    assert f"repeat with: verikern conform rope/trial --case {case.id}\n" in done.stderr
+
+
+def test_an_id_runs_on_the_ops_that_have_such_a_case(capsys):
+    assert module.main(["reference", "--case", "dtype=bfloat16,tokens=1,width=9"]) == 0
+    ran = [line.partition(";")[0] for line in capsys.readouterr().out.splitlines()]
+    assert ran == ["experts/reference: 1 passed", "rms_norm/reference: 1 passed"]
 
 
 @pytest.mark.parametrize(
     ("args", "error"),
     [
+        (["reference", "--case", "dtype=bfloat16,tokens=1,width=9"], None),
+        (["reference", "--case", "dtype=bfloat16,tokens=1,wide=9"], "rms_norm: width is missing"),
         (["rope/reference", "--require", "reference"], None),
         (["rope/reference", "--require", "cuda"], "cuda was required, but did not run on hardware"),
         (["--require", "fastest"], "unknown backend 'fastest'"),

@@ -108,6 +108,48 @@ def test_a_fault_in_any_op_is_named_and_replayed(tiny, monkeypatch, op, argument
     assert main(["conform", "--replay", str(fault.file), "portable", "reference"]) == 0
 
 
+@pytest.mark.parametrize(
+    ("op", "argument", "name"),
+    [
+        ("linear", 0, "x"),
+        ("experts", 0, "x"),
+        ("experts", 2, "weights"),
+        ("route", 0, "logits"),
+        ("rms_norm", 1, "weight"),
+        ("rope", 2, "table"),
+        ("kv_write", 0, "key"),
+        ("attention", 0, "query"),
+        ("attention", 1, "pages"),
+        ("quantize", 0, "weight"),
+    ],
+)
+def test_a_changed_input_is_named_and_saved_as_it_was(tiny, monkeypatch, op, argument, name):
+    class Clobbers(REFERENCE[op].factory):
+        def bind(self, *args):
+            right = super().bind(*args)
+            return lambda: (args[argument].zero_(), right())
+
+    plant(monkeypatch, op, Clobbers)
+    llm = shadowed(tiny("moe"), quantization="int8" if op == "quantize" else None)
+    generate(llm, [PROMPT], max_tokens=1)
+    fault = llm.shadow_report().fault
+    assert (fault.site.op, fault.problem) == (op, f"the input {name} was changed")
+    assert load_file(fault.file)[f"input.{name}"].any()
+    assert main(["conform", "--replay", str(fault.file)]) == 1
+    assert main(["conform", "--replay", str(fault.file), "reference"]) == 0
+
+
+def test_a_sampler_that_changes_its_logits_is_named(tiny, monkeypatch):
+    class Clobbers(interfaces.SampleKernel):
+        def sample(self, logits, rows):
+            return super().sample(logits.neg_(), rows)
+
+    plant(monkeypatch, "sample", Clobbers)
+    llm = shadowed(tiny("dense"))
+    generate(llm, [PROMPT], max_tokens=1)
+    assert llm.shadow_report().fault.problem == "the input logits was changed"
+
+
 def test_a_wrong_token_is_named_and_replayed(tiny, monkeypatch):
     class Shifted(interfaces.SampleKernel):
         def sample(self, logits, rows):

@@ -8,7 +8,8 @@ import torch
 
 from verikern.conformance import __main__ as command_line
 from verikern.conformance.records import RECORDS
-from verikern.conformance.runner import check, check_kernel
+from verikern.conformance.runner import check
+from verikern.conformance.sampled import sampled
 from verikern.ops import interfaces
 from verikern.reference import kv_codecs
 from verikern.reference.activation import ClampedSwiGLU
@@ -140,7 +141,7 @@ def writes_slot_minus_one(right, key, value, slots, pages):
     right(key, value, slots.clamp(min=0), pages)
 
 
-@fault("kv_write", "of pages is wrong")
+@fault("kv_write", "of pages is wrong|bytes outside pages")
 def ignores_the_page_stride(right, key, value, slots, pages):
     right(key, value, slots, pages.as_strided(pages.shape, (pages.shape[1], 1)))
 
@@ -179,7 +180,9 @@ def varies_with_the_batch(right, x, positions, table):
 
 
 def first_failure(kernel):
-    return next((result for result in check_kernel(kernel) if result.status == "failed"), None)
+    """Among the cases of a default run."""
+    results = (check(kernel, case) for case in sampled(RECORDS[kernel.op]))
+    return next((result for result in results if result.status == "failed"), None)
 
 
 @pytest.mark.parametrize("name", FAULTS)

@@ -40,10 +40,11 @@ def main() -> None:
     )
     parser.add_argument("--peers-dir", type=Path, default=peers.DEFAULT_DIR)
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--peer-repeats", type=int, help="by default, as --repeats")
     args = parser.parse_args()
     if {"llama.cpp", "vllm"} & set(args.peers):
         peers.install(args.peers_dir)
-    folder = peers.local_folder(args.model)
+    folder, peer_repeats = peers.local_folder(args.model), args.peer_repeats or args.repeats
 
     names = [w.name for w in WORKLOADS]
     print(f"| tokens/s | {' | '.join(names)} |\n" + "|---" * (len(names) + 1) + "|")
@@ -61,10 +62,10 @@ def main() -> None:
         )
         show(f"**verikern, {name}**", {row["workload"]: row["tokens_per_second"] for row in rows})
         if "llama.cpp" in args.peers and (kind := FORMATS[name]):
-            show(f"llama.cpp, {kind}", llama_cpp(folder, args.peers_dir, kind, long, args.repeats))
+            show(f"llama.cpp, {kind}", llama_cpp(folder, args.peers_dir, kind, long, peer_repeats))
     for name, run in {"vllm": vllm, "transformers": transformers}.items():
         if name in args.peers:
-            show(f"{name}, bf16", run(folder, args.peers_dir, args.repeats))
+            show(f"{name}, bf16", run(folder, args.peers_dir, peer_repeats))
 
 
 def verikern(folder: str, weights: str, long: bool, repeats: int) -> list[dict]:

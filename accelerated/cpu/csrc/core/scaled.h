@@ -53,10 +53,10 @@ struct IntegerBlock {
     const bool usable = top >= kNegligible && top < kInfinity;
     const float inverse = usable ? 127 / top : 0;
     scale = usable ? top / 127 : top - top;
-    i32v sum = {};
-    for (int v = 0; v < kDepth / kLanes; ++v) sum += codes[v] = nearest_int(values[v] * inverse);
-    negated_sum =
-        static_cast<int32_t>(fold_lanes(-(u32v)sum, [](u32v a, u32v b) { return a + b; })[0]);
+    u32v sum = {};  // may wrap, as a NaN's code is arbitrary
+    for (int v = 0; v < kDepth / kLanes; ++v)
+      sum += (u32v)(codes[v] = nearest_int(values[v] * inverse));
+    negated_sum = static_cast<int32_t>(fold_lanes(-sum, [](u32v a, u32v b) { return a + b; })[0]);
   }
 };
 

@@ -3,6 +3,7 @@
 FEATURES, joined by commas, are those that are modelled in software.
 """
 
+import faulthandler
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -19,5 +20,7 @@ def use_library(folder, features):
 
 
 if __name__ == "__main__":
+    # Its handlers would replace those of the instruction trap and of the sanitizers.
+    faulthandler.enable = lambda *args, **kwargs: None
     use_library(*sys.argv[1:3])
     sys.exit(main(sys.argv[3:]))

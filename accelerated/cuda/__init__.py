@@ -1,1 +1,1 @@
-"""The CUDA C++ kernels, which lay out the KV cache."""
+"""The CUDA C++ kernels, which lay out the KV cache, and CUDA graphs."""

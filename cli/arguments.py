@@ -97,7 +97,7 @@ def _sampling_flags(sub: ArgumentParser) -> None:
 def _model_flags(sub: ArgumentParser) -> None:
     flag = sub.add_argument_group("model", argument_default=SUPPRESS).add_argument
     flag("--model", default=DEFAULT_MODEL, help="a Hub name or a folder; default %(default)s")
-    flag("--device", help="auto or cpu; for `bench sampler` and `bench kv`, also cuda")
+    flag("--device", help="auto, cpu, cuda or cuda:N")
     flag("--dtype", help="auto (the checkpoint's), bfloat16, float16 or float32")
     flag("--quantization", metavar="FORMAT", help="convert the weights: int8, fp8, mxfp4 or int4")
     flag("--backend", help="the best tier to use: auto, amx, avx512, avx2, portable or reference")
@@ -130,4 +130,9 @@ def _model_flags(sub: ArgumentParser) -> None:
     )
     flag("--enable-logging-iteration-details", action="store_true", help="log every step")
     flag("--enable-mfu-metrics", action="store_true", help="log FLOPs and bytes a second")
-    flag("--tensor-parallel-size", type=int, help=SUPPRESS)
+    flag(
+        "--tensor-parallel-size",
+        type=int,
+        metavar="N",
+        help="split the model over that many processes",
+    )

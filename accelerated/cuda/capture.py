@@ -27,6 +27,11 @@ class Capturer(Protocol):
     def end(self) -> Replay:
         """Ends the graph. Its replay runs on the stream that is current when it is called."""
 
+    def borrow(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The same elements, for use between replays, without keeping later graphs from reusing
+        their memory. A tensor that no graph allocated must be kept alive by its owner."""
+        return tensor
+
     def record(self, run: Callable[[], object]) -> Replay:
         """Captures `run` as one graph. The caller has already run it once, in this thread."""
         with self.session():
@@ -74,6 +79,19 @@ class CudaCapturer(Capturer):
             warnings.filterwarnings("ignore", "The CUDA Graph is empty")
             graph.capture_end()
         return graph.replay
+
+    def borrow(self, tensor: torch.Tensor) -> torch.Tensor:
+        # The pool keeps its memory for as long as the anchor lives.
+        return unowned(tensor) if tensor.is_cuda else tensor
+
+
+def unowned(tensor: torch.Tensor) -> torch.Tensor:
+    """A view that does not keep its memory allocated."""
+    owner = tensor.untyped_storage()
+    storage = torch._C._construct_storage_from_data_pointer(
+        owner.data_ptr(), tensor.device, owner.nbytes()
+    )
+    return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 @contextlib.contextmanager

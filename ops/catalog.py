@@ -84,6 +84,8 @@ def select_together(specs: Sequence[Spec], device: torch.device, backend: str) -
     is. One that has none of them raises.
     """
     offered = {kernel.op for kernel in kernels() if kernel.backend == backend}
+    if backend == "triton" and any(map(triton_kernels.leaves_writing, specs)):
+        offered.remove("kv_write")
     named = [spec for spec in specs if spec.op in offered] or specs
     chosen = {spec.op: select(spec, device, backend).require() for spec in named}
     return [chosen.get(spec.op) or select(spec, device).require() for spec in specs]

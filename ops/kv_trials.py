@@ -1,4 +1,4 @@
-"""The self-checks of the KV layout ops. Each tries every format, on two geometries."""
+"""The self-checks of the KV layout ops. Each tries the caller's format, on two geometries."""
 
 from collections.abc import Callable
 from functools import partial
@@ -68,24 +68,21 @@ def _import(factory: _Factory, c: _Cache) -> Tensor:
     return c.pages
 
 
-def _in_every_format(
+def _in_both_geometries(
     trial: Callable[[_Factory, _Cache], Tensor],
     factory: _Factory,
-    dtype: torch.dtype,
+    variant: tuple[torch.dtype, str],
     device: torch.device,
 ) -> Tensor:
-    layouts = [
-        KvLayout(_BLOCK_SIZE, _HEADS, dim, dtype, kv_format.scaled(0.5, 1.5))
-        for kv_format in KV_FORMATS.values()
-        for dim in _HEAD_DIMS
-    ]
+    dtype, kv_format = variant[0], KV_FORMATS[variant[1]].scaled(0.5, 1.5)
+    layouts = [KvLayout(_BLOCK_SIZE, _HEADS, dim, dtype, kv_format) for dim in _HEAD_DIMS]
     return torch.cat([trial(factory, _Cache(each, device)).double().flatten() for each in layouts])
 
 
 KV_TRIALS = {
-    "kv_write": partial(_in_every_format, _write),
-    "kv_gather": partial(_in_every_format, _gather),
-    "kv_copy": partial(_in_every_format, _copy),
-    "kv_export": partial(_in_every_format, _export),
-    "kv_import": partial(_in_every_format, _import),
+    "kv_write": partial(_in_both_geometries, _write),
+    "kv_gather": partial(_in_both_geometries, _gather),
+    "kv_copy": partial(_in_both_geometries, _copy),
+    "kv_export": partial(_in_both_geometries, _export),
+    "kv_import": partial(_in_both_geometries, _import),
 }

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..reference.attention import AttentionSpec
+from ..reference.attention import AttentionSpec, KvSpec
 from ..reference.experts import ExpertsSpec
 from ..reference.kv_layout import KvLayout
 from ..reference.linear import LinearSpec
@@ -21,12 +21,14 @@ from ..registry import Kernel, Spec
 from . import interfaces
 from .kv_trials import KV_TRIALS
 from .random_weights import random_weight
+from .rowwise_trials import ROWWISE_TRIALS
+from .rowwise_trials import random as _random
 
 # Two bf16 roundings of the largest output. This catches a broken kernel, not an imprecise one.
 _TOLERANCE = 2**-6
 
 Factory = Callable[[Any, torch.device], Any]
-#: Its second argument is a dtype, a KV layout or a small spec.
+#: Its second argument is a dtype, that and a KV format, a KV layout or a small spec.
 Trial = Callable[[Factory, Any, torch.device], Tensor]
 
 
@@ -36,6 +38,10 @@ def failure(kernel: Kernel, spec: Spec, device: torch.device) -> str | None:
         # Each format and size is code of its own. A layer's scales and heads make no difference.
         layout = replace(spec.layout, kv_heads=2, format=spec.layout.format.scaled(0.5, 1.5))
         return _failure(kernel, layout, device)
+    if isinstance(spec, KvSpec):
+        return _failure(kernel, (spec.dtype, spec.format), device)
+    if spec.op in ROWWISE_TRIALS:
+        return _failure(kernel, spec, device)
     if isinstance(spec, LinearSpec):
         return _failure(kernel, replace(spec, in_features=_depth(spec), out_features=35), device)
     if isinstance(spec, ExpertsSpec):
@@ -57,11 +63,6 @@ def _failure(kernel: Kernel, variant: Hashable, device: torch.device) -> str | N
     if error_size <= _TOLERANCE:
         return None
     return f"it failed its self-check against the reference (relative error {error_size:.2g})"
-
-
-def _random(dtype: torch.dtype, device: torch.device, *shape: int) -> Tensor:
-    generator = torch.Generator().manual_seed(sum(shape))
-    return (torch.randn(shape, generator=generator, device="cpu") / 4).to(device, dtype)
 
 
 def _weight(spec: Any, device: torch.device, seed: int, *shape: int) -> Weight:
@@ -146,5 +147,6 @@ TRIALS: dict[str, Trial] = {
     "experts": _experts,
     "attention": _attention,
     "sample": _sample,
+    **ROWWISE_TRIALS,
     **KV_TRIALS,
 }

@@ -66,8 +66,16 @@ class Shape:
 
 
 def can_read(kv_format: KvFormat) -> bool:
-    key, value = (_KINDS.get(c.name) if c else PLAIN for c in (kv_format.key, kv_format.value))
+    key, value = _kinds(kv_format)
     return key not in (None, UNIFORM) and value not in (None, ROTATED)
+
+
+def can_write(kv_format: KvFormat) -> bool:
+    return all(kind in (PLAIN, E4M3, E5M2) for kind in _kinds(kv_format))
+
+
+def _kinds(kv_format: KvFormat) -> list[int | None]:
+    return [_KINDS.get(c.name) if c else PLAIN for c in (kv_format.key, kv_format.value)]
 
 
 def shape_for(layout: KvLayout, heads: int, *, even_pages: bool, decode: bool) -> Shape:

@@ -2,39 +2,43 @@
 
 import importlib.util
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
 
+from ...reference.attention import KvWriteSpec
 from ...reference.kv_formats import KV_FORMATS
-from ...registry import AtMost, Device, Kernel, Limit, OneOf
+from ...registry import AtMost, Device, Kernel, Limit, MultipleOf, OneOf, Spec
 from ..sampling import MAX_VOCAB_SIZE
-from .attention_shape import can_read
+from .attention_shape import can_read, can_write
 
 #: The name of each kernel's twin for CPU tensors, and of the feature that the twin needs.
 INTERPRETER = "triton_interpreter"
 
 
-def _sample(spec: Any, device: torch.device) -> Any:
-    from .sample import Sample
+def _made_by(module: str, name: str) -> Callable[[Any, torch.device], Any]:
+    def factory(spec: Any, device: torch.device) -> Any:
+        return getattr(importlib.import_module(f".{module}", __package__), name)(spec, device)
 
-    return Sample(spec, device)
-
-
-def _attention(spec: Any, device: torch.device) -> Any:
-    from .attention import Attention
-
-    return Attention(spec, device)
+    return factory
 
 
 _HALF = OneOf("dtype", (torch.bfloat16, torch.float16))
 _FLOATS = OneOf("dtype", (torch.bfloat16, torch.float16, torch.float32))
 _FORMATS = OneOf("format", tuple(name for name, found in KV_FORMATS.items() if can_read(found)))
+_WRITTEN = OneOf("format", tuple(name for name, found in KV_FORMATS.items() if can_write(found)))
+_HEAD_DIM = AtMost("head_dim", 512)
 _OPS: dict[str, tuple[Any, tuple[Limit, ...]]] = {
-    "sample": (_sample, (_FLOATS, AtMost("vocab_size", MAX_VOCAB_SIZE))),
+    "sample": (_made_by("sample", "Sample"), (_FLOATS, AtMost("vocab_size", MAX_VOCAB_SIZE))),
     # Not invariant: the batch decides how a decode is split, and whether a token is run as one.
-    "attention": (_attention, (_HALF, _FORMATS, AtMost("head_dim", 512))),
+    "attention": (_made_by("attention", "Attention"), (_HALF, _FORMATS, _HEAD_DIM)),
+    "kv_write": (_made_by("kv_write", "KvWrite"), (_HALF, _WRITTEN, _HEAD_DIM)),
+    # A program holds a whole row in registers.
+    "rms_norm": (_made_by("rowwise", "RmsNorm"), (_HALF, AtMost("width", 16384))),
+    "rope": (_made_by("rowwise", "Rope"), (_HALF, MultipleOf("head_dim", 2), _HEAD_DIM)),
+    "route": (_made_by("rowwise", "Route"), (AtMost("experts", 1024),)),
 }
 
 KERNELS = tuple(
@@ -45,6 +49,11 @@ KERNELS = tuple(
         (INTERPRETER, "cpu", (INTERPRETER,)),
     )
 )
+
+
+def leaves_writing(spec: Spec) -> bool:
+    """Whether this is a KV write in a format that Triton only reads."""
+    return isinstance(spec, KvWriteSpec) and not _WRITTEN.allows(spec.format)
 
 
 def describe(device: Device) -> Device:

@@ -2,20 +2,19 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import fields
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..reference.sample_row import SampleRow
-from ..reference.sampling_params import SamplingParams, integer
+from ..reference.sampling_params import as_data, from_data, integer
 
 
 def rows_as_bytes(rows: Sequence[SampleRow]) -> Tensor:
     states = [
         {
-            "params": {f.name: getattr(row.params, f.name) for f in fields(SamplingParams)},
+            "params": as_data(row.params),
             "prompt": sorted(row.prompt),
             "output": row.output,
             "stop_ids": sorted(row.stop_ids),
@@ -35,9 +34,8 @@ class _SavedRow(SampleRow):
     """Good for one draw, whose key it was given."""
 
     def __init__(self, state: dict[str, Any], vocab_size: int) -> None:
-        bias = {int(token): term for token, term in (state["params"]["logit_bias"] or {}).items()}
         super().__init__(
-            SamplingParams(**state["params"] | {"logit_bias": bias}),
+            from_data(state["params"]),
             vocab_size,
             state["prompt"],
             seed=0,

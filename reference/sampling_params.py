@@ -66,8 +66,7 @@ class SamplingParams:
             raise ValueError(f"n must be 1 when temperature is 0, not {self.n}")
         if self.stop and not self.detokenize:
             raise ValueError("stop strings need detokenize=True")
-        values = {field.name: getattr(self, field.name) for field in fields(SamplingParams)}
-        encoded = torch.frombuffer(bytearray(json.dumps(values), "ascii"), dtype=torch.uint8)
+        encoded = torch.frombuffer(bytearray(json.dumps(as_data(self)), "ascii"), dtype=torch.uint8)
         object.__setattr__(self, "_encoded", encoded)
 
     @property
@@ -86,11 +85,20 @@ class SamplingParams:
         return offset if offset >= -FP32_MAX else -math.inf
 
 
+def as_data(params: SamplingParams) -> dict[str, Any]:
+    """The fields, for JSON."""
+    return {field.name: getattr(params, field.name) for field in fields(SamplingParams)}
+
+
+def from_data(values: Mapping[str, Any]) -> SamplingParams:
+    """Undoes `as_data` after a trip through JSON, which turns token ids into strings as keys."""
+    biases = {int(token): bias for token, bias in (values["logit_bias"] or {}).items()}
+    return SamplingParams(**{**values, "logit_bias": biases or None})
+
+
 @functools.lru_cache(maxsize=256)
 def from_json(text: bytes) -> SamplingParams:
-    values = json.loads(text)
-    biases = {int(token): bias for token, bias in (values.pop("logit_bias") or {}).items()}
-    return SamplingParams(**values, logit_bias=biases or None)
+    return from_data(json.loads(text))
 
 
 def normal_fp32(value: float) -> float:

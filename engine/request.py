@@ -53,7 +53,8 @@ class Request:
 
     @property
     def finished(self) -> bool:
-        return all(completion.finish_reason for completion in self.completions)
+        # The last are scheduled last, so this seldom has to look further.
+        return all(completion.finish_reason for completion in reversed(self.completions))
 
     def output(self) -> RequestOutput:
         first = self.completions[0]

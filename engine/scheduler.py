@@ -17,12 +17,16 @@ class Scheduler(Generic[S]):
         self.waiting: OrderedDict[S, None] = OrderedDict()
         self.running: list[S] = []
         self.preemptions = 0
+        #: The last sequence that did not fit, and how many blocks were available then.
+        self._refused: tuple[S | None, int] = None, 0
 
     def add(self, seq: S) -> None:
         self.waiting[seq] = None
 
     def remove(self, seq: S) -> None:
         """Forgets a sequence, wherever it is."""
+        if seq is self._refused[0]:
+            self._refused = None, 0
         if seq in self.waiting:
             del self.waiting[seq]
         elif seq in self.running:
@@ -41,7 +45,7 @@ class Scheduler(Generic[S]):
                 budget -= count
             else:
                 self._preempt_newest()
-        if self.waiting and self.preemptions == preemptions:
+        if budget and self.waiting and self.preemptions == preemptions:
             self._admit(batch, budget)
         return batch
 
@@ -50,13 +54,19 @@ class Scheduler(Generic[S]):
         coming = {digest for seq in batch for digest in pages.coming_digests(seq)}
         while self.waiting and budget and len(self.running) < self.max_seqs:
             seq = next(iter(self.waiting))
+            # Looking its prefix up takes a pass over its prompt, so that is not done at every step.
+            if seq is self._refused[0] and pages.pool.available <= self._refused[1]:
+                return
             pages.start(seq)
             count = min(budget, len(seq.tokens) - seq.computed)
             # A prefix that another sequence is computing will be a cache hit in a later step.
             too_early = pages.awaited_digest(seq) in coming
-            if too_early or not (pages.can_finish(seq, self.max_tokens) and pages.grow(seq, count)):
+            fits = not too_early and pages.can_finish(seq, self.max_tokens)
+            if not (fits and pages.grow(seq, count)):
                 pages.release(seq)
+                self._refused = None if too_early else seq, pages.pool.available
                 return
+            self._refused = None, 0
             del self.waiting[seq]
             self.running.append(seq)
             coming.update(pages.coming_digests(seq))

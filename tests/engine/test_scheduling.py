@@ -1,6 +1,7 @@
 """The scheduler, pages and pool under random loads, with every page audited at every step."""
 
 import random
+import sys
 from collections import Counter
 
 import pytest
@@ -155,3 +156,57 @@ def test_the_pool_reuses_memory_first_and_evicts_the_longest_idle_last():
     assert "older" not in pool
     assert pool.share("newer") == newer
     assert pool.available == 0
+
+
+def lines_run(step):
+    """How many lines of Python `step` runs, loops included: a cost that no other process moves."""
+    count = 0
+
+    def trace(frame, event, argument):
+        nonlocal count
+        count += event == "line"
+        return trace
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        step()
+    finally:
+        sys.settrace(before)
+    return count
+
+
+def step_costs(blocks, prompts, steps=8):
+    """Of the steps after the first, in which sequences are admitted and their prompts hashed."""
+    scheduler = Scheduler(PageManager(blocks, 4, [None, 16], True), max_tokens=32, max_seqs=4)
+    for prompt in prompts:
+        scheduler.add(Sequence(prompt))
+
+    def step():
+        for seq, count in scheduler.schedule().items():
+            scheduler.pages.advance(seq, count)
+            seq.tokens += [0] * (seq.computed == len(seq.tokens))
+
+    step()
+    costs = [lines_run(step) for _ in range(steps)]
+    assert scheduler.running and scheduler.waiting
+    return costs
+
+
+@pytest.mark.parametrize(
+    "load",
+    [
+        lambda scale: (100, [[index] * 6 for index in range(200 * scale)]),
+        lambda scale: (2000, [[1] * 400 * scale, [2]]),
+        lambda scale: (100 * scale + 13, [[1] * 6, [2] * 400 * scale]),
+    ],
+    ids=["a long queue", "a long prefill", "a long prompt that waits for blocks"],
+)
+def test_a_step_costs_the_same_at_ten_times_the_size(load):
+    assert step_costs(*load(10)) == step_costs(*load(1))
+
+
+def test_a_sequence_that_did_not_fit_starts_once_there_is_room():
+    sim, rng = Simulation([None], blocks=5, block_size=4), random.Random(0)
+    first, second = sim.add([0] * 5, 7), sim.add([1] * 16, 17)
+    assert [sim.step(rng) for _ in range(3)] == [{first: 5}, {first: 1}, {second: 16}]

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 
 from ..reference.kv_layout import KvLayout
+from ..reference.linear import LinearSpec
+from ..reference.weight_formats import Weight, WeightFormat
 
 _CPU = torch.device("cpu")
 
@@ -29,6 +31,24 @@ def dense(
     if not rows(name, tensor, dtype, *shape, device=device).is_contiguous():
         raise ValueError(f"{name} must be contiguous")
     return tensor
+
+
+def check_weight(
+    weight: Weight, format: WeightFormat | None, dtype: torch.dtype, width: int, room: int
+) -> None:
+    """That `weight` is in the format or else the dtype, and has at most `room` rows of `width`."""
+    given = weight.dtype if isinstance(weight, Tensor) else weight.format
+    if given != (format or dtype):
+        raise ValueError(f"weight must be {format or dtype}, not {given}")
+    if weight.shape[1:] != (width,) or len(weight) > room:
+        raise ValueError(f"weight must be at most {room} rows of {width}, not {list(weight.shape)}")
+
+
+def check_linear(spec: LinearSpec, x: Tensor, out: Tensor, device: torch.device) -> None:
+    """What a linear kernel asks of its arguments."""
+    out_dtype = torch.float32 if out.dtype == torch.float32 else spec.dtype
+    rows("x", x, spec.dtype, len(x), spec.in_features, device=device)
+    rows("out", out, out_dtype, len(x), spec.out_features, device=device)
 
 
 def check_attention(

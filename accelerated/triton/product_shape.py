@@ -1,0 +1,74 @@
+"""What the matrix products are compiled for: a weight's format, and the sizes of their tiles."""
+
+from dataclasses import dataclass
+
+from ...reference.weight_codes import FP8, INT4, INT8, MXFP4
+from ...reference.weight_formats import WeightFormat
+
+PLAIN, E4M3, E2M1, SIGNED8, UNSIGNED4 = range(5)
+_KINDS = {FP8: E4M3, MXFP4: E2M1, INT8: SIGNED8, INT4: UNSIGNED4}
+_PLAIN_BLOCK = 64
+
+#: Rows of activations have a multiple of this many elements, so that they load as vectors.
+ALIGNMENT = 16
+#: The most tokens for each matrix at which the small tile is used, and the middle one.
+TILE_LIMITS = 12, 64
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A compile-time argument. No field may be called `value` or `type`; see attention's."""
+
+    kind: int
+    #: The input features that are summed before a scale is applied.
+    block: int
+    #: The elements that store one row's block: bytes, or plain weights.
+    stored: int
+    #: The blocks that share a scale; 0 is the whole row.
+    group: int
+    zero_points: bool
+    #: A program multiplies `features` rows of the weight by `tokens` tokens, `lanes` blocks at a
+    #: time. Each lane has its own sums, so the warps of a narrow tile share out the depth.
+    features: int
+    tokens: int
+    lanes: int
+    warps: int
+    stages: int
+
+    @property
+    def integer(self) -> bool:
+        return self.kind in (SIGNED8, UNSIGNED4)
+
+    def options(self, *, amd: bool) -> dict[str, int]:
+        """AMD's shared memory has no room for tiles in flight."""
+        return {"num_warps": self.warps, "num_stages": 1 if amd else self.stages}
+
+
+def shape_for(format: WeightFormat | None, tokens: float) -> Shape:
+    """For a call that multiplies each matrix by about this many tokens."""
+    block = format.block if format else _PLAIN_BLOCK
+    return Shape(
+        _KINDS[format.code] if format else PLAIN,
+        block,
+        format.code_bytes(block) if format else block,
+        format.group // block if format else 0,
+        bool(format and format.zero_points),
+        *_tiling(format.code.bits if format else 16, tokens),
+    )
+
+
+def _tiling(bits: int, tokens: float) -> tuple[int, int, int, int, int]:
+    """Features, tokens, lanes, warps and stages.
+
+    Few tokens wait for memory, so their tiles are narrow and deep: that gives many programs, each
+    with several steps' weights in flight. Many tokens wait for the tensor cores.
+    """
+    if tokens <= TILE_LIMITS[0]:
+        return 32, 8, 8 if bits == 4 else 4, 4, 4
+    if tokens <= TILE_LIMITS[1]:
+        return (32, 16, 4, 4, 3) if bits == 8 else (32, 32, 4, 4, 3)
+    return 128, 128 if bits == 16 else 64, 1, 8, 3
+
+
+def aligned(size: int) -> int:
+    return size + -size % ALIGNMENT

@@ -3,6 +3,7 @@
 import random
 import statistics
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -33,14 +34,16 @@ WORKLOADS = (
 _LONG_PROMPT = 1024  # above this, repeats carry on decoding and do not prefill again
 
 
-def run(model: str, options: Options, repeats: int = 3) -> dict[str, Any]:
+def run(
+    model: str, options: Options, repeats: int = 3, workloads: Sequence[Workload] = WORKLOADS
+) -> dict[str, Any]:
     """A workload that the model's length or the cache cannot hold has no rate."""
     positive_int("repeats", repeats)
     engine = Model(model, replace(options, enable_prefix_caching=False)).load()
     plan, limits = engine.plan, ceilings.measure(engine.plan)
     rates(engine, Workload("warm-up", 1, 1, 0), 1)
     rows = []
-    for w in WORKLOADS:
+    for w in workloads:
         measured = rates(engine, w, repeats) if _fits(engine, w, repeats) else []
         shape = w.seqs, 1 if w.steps else w.prompt, w.prompt + w.steps / 2
         rows.append(

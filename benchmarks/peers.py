@@ -11,8 +11,9 @@ HERE = Path(__file__).resolve().parent
 DEFAULT_DIR = Path.home() / ".cache/verikern-peers"
 
 
-def install(peers_dir: Path) -> None:
-    subprocess.run([HERE / "install_peers.sh", peers_dir], check=True, stdout=sys.stderr)
+def install(peers_dir: Path, *names: str) -> None:
+    """The names are those of install_peers.sh."""
+    subprocess.run([HERE / "install_peers.sh", peers_dir, *names], check=True, stdout=sys.stderr)
 
 
 def local_folder(model: str) -> str:

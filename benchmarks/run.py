@@ -8,93 +8,139 @@ import json
 import os
 import statistics
 import sys
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 
 import peers
+import targets
 from peers import output_of
+from results import FORMATS, OURS, Rates, Results, Row
 
+from verikern.bench import speed
 from verikern.bench.speed import WORKLOADS, Workload
 from verikern.engine.defaults import DEFAULT_MODEL
+from verikern.engine.options import Options
+from verikern.ops.catalog import describe
 from verikern.registry import thread_count
 
 PEERS = ("llama.cpp", "vllm", "transformers")
-#: Our weight formats, and llama.cpp's type of the same size.
-FORMATS = {"bf16": "BF16", "int8": "Q8_0", "int4": "Q4_0", "fp8": None, "mxfp4": None}
-SHORT = [w for w in WORKLOADS if w.prompt <= 512]  # the long prompt is left to llama.cpp
+COLUMNS = dict(zip(("prefill", "decode", "batch", "long"), WORKLOADS, strict=True))
+LONG = COLUMNS["long"]
 
-Rates = dict[str, float]
+
+def arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    flag = parser.add_argument
+    flag("--model", default=DEFAULT_MODEL)
+    flag("--formats", nargs="+", choices=FORMATS, default=FORMATS)
+    flag("--peers", nargs="*", choices=PEERS, help="by default, all that suit the backend")
+    flag("--columns", nargs="+", choices=COLUMNS, default=COLUMNS)
+    flag("--long", nargs="*", choices=FORMATS, default=["int8"], help="the long column's formats")
+    flag("--backend", choices=("auto", "avx2"), default="auto", help="ours, and llama.cpp's")
+    flag("--save", type=Path, metavar="FILE", help="as JSON, for chart.py and targets.py")
+    flag("--peers-dir", type=Path, default=peers.DEFAULT_DIR)
+    flag("--repeats", type=int, default=3)
+    flag("--peer-repeats", type=int, help="by default, as --repeats")
+    args = parser.parse_args()
+    suitable = {"llama.cpp"} if args.backend == "avx2" else set(PEERS)
+    args.peers = suitable if args.peers is None else set(args.peers)
+    if args.peers - suitable:
+        parser.error("llama.cpp is the only peer that can be held to AVX2")
+    args.peer_repeats = args.peer_repeats or args.repeats
+    return args
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS)
-    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
-    parser.add_argument(
-        "--long",
-        nargs="*",
-        choices=FORMATS,
-        default=["bf16"],
-        help="the formats that also decode at 4,096",
-    )
-    parser.add_argument("--peers-dir", type=Path, default=peers.DEFAULT_DIR)
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--peer-repeats", type=int, help="by default, as --repeats")
-    args = parser.parse_args()
-    if {"llama.cpp", "vllm"} & set(args.peers):
-        peers.install(args.peers_dir)
-    folder, peer_repeats = peers.local_folder(args.model), args.peer_repeats or args.repeats
-
-    names = [w.name for w in WORKLOADS]
-    print(f"| tokens/s | {' | '.join(names)} |\n" + "|---" * (len(names) + 1) + "|")
+    args = arguments()
+    results = Results(args.model, args.backend, describe().name, thread_count())
+    if args.save:
+        results.save(args.save)  # a bad path fails before the slow work
+    chosen = [w for name, w in COLUMNS.items() if name in args.columns]
+    names = [w.name for w in chosen]
 
     def show(label: str, rates: Rates) -> None:
         cells = (f"{rates[name]:.1f}" if rates.get(name) else "" for name in names)
         print(f"| {label} | {' | '.join(cells)} |", flush=True)
 
-    for name in args.formats:
-        long = name in args.long
-        rows = verikern(folder, name, long, args.repeats)
-        show(
-            f"ceiling, {name}",
-            {row["workload"]: row["tokens_per_second"] and row["ceiling"] for row in rows},
-        )
-        show(f"**verikern, {name}**", {row["workload"]: row["tokens_per_second"] for row in rows})
-        if "llama.cpp" in args.peers and (kind := FORMATS[name]):
-            show(f"llama.cpp, {kind}", llama_cpp(folder, args.peers_dir, kind, long, peer_repeats))
-    for name, run in {"vllm": vllm, "transformers": transformers}.items():
-        if name in args.peers:
-            show(f"{name}, bf16", run(folder, args.peers_dir, peer_repeats))
+    for row in measure(args, chosen):
+        if not results.rows:
+            print(f"| tokens/s | {' | '.join(names)} |\n" + "|---" * (len(names) + 1) + "|")
+        results.rows.append(row)
+        if row.details:
+            ceilings = {w["workload"]: w["ceiling"] for w in row.details["workloads"]}
+            show(f"ceiling, {row.weights}", ceilings)
+        show(f"**{row.label}**" if row.engine == OURS else row.label, row.rates)
+        if args.save:
+            results.save(args.save)
+    if ratios := targets.table(results):
+        print(f"\n{ratios}")
 
 
-def verikern(folder: str, weights: str, long: bool, repeats: int) -> list[dict]:
-    command = [Path(sys.executable).with_name("verikern"), "bench", "--json", "--model", folder]
-    command += ["--dtype", "bfloat16", "--repeats", repeats]
-    command += [] if weights == "bf16" else ["--quantization", weights]
-    command += [] if long else ["--max-model-len", 1024]
-    result = json.loads(output_of(command))
-    print(json.dumps(result), file=sys.stderr)
-    return result["workloads"]
+def measure(args: argparse.Namespace, chosen: list[Workload]) -> Iterator[Row]:
+    folder, short = peers.local_folder(args.model), [w for w in chosen if w != LONG]
+    llama = None
+    if "llama.cpp" in args.peers:
+        llama = LlamaCpp(folder, args.peers_dir, args.backend, args.peer_repeats)
+    if "vllm" in args.peers:
+        peers.install(args.peers_dir, "vllm")
+    for weights in args.formats:
+        if workloads := chosen if weights in args.long else short:
+            yield verikern(folder, weights, args.backend, workloads, args.repeats)
+            if llama and (kind := FORMATS[weights]):
+                yield Row("llama.cpp", weights, {w.name: llama.rate(kind, w) for w in workloads})
+    if "vllm" in args.peers and short:
+        yield Row("vLLM", "bf16", vllm(folder, args.peers_dir, short, args.peer_repeats))
+    if "transformers" in args.peers and short:
+        yield Row("transformers", "bf16", transformers(folder, short, args.peer_repeats))
 
 
-def llama_cpp(folder: str, peers_dir: Path, kind: str, long: bool, repeats: int) -> Rates:
+def verikern(
+    folder: str, weights: str, backend: str, workloads: list[Workload], repeats: int
+) -> Row:
+    quantization = None if weights == "bf16" else weights
+    options = Options(dtype="bfloat16", backend=backend, quantization=quantization)
+    details = speed.run(folder, options, repeats, workloads)
+    del details["model"]  # a path on this machine
+    rates = {row["workload"]: row["tokens_per_second"] for row in details["workloads"]}
+    return Row(OURS, weights, {name: rate for name, rate in rates.items() if rate}, details)
+
+
+class LlamaCpp:
     """With flash attention on or off, whichever is faster for the workload."""
-    program = peers_dir / "llama.cpp/build/bin/llama-batched-bench"
-    model = ["-m", peers.gguf(folder, peers_dir, kind), "-t", thread_count()]
 
-    def rate(w: Workload, flash: str) -> float:
-        prompts = ",".join([str(w.prompt)] * (repeats if w in SHORT else 1))
-        command = [program, *model, "-fa", flash, "-c", w.seqs * (w.prompt + 256)]
-        command += ["-npp", prompts, "-ntg", w.steps or 1, "-npl", w.seqs]
-        lines = output_of([*command, "--output-format", "jsonl"]).splitlines()
+    def __init__(self, folder: str, peers_dir: Path, backend: str, repeats: int) -> None:
+        self._folder, self._dir, self._repeats = folder, peers_dir.resolve(), repeats
+        self._program = self._dir / "llama.cpp/build/bin/llama-batched-bench"
+        self._env: dict[str, str] = {}
+        self._long_settings = ["on", "off"]
+        peers.install(peers_dir, "llama.cpp")
+        if backend == "avx2":
+            peers.install(peers_dir, "llama.cpp-avx2")
+            libraries = self._dir / "llama.cpp/build-avx2/bin"
+            self._env = {"LD_LIBRARY_PATH": str(libraries)}
+            if f"{libraries}/libggml-cpu.so" not in output_of(["ldd", self._program], self._env):
+                sys.exit(f"{self._program} would not load the AVX2 library in {libraries}")
+
+    def rate(self, kind: str, w: Workload) -> float:
+        if w != LONG:
+            return max(self._run(kind, w, flash, self._repeats) for flash in ("on", "off"))
+        # Each run needs a slow prefill. Attention is the same for every type of weights, so the
+        # setting that wins for the first is kept for the others.
+        rates = {flash: self._run(kind, w, flash, 1) for flash in self._long_settings}
+        self._long_settings = [max(rates, key=rates.__getitem__)]
+        return max(rates.values())
+
+    def _run(self, kind: str, w: Workload, flash: str, repeats: int) -> float:
+        command = [self._program, "-m", peers.gguf(self._folder, self._dir, kind), "-fa", flash]
+        command += ["-t", thread_count(), "-c", w.seqs * (w.prompt + 256), "-npl", w.seqs]
+        command += ["-npp", ",".join([str(w.prompt)] * repeats), "-ntg", w.steps or 1]
+        lines = output_of([*command, "--output-format", "jsonl"], self._env).splitlines()
         results = [json.loads(line) for line in lines if line.startswith("{")]
         return statistics.median(r["speed_tg" if w.steps else "speed_pp"] for r in results)
 
-    return {w.name: max(rate(w, "on"), rate(w, "off")) for w in (WORKLOADS if long else SHORT)}
 
-
-def vllm(folder: str, peers_dir: Path, repeats: int) -> Rates:
+def vllm(folder: str, peers_dir: Path, workloads: list[Workload], repeats: int) -> Rates:
     cores = sorted(os.sched_getaffinity(0))[: thread_count()]
     settings = {
         "VLLM_NO_USAGE_STATS": "1",
@@ -104,19 +150,26 @@ def vllm(folder: str, peers_dir: Path, repeats: int) -> Rates:
         "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, cores)),
         "LD_PRELOAD": f"libtcmalloc_minimal.so.4:{peers_dir / 'vllm-env/lib/libiomp5.so'}",
     }
-    return python_peer(peers_dir / "vllm-env/bin/python", "vllm", folder, repeats, settings)
+    python = peers_dir / "vllm-env/bin/python"
+    return python_peer(python, "vllm", folder, workloads, repeats, settings)
 
 
-def transformers(folder: str, peers_dir: Path, repeats: int) -> Rates:
+def transformers(folder: str, workloads: list[Workload], repeats: int) -> Rates:
     settings = {"OMP_NUM_THREADS": str(thread_count())}
-    return python_peer(Path(sys.executable), "transformers", folder, repeats, settings)
+    return python_peer(Path(sys.executable), "transformers", folder, workloads, repeats, settings)
 
 
-def python_peer(python: Path, name: str, folder: str, repeats: int, env: dict[str, str]) -> Rates:
-    workloads = json.dumps([asdict(w) for w in SHORT])
-    output = output_of(
-        [python, peers.HERE / "python_peer.py", name, folder, workloads, repeats], env
-    )
+def python_peer(
+    python: Path,
+    name: str,
+    folder: str,
+    workloads: list[Workload],
+    repeats: int,
+    env: dict[str, str],
+) -> Rates:
+    described = json.dumps([asdict(w) for w in workloads])
+    script = peers.HERE / "python_peer.py"
+    output = output_of([python, script, name, folder, described, repeats], env)
     line = next(line for line in output.splitlines() if line.startswith("RATES "))
     return dict(json.loads(line.removeprefix("RATES ")))
 

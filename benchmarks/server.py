@@ -1,7 +1,8 @@
 """The server's throughput beside the offline engine's on the same requests, and its latencies.
 
 Offline, the requests run in batches as large as the number of clients. Each client then streams
-one request after another. It needs the `dev` extra.
+one request after another. Prefix caching is off, so that the server's memory has no cause to grow
+once every client has had a turn. It needs the `dev` extra.
 """
 
 import argparse
@@ -15,9 +16,10 @@ import sys
 import time
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import httpx
+import psutil
 
 import verikern as vk
 from verikern.engine.defaults import DEFAULT_MODEL
@@ -26,6 +28,14 @@ COMMAND = str(Path(sys.executable).with_name("verikern"))
 WARM_UP = {"prompt": [0], "max_tokens": 4}
 
 Body = dict[str, Any]
+
+
+class Answer(NamedTuple):
+    tokens: list[int]
+    #: When the request began, and when each token came.
+    times: list[float]
+    #: The server's resident bytes at its end.
+    resident: int
 
 
 def make_requests(args: argparse.Namespace, vocab_size: int) -> list[Body]:
@@ -44,7 +54,8 @@ def make_requests(args: argparse.Namespace, vocab_size: int) -> list[Body]:
 
 def offline(args: argparse.Namespace) -> tuple[list[Body], float, list[list[int]]]:
     """The requests, the seconds that they took, and their answers."""
-    llm = vk.LLM(args.model, quantization=args.quantization, max_num_seqs=args.clients)
+    options = {"max_num_seqs": args.clients, "enable_prefix_caching": False}
+    llm = vk.LLM(args.model, quantization=args.quantization, **options)
     requests = make_requests(args, len(llm.get_tokenizer()))
 
     def generate(bodies: list[Body]) -> list[list[int]]:
@@ -58,12 +69,14 @@ def offline(args: argparse.Namespace) -> tuple[list[Body], float, list[list[int]
     return requests, time.perf_counter() - start, answers
 
 
-async def online(url: str, requests: list[Body], clients: int) -> tuple[float, list[Any]]:
-    """The seconds in all. For each request: its tokens, and when it began and each one came."""
+async def online(
+    url: str, server: psutil.Process, requests: list[Body], clients: int
+) -> tuple[float, list[Answer]]:
+    """The seconds in all, and each request's answer."""
     turns, limits = asyncio.Semaphore(clients), httpx.Limits(max_connections=None)
     async with httpx.AsyncClient(timeout=None, trust_env=False, limits=limits) as http:
 
-        async def stream(body: Body) -> tuple[list[int], list[float]]:
+        async def stream(body: Body) -> Answer:
             body = body | {"stream": True, "return_token_ids": True}
             async with turns:
                 tokens, times = [], [time.perf_counter()]
@@ -73,7 +86,7 @@ async def online(url: str, requests: list[Body], clients: int) -> tuple[float, l
                             new = json.loads(line[5:])["choices"][0]["token_ids"]
                             tokens += new
                             times += [time.perf_counter()] * len(new)
-            return tokens, times
+            return Answer(tokens, times, server.memory_info().rss)
 
         await stream(WARM_UP)
         start = time.perf_counter()
@@ -81,8 +94,9 @@ async def online(url: str, requests: list[Body], clients: int) -> tuple[float, l
         return time.perf_counter() - start, results
 
 
-def served(args: argparse.Namespace, requests: list[Body]) -> tuple[float, list[Any]]:
+def served(args: argparse.Namespace, requests: list[Body]) -> tuple[float, list[Answer]]:
     command = [COMMAND, "serve", args.model, "--port=0", f"--max-num-seqs={args.clients}"]
+    command += ["--no-enable-prefix-caching"]
     command += [f"--quantization={args.quantization}"] if args.quantization else []
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
@@ -90,7 +104,8 @@ def served(args: argparse.Namespace, requests: list[Body]) -> tuple[float, list[
             for line in server.stderr:
                 print(line, end="", file=sys.stderr)
                 if url := re.fullmatch(r"Serving .* at (\S+)\n", line):
-                    return asyncio.run(online(url[1], requests, args.clients))
+                    process = psutil.Process(server.pid)
+                    return asyncio.run(online(url[1], process, requests, args.clients))
             sys.exit("the server did not start")
         finally:
             server.terminate()
@@ -113,16 +128,19 @@ def main() -> None:
     args = parser.parse_args()
     requests, offline_seconds, answers = offline(args)
     seconds, results = served(args, requests)
-    rate = sum(len(tokens) for tokens, _ in results) / seconds
+    rate = sum(len(r.tokens) for r in results) / seconds
     offline_rate = sum(map(len, answers)) / offline_seconds
-    same = sum(tokens == answer for (tokens, _), answer in zip(results, answers, strict=True))
+    same = sum(r.tokens == answer for r, answer in zip(results, answers, strict=True))
     print(f"{args.model}, {args.quantization or 'unquantized'}, {args.clients} clients")
     print(f"{len(requests)} requests of {args.prompt_tokens} + {args.output_tokens} tokens")
     print(f"offline: {offline_rate:.1f} generated tokens/s")
     print(f"server: {rate:.1f} generated tokens/s, {rate / offline_rate:.1%} of offline")
-    print(f"time to first token: {spread([times[1] - times[0] for _, times in results])}")
-    gaps = [after - before for _, times in results for before, after in pairwise(times[1:])]
+    print(f"time to first token: {spread([r.times[1] - r.times[0] for r in results])}")
+    gaps = [after - before for r in results for before, after in pairwise(r.times[1:])]
     print(f"time between tokens: {spread(gaps)}")
+    ended = sorted(results, key=lambda r: r.times[-1])[args.clients - 1 :: args.clients]
+    resident = ", ".join(f"{r.resident / 2**20:,.1f}" for r in ended)
+    print(f"resident memory after each {args.clients} requests: {resident} MiB")
     print(f"answers equal to offline: {same} of {len(requests)}")
 
 

@@ -85,7 +85,7 @@ def main() -> None:
             return quality.predictions(engine, cut), engine.plan.weight_bytes
         if rounding := {"plain-fp8": plain_fp8, "plain-mxfp4": plain_mxfp4}.get(row):
             return quality.predictions(plainly_rounded(args.model, rounding), cut), None
-        peers.install(args.peers_dir)
+        peers.install(args.peers_dir, "llama.cpp")
         path = peers.gguf(peers.local_folder(args.model), args.peers_dir, row)
         return llama_predictions(path, args.peers_dir, cut), path.stat().st_size
 

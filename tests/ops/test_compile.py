@@ -80,6 +80,7 @@ def test_a_compiled_call_still_checks_its_input():
 )
 def test_opcheck(op):
     vk.grouped_topk(None, random(1, 2), 1, True)  # an op is defined when its function is first used
+    vk.sample(random(1, VOCAB), PARAMS)
     block, slots, vectors = Block(), torch.arange(3), random(3, HEADS, DIM)
     cache, three = (block.cache._handle, block.cache._pages.clone()), torch.tensor([3])
     arguments = {

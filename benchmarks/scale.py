@@ -1,0 +1,109 @@
+"""The engine at ten times the usual size: memory over a long prompt, and the cost of scheduling.
+
+`scheduling` runs the scheduler with no model, and takes seconds. `memory` computes the whole
+prompt, which takes minutes.
+"""
+
+import argparse
+import random
+import statistics
+import time
+from collections.abc import Callable
+
+import psutil
+
+from verikern.engine.defaults import DEFAULT_BATCHED_TOKENS, DEFAULT_MODEL, DEFAULT_SEQS
+from verikern.engine.kv_plan import BLOCK_SIZE
+from verikern.engine.model import Model
+from verikern.engine.options import Options
+from verikern.engine.pages import PageManager, Sequence
+from verikern.engine.scheduler import Scheduler
+from verikern.reference.sampling_params import SamplingParams
+
+MIB = 2**20
+OUTPUT_TOKENS = 32
+REPORTS = 8
+QUEUES = 200, 2000
+STEPS, ROUNDS = 100, 15
+REQUESTS = 6000  # more than those steps finish, with the longer queue
+
+
+def memory(model: str, quantization: str | None, length: int) -> None:
+    options = Options(quantization=quantization, max_model_len=length + OUTPUT_TOKENS)
+    engine = Model(model, options).load()
+    plan, process = engine.plan, psutil.Process()
+    ids = random.Random(0).choices(range(plan.config.vocab_size), k=length)
+    params = SamplingParams(max_tokens=OUTPUT_TOKENS, ignore_eos=True, seed=0)
+    request = engine.request(engine.prompts.prompt({"prompt_token_ids": ids}), params)
+    seq, start = request.completions[0], time.perf_counter()
+    engine.add([request])
+    print("| tokens | seconds | resident, MiB | weights | KV in use | the rest |")
+    print("|---" * 6 + "|")
+    # The first chunk, even shares of the prompt, and the last step before the blocks are freed.
+    ends = [1, *(length * i // REPORTS for i in range(1, REPORTS + 1)), length + OUTPUT_TOKENS - 2]
+    for end in ends:
+        if seq.computed >= end:
+            continue
+        while seq.computed < end:
+            engine.step()
+            if request.finished:
+                raise SystemExit(f"the request ended early: {seq.finish_reason}")
+        resident, weights = process.memory_info().rss, plan.weight_bytes
+        kv = len(engine.scheduler.pages.pool.holders) * plan.kv.block_bytes
+        sizes = (f"{n / MIB:,.0f}" for n in (resident, weights, kv, resident - weights - kv))
+        seconds = time.perf_counter() - start
+        print(f"| {seq.computed:,} | {seconds:.0f} | {' | '.join(sizes)} |", flush=True)
+
+
+def scheduling() -> None:
+    steps = {queued: _queue(queued) for queued in QUEUES}
+    # The sizes take turns, and the first round only fills the batch.
+    rounds = [
+        {n: sum(step() for _ in range(STEPS)) for n, step in steps.items()}
+        for _ in range(ROUNDS + 1)
+    ]
+    costs = {n: statistics.median(each[n] for each in rounds[1:]) / STEPS for n in QUEUES}
+    print("| queued requests | scheduling, µs of CPU a step | ratio |\n|---|---|---|")
+    for queued, cost in costs.items():
+        print(f"| {queued:,} | {cost * 1e6:.0f} | {cost / costs[QUEUES[0]]:.2f}x |")
+
+
+def _queue(queued: int) -> Callable[[], float]:
+    """A step of a full batch, which returns its CPU seconds. Arrivals keep the queue's length."""
+    rng, pages = random.Random(0), PageManager(4096, BLOCK_SIZE, [None], prefix_caching=True)
+    scheduler = Scheduler(pages, DEFAULT_BATCHED_TOKENS, DEFAULT_SEQS)
+    # All are made first, or those of the shorter queue would still be in the CPU's caches.
+    seqs = [Sequence(rng.choices(range(50_000), k=rng.randint(32, 512))) for _ in range(REQUESTS)]
+    lengths, arrivals = {seq: len(seq.tokens) + rng.randint(16, 128) for seq in seqs}, iter(seqs)
+
+    def step() -> float:
+        while len(scheduler.waiting) < queued:
+            scheduler.add(next(arrivals))
+        start = time.thread_time()
+        for seq, count in scheduler.schedule().items():
+            pages.advance(seq, count)
+            if seq.computed == len(seq.tokens):
+                seq.tokens.append(0)
+                if len(seq.tokens) == lengths[seq]:
+                    scheduler.remove(seq)
+        return time.thread_time() - start
+
+    return step
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", nargs="?", choices=("scheduling", "memory"), help="default: both")
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--quantization")
+    parser.add_argument("--prompt-tokens", type=int, default=40_000)
+    args = parser.parse_args()
+    if args.what != "memory":
+        scheduling()
+    if args.what != "scheduling":
+        print()
+        memory(args.model, args.quantization, args.prompt_tokens)
+
+
+if __name__ == "__main__":
+    main()

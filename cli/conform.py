@@ -32,7 +32,7 @@ def _checked(args: Namespace) -> Matrix:
     results: list[Result] = []
     groups = suite.by_op(_matching(args.kernels or ["*"]), args.case)
     for group in tqdm(groups, unit=" ops", disable=None):
-        results += suite.run(group, "all" if args.all else "sample", args.case)
+        results += suite.run(group, "all" if args.all else "sample", args.case, shard=args.shard)
     return Matrix(results, list(suite.shrunk_failures(results, args.case)), plugins().errors)
 
 

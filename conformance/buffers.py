@@ -64,6 +64,11 @@ class Buffers:
             if buffer.contents is not None:
                 buffer.tensor.copy_(buffer.contents)
 
+    def poison(self) -> None:
+        """Undoes `fill`, and whatever a call wrote."""
+        for buffer in self._buffers:
+            buffer.storage.fill_(POISON)
+
     def outputs(self) -> dict[str, Tensor]:
         return {b.name: b.tensor.to("cpu", copy=True) for b in self._buffers if b.written}
 

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from typing import Any, get_args
 from xml.etree.ElementTree import Element, ElementTree, SubElement, indent
 
-from ..accelerated.triton.kernels import INTERPRETER
 from ..registry import Evidence, Kernel
 from .records import RECORDS
-from .runner import Result, Status
+from .runner import Result, Status, emulated
 from .sampled import format_of
 
 _VERSION = 1
@@ -45,7 +44,7 @@ class Cell:
         """This run's own or, where nothing ran, what the kernel declares."""
         if not self.ran:
             return self.kernel.evidence
-        return "emulated" if self.kernel.name == INTERPRETER else "hardware"
+        return "emulated" if emulated(self.kernel) else "hardware"
 
     def __str__(self) -> str:
         if self.status == "passed":

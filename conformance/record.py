@@ -42,6 +42,8 @@ class Record(ABC, Generic[C]):
     op: ClassVar[str]
     #: The inputs that have a row for each token.
     per_token: ClassVar[tuple[str, ...]] = ()
+    #: Whether its kernels bind calls, which on a GPU can then be captured in a graph.
+    bound: ClassVar[bool] = True
 
     @abstractmethod
     def cases(self) -> Iterable[C]: ...

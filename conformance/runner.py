@@ -12,6 +12,8 @@ from typing import Literal
 import torch
 
 from ..accelerated.cpu import library
+from ..accelerated.cuda.capture import Capturer, CudaCapturer
+from ..accelerated.triton.kernels import INTERPRETER, interpreting
 from ..ops.catalog import CPU, as_seen_by, describe
 from ..registry import Device, Kernel, resolve, why_unavailable
 from ..registry.threads import forced_threads
@@ -151,9 +153,35 @@ def _ask(kernel: Kernel, question: Question, guard_bytes: int) -> Result:
         used, problem = question.judge(outputs)
         if kernel.invariant and not problem:
             trial.check_invariance(inputs, outputs)
+        if not problem and (capturer := capturer_for(kernel)):
+            trial.check_replay(inputs, capturer)
     except _Fault as fault:
         problem = str(fault)
-    return Result(kernel, case, "failed" if problem else "passed", problem, used)
+    result = Result(kernel, case, "failed" if problem else "passed", problem, used)
+    if problem:
+        _require_working(trial.device, replace(result, file=question.file))
+    return result
+
+
+def capturer_for(kernel: Kernel) -> Capturer | None:
+    """For the kernels whose bound calls promise to be safe in a CUDA graph."""
+    device = device_for(kernel)
+    promises = kernel.backend in ("cuda", "triton") and RECORDS[kernel.op].bound
+    compiled = device.type == "cuda" and not emulated(kernel)
+    return CudaCapturer(device) if promises and compiled else None
+
+
+def emulated(kernel: Kernel) -> bool:
+    """Whether a run of it here is in Triton's interpreter, which also takes a GPU's tensors."""
+    return kernel.name == INTERPRETER or (kernel.backend == "triton" and interpreting())
+
+
+def _require_working(device: torch.device, failure: Result) -> None:
+    """After a stray access a GPU fails every call, and so would every later case."""
+    try:
+        torch.get_device_module(device).synchronize(device)
+    except RuntimeError:
+        raise OSError(f"the GPU can run nothing more in this process, after {failure}") from None
 
 
 @dataclass(frozen=True)
@@ -163,7 +191,7 @@ class _Trial:
     device: torch.device
     guard_bytes: int
 
-    def run(self, inputs: Tensors, threads: int) -> Tensors:
+    def run(self, inputs: Tensors, threads: int, capturer: Capturer | None = None) -> Tensors:
         record, case = self.question.record, self.question.case
         buffers = Buffers(self.device, case.strided, self.guard_bytes)
         try:
@@ -172,12 +200,25 @@ class _Trial:
                 call = record.bind(instance, case, inputs, buffers)
                 buffers.fill()
                 call()
+                if capturer:
+                    buffers.poison()  # so that only the replay can give the right result
+                    replay = capturer.record(call)
+                    buffers.fill()
+                    replay()
+            outputs = buffers.outputs()  # a GPU reports its errors only when it is waited for
         except Exception as error:  # the kernel declared that it takes this call
             raise _Fault(f"it raised {error!r}") from error
-        outputs = buffers.outputs()
         if damage := "; ".join(buffers.damage()):
             raise _Fault(damage)
         return outputs
+
+    def check_replay(self, inputs: Tensors, capturer: Capturer) -> None:
+        try:
+            problem = self.question.judge(self.run(inputs, _SEVERAL_THREADS, capturer))[1]
+        except _Fault as fault:
+            problem = str(fault)
+        if problem:
+            raise _Fault(f"as a captured graph, {problem}")
 
     def check_invariance(self, inputs: Tensors, outputs: Tensors) -> None:
         alone = self.run(inputs, 1)

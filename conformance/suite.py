@@ -48,19 +48,25 @@ def run(
     extent: Extent = "regular",
     only: str = "*",
     guard_bytes: int = GUARD_BYTES,
+    shard: tuple[int, int] = (1, 1),
 ) -> list[Result]:
-    """For kernels of one op. `only` is a pattern, or the id of any case, listed or not."""
-    op, results = kernels[0].op, []
+    """For kernels of one op. `only` is a pattern, or the id of any case, listed or not.
+
+    Shard (i, n) is the i-th of n runs of cases; the first also has those at the kernels' limits.
+    Runs and not every n-th case, since neighbours often share a kernel that must be compiled.
+    """
+    op, results, (place, count) = kernels[0].op, [], shard
     cases = _cases(op, extent, only)
-    for case in cases:
+    first, end = (-(-len(cases) * i // count) for i in (place - 1, place))
+    for case in cases[first:end]:
         question = Question(op, case)
         results += [ask(kernel, question, guard_bytes) for kernel in kernels]
-    for kernel in (k for k in kernels if only == "*" and not why_not_here(k)):
+    for kernel in (k for k in kernels if only == "*" and place == 1 and not why_not_here(k)):
         for case in dict.fromkeys(at_limits(kernel)):
             with contextlib.suppress(InvalidCase):  # such as a top_k above the number of experts
                 if case not in cases:
                     results.append(ask(kernel, Question(op, case), guard_bytes))
-        for size in untried(kernel, results):
+        for size in untried(kernel, results) if count == 1 else ():
             warn_once(f"{kernel.id} is untried at its limit: no case that it takes has {size}")
     return results
 

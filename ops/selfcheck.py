@@ -26,6 +26,7 @@ from .rowwise_trials import random as _random
 
 # Two bf16 roundings of the largest output. This catches a broken kernel, not an imprecise one.
 _TOLERANCE = 2**-6
+_CPU = torch.device("cpu")
 
 Factory = Callable[[Any, torch.device], Any]
 #: Its second argument is a dtype, that and a KV format, a KV layout or a small spec.
@@ -54,9 +55,9 @@ def failure(kernel: Kernel, spec: Spec, device: torch.device) -> str | None:
 def _failure(kernel: Kernel, variant: Hashable, device: torch.device) -> str | None:
     trial = TRIALS[kernel.op]
     reference = next(k for k in interfaces.KERNELS if k.op == kernel.op)
-    expected = trial(reference.factory, variant, device).double()
+    expected = trial(reference.factory, variant, _CPU).cpu().double()  # where it is known to work
     try:
-        actual = trial(kernel.factory, variant, device).double()
+        actual = trial(kernel.factory, variant, device).cpu().double()
     except Exception as error:  # whatever went wrong, the answer is to use another kernel
         return f"its self-check raised {error!r}"
     error_size = float((actual - expected).abs().max() / expected.abs().max())

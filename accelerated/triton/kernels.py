@@ -69,8 +69,12 @@ def describe(device: Device) -> Device:
     return replace(device, blocked={**device.blocked, INTERPRETER: reason})
 
 
+def interpreting() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
 def with_interpreter(device: Device) -> Device:
     """`device` for a caller who named this backend: the interpreter is far too slow for `auto`."""
-    if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1":
+    if device.type == "cpu" and interpreting():
         return replace(device, features=device.features | {INTERPRETER})
     return device

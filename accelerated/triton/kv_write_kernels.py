@@ -29,17 +29,17 @@ def kv_write(
     dims = tl.arange(0, S.width)[None, :]
     slot = tl.load(slots + tokens, mask=tokens < count, other=-1)
     live = (slot >= 0) & (slot // S.block_size < blocks) & (dims < S.head_dim)
-    start = pages + slot // S.block_size * page_stride + head * S.head_bytes
+    start = slot // S.block_size * page_stride + head * S.head_bytes
     place, at = slot % S.block_size, head * S.head_dim + dims
 
     keys = _codes(tl.load(key + tokens * key_stride + at, mask=live), key_scale, S.key_kind)
-    to = start.to(tl.pointer_type(keys.dtype)) + dims * S.block_size + place
     # Transposed, so that neighbouring threads take neighbouring tokens, as a page does.
-    tl.store(tl.trans(to), tl.trans(keys), mask=tl.trans(live))
+    to = (pages + tl.trans(start)).to(tl.pointer_type(keys.dtype))
+    tl.store(to + tl.trans(dims * S.block_size + place), tl.trans(keys), mask=tl.trans(live))
     values = tl.load(value + tokens * value_stride + at, mask=live)
     values = _codes(values, value_scale, S.value_kind)
-    to = (start + S.values_at).to(tl.pointer_type(values.dtype)) + place * S.head_dim + dims
-    tl.store(to, values, mask=live)
+    to = (pages + start + S.values_at).to(tl.pointer_type(values.dtype))
+    tl.store(to + place * S.head_dim + dims, values, mask=live)
 
 
 @triton.jit

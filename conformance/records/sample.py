@@ -66,6 +66,7 @@ class SampleCase(Case):
 
 class SampleRecord(Record[SampleCase]):
     op = "sample"
+    bound = False
     per_token = ("logits", "numbers")
 
     def cases(self) -> Iterator[SampleCase]:

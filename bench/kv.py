@@ -3,8 +3,6 @@
 Every rate counts the bytes read and the bytes written, the copy's included.
 """
 
-import statistics
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -17,9 +15,8 @@ from ..ops.kv_cache import allocate_pages
 from ..reference.attention import AttentionSpec, KvWriteSpec
 from ..reference.kv_formats import KV_FORMATS
 from ..reference.kv_layout import KvLayout
-
-#: For a GPU.
-TARGET_SHARE = 0.7
+from ..registry import Kernel
+from .timing import TARGET_SHARE, copy_bandwidth, seconds_each, verdict
 
 _BLOCK_SIZE, _KV_HEADS, _HEADS, _HEAD_DIM, _DTYPE = 16, 8, 32, 128, torch.bfloat16
 
@@ -46,18 +43,17 @@ def run(device: str | torch.device, sizes: Sizes | None = None) -> list[dict[str
     shape = 2, sizes.seqs * sizes.context, _KV_HEADS, _HEAD_DIM
     generator = torch.Generator(device).manual_seed(0)
     vectors = torch.randn(shape, generator=generator, dtype=_DTYPE, device=device)
-    copy = torch.empty_like(vectors)
-    ceiling = 2 * vectors.nbytes / _seconds(lambda: copy.copy_(vectors), device, sizes)
+    ceiling = copy_bandwidth(vectors, sizes.calls, sizes.timings)
     rows = []
     for kv_format in KV_FORMATS.values():
         layout = KvLayout(_BLOCK_SIZE, _KV_HEADS, _HEAD_DIM, _DTYPE, kv_format)
         for work, kernel, nbytes, call in _workloads(layout, vectors, sizes):
-            seconds = _seconds(call, device, sizes)
+            seconds = seconds_each([call] * sizes.calls, device, sizes.timings, kernel.backend)
             rows.append(
                 {
                     "format": kv_format.name,
                     "workload": work,
-                    "kernel": kernel,
+                    "kernel": kernel.name,
                     "bytes": nbytes,
                     "seconds": seconds,
                     "copy_bytes_per_second": ceiling,
@@ -74,20 +70,17 @@ def format(rows: list[dict[str, Any]]) -> str:
         f"{'format':<20}{'workload':<18}{'kernel':<12}{'GB/s':>9}{'of copy':>9}",
     ]
     for row in rows:
-        rate, target = row["bytes"] / row["seconds"] / 1e9, row["target"]
-        verdict = (
-            f"  {'meets' if row['share'] >= target else 'misses'} {target:.0%}" if target else ""
-        )
+        rate = row["bytes"] / row["seconds"] / 1e9
         lines.append(
             f"{row['format']:<20}{row['workload']:<18}{row['kernel']:<12}"
-            f"{rate:>9,.1f}{row['share']:>9.0%}{verdict}"
+            f"{rate:>9,.1f}{row['share']:>9.0%}{verdict(row['share'], row['target'])}"
         )
     return "\n".join(lines)
 
 
 def _workloads(
     layout: KvLayout, vectors: torch.Tensor, sizes: Sizes
-) -> Iterator[tuple[str, str, int, Callable[[], object]]]:
+) -> Iterator[tuple[str, Kernel, int, Callable[[], object]]]:
     """The write comes first, and fills the pages that attention reads. Blocks are shuffled."""
     device, blocks = vectors.device, vectors.shape[1] // _BLOCK_SIZE
     pages = allocate_pages(blocks, layout.page_bytes, device)
@@ -95,7 +88,7 @@ def _workloads(
     slots = (order[:, None] * _BLOCK_SIZE + torch.arange(_BLOCK_SIZE, device=device)).flatten()
     kernel = select(KvWriteSpec(layout), device).require()
     call = kernel.factory(KvWriteSpec(layout), device).bind(*vectors, slots, pages)
-    yield "write", kernel.name, vectors.nbytes + pages.nbytes, call
+    yield "write", kernel, vectors.nbytes + pages.nbytes, call
 
     query = vectors[0, : sizes.seqs].repeat(1, _HEADS // _KV_HEADS, 1)
     ones = torch.ones(sizes.seqs, dtype=torch.int32, device=device)
@@ -103,18 +96,4 @@ def _workloads(
     kernel = select(AttentionSpec(layout), device).require()
     attention = kernel.factory(AttentionSpec(layout), device)
     call = attention.bind(query, *cached, torch.empty_like(query), _HEAD_DIM**-0.5)
-    yield "decode attention", kernel.name, pages.nbytes + 2 * query.nbytes, call
-
-
-def _seconds(call: Callable[[], object], device: torch.device, sizes: Sizes) -> float:
-    """The median time of one call, after a first that may compile or touch new memory."""
-    wait, timings = torch.get_device_module(device).synchronize, []
-    call()
-    for _ in range(sizes.timings):
-        wait(device)
-        start = time.perf_counter()
-        for _ in range(sizes.calls):
-            call()
-        wait(device)
-        timings.append((time.perf_counter() - start) / sizes.calls)
-    return statistics.median(timings)
+    yield "decode attention", kernel, pages.nbytes + 2 * query.nbytes, call

@@ -1,0 +1,142 @@
+"""Builds verikern offline, runs the GPU's conformance, tests and benchmarks, and writes a report.
+
+The exit status is 1 unless every step passed. A missed speed target is reported, and fails nothing.
+"""
+
+import argparse
+import json
+import os
+import re
+import sys
+import time
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+import gpu_report
+from gpu_steps import ROOT, Step, run
+
+BENCHMARKS = ("decode", "moe", "kv", "sampler")
+VERIKERN = sys.executable, "-c", "from verikern.cli.main import main; raise SystemExit(main())"
+MEASURE = sys.executable, ROOT / "benchmarks/gpu_measure.py"
+
+_CHECK = """import psutil, pytest, setuptools, torch, transformers, triton
+if not torch.cuda.is_available():
+    raise SystemExit(f"torch {torch.__version__} finds no GPU; --rehearse runs on the CPU")"""
+_CASES_IN_A_SHARD = 80  # enough to outweigh the start of a process
+_SHARE_FOR_BENCHMARKS = 0.25  # of the time
+_SEES_A_GPU = re.compile(r"cuda\.is_available|why_no_gpu|device_for")
+_REPEATS_CONFORM = "test_conformance.py"
+_NO_TESTS = 5  # pytest's exit status when a whole file is skipped
+
+
+def main() -> int:
+    args, start = _arguments(), time.monotonic()
+    end, logs = start + 60 * args.minutes, args.output / "logs"
+    environment = {"HF_HUB_OFFLINE": "1", "TRITON_INTERPRET": str(int(args.rehearse))}
+    environment["VERIKERN_BACKEND"] = "auto"
+    steps: list[Step] = []
+
+    def phase(own: list[Step], jobs: int = 1, deadline: float = end, **more: str) -> bool:
+        steps.extend(own)
+        run(own, jobs, deadline, logs, environment | more)
+        gpu_report.write(steps, args.output, time.monotonic() - start, args.rehearse)
+        return all(step.status == "passed" for step in own)
+
+    ready = args.rehearse or phase([Step("check", "GPU", [sys.executable, "-c", _CHECK])])
+    if ready and not args.installed:
+        ready = phase([_build(site := ROOT / "build/gpu-site")])
+        paths = str(site), os.environ.get("PYTHONPATH")
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    machine = _measurement("machine", "machine", args.rehearse)
+    if ready and phase([machine]):
+        # A first round of the benchmarks fills Triton's cache while there are cores to spare.
+        warmed = BENCHMARKS[-1:] if args.rehearse else BENCHMARKS
+        together = [_measurement("warm-up", name, args.rehearse) for name in warmed]
+        together += _tests(logs, args.rehearse)
+        together += _conformance(machine.details["cases"], args.rehearse)
+        deadline = end - 60 * args.minutes * _SHARE_FOR_BENCHMARKS
+        phase(together, args.jobs, deadline, OMP_NUM_THREADS="1")
+        phase([_measurement("benchmark", name, args.rehearse) for name in BENCHMARKS])
+    print(f"\n{gpu_report.verdict(steps)} The report is {args.output / 'report.md'}")
+    for step in steps:
+        if step.status == "failed":
+            last = (logs / step.log).read_text().strip().splitlines()[-1]
+            print(f"  {logs / step.log}: {last}", file=sys.stderr)
+    return int(any(step.status != "passed" for step in steps))
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="benchmarks/gpu.sh", description=__doc__)
+    flag, cores = parser.add_argument, len(os.sched_getaffinity(0))
+    flag("--output", type=Path, default=ROOT / "build/gpu", help="a folder; default build/gpu")
+    flag("--minutes", type=float, default=7.75, help="the time limit; default %(default)s")
+    flag("--jobs", type=int, default=min(cores, 16), help="processes at once; default %(default)s")
+    flag("--installed", action="store_true", help="use the installed verikern; build nothing")
+    flag("--rehearse", action="store_true", help="a few steps of each kind, small and on the CPU")
+    args = parser.parse_args()
+    if args.jobs < 1 or not 0 < args.minutes < 10**4:
+        parser.error("--jobs must be at least 1, and --minutes above 0 and below 10000")
+    args.output = args.output.resolve()
+    try:
+        (args.output / "logs").mkdir(parents=True, exist_ok=True)
+        (args.output / "report.md").write_text("")
+    except OSError as error:
+        parser.error(f"cannot write to {args.output}: {error.strerror}")
+    return args
+
+
+def _build(site: Path) -> Step:
+    offline = "--no-index", "--no-deps", "--no-build-isolation", "--disable-pip-version-check"
+    pip = sys.executable, "-m", "pip", "install", *offline
+    return Step("build", "verikern", [*pip, "--upgrade", "--target", site, ROOT])
+
+
+def _measurement(kind: str, name: str, rehearse: bool) -> Step:
+    command = [*MEASURE, name, *["--rehearse"] * rehearse]
+    return Step(kind, name, command, lambda code, out: (code == 0, json.loads(out)))
+
+
+def _conformance(cases: dict[str, int], rehearse: bool) -> Iterator[Step]:
+    """Every case of every GPU kernel, the ops with the most first."""
+    for kernel in ["rope/triton_interpreter"] if rehearse else sorted(cases, key=cases.get)[::-1]:
+        count = 2 if rehearse else -(-cases[kernel] // _CASES_IN_A_SHARD)
+        for shard in (f"{place + 1}/{count}" for place in range(count)):
+            command = [*VERIKERN, "conform", kernel, "--all", "--json", "--shard", shard]
+            yield Step("conformance", f"{kernel} {shard}", command, judge_conformance)
+
+
+def judge_conformance(code: int, out: str) -> tuple[bool, dict[str, Any]]:
+    """The command fails if every case is outside a kernel's limits, as a whole shard may be."""
+    data = json.loads(out)
+    counts = data["cases"]
+    unmet = counts["failed"] or counts["unavailable"]
+    return not unmet and (code == 0 or not counts["passed"]), data
+
+
+def _tests(logs: Path, rehearse: bool) -> Iterator[Step]:
+    """Those that behave differently with a GPU, but for those that only compile for others."""
+    chosen = {"tests/sampler": "triton and not compiles"}
+    for path in sorted(ROOT.glob("tests/**/test_*.py")):
+        if _SEES_A_GPU.search(path.read_text()) and path.name != _REPEATS_CONFORM:
+            chosen[str(path.relative_to(ROOT))] = "not compile"
+    if rehearse:
+        chosen = {"tests/gpu/test_triton_rowwise.py": "outside"}
+    for name, names in chosen.items():
+        (junit := logs / f"{Path(name).stem}.xml").unlink(missing_ok=True)
+        options = "-q", "-ra", "-p", "no:cacheprovider", f"--junitxml={junit}"
+        command = [sys.executable, "-m", "pytest", name, "-k", names, *options]
+        yield Step("tests", name, command, partial(_judge_tests, junit))
+
+
+def _judge_tests(junit: Path, code: int, _: str) -> tuple[bool, dict[str, Any]]:
+    totals = ElementTree.parse(junit).getroot()[0].attrib
+    failed, skipped = int(totals["failures"]) + int(totals["errors"]), int(totals["skipped"])
+    passed = int(totals["tests"]) - failed - skipped
+    return code in (0, _NO_TESTS), {"passed": passed, "failed": failed, "skipped": skipped}
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -12,6 +12,7 @@ FOLDERS = [
     "accelerated",
     "ops",
     "conformance",
+    "diffusion",
     "integrations",
     "engine",
     "bench",

@@ -18,6 +18,7 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "UnsupportedError",
+    "diffusion",
     "grouped_topk",
     "notices",
     "paged_attention",
@@ -27,6 +28,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from . import diffusion
     from .engine.llm import LLM
     from .engine.outputs import CompletionOutput, RequestOutput
     from .integrations.transformers import use_experts
@@ -67,6 +69,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
+    if name == "diffusion":
+        return import_module(".diffusion", __name__)
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     globals()[name] = value = getattr(import_module(_HOMES[name], __name__), name)

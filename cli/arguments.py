@@ -32,6 +32,7 @@ def parser() -> ArgumentParser:
         _sampling_flags(sub)
     serve = command("serve", "serve OpenAI's HTTP API", json=False)
     _server_flags(serve)
+    _image_flags(command("image", "make an image with a diffusers DiT, Flux or QwenImage pipeline"))
     explain = command("explain", "show a model's kernels and memory, without loading its weights")
     command("info", "show this machine's features and the kernels it can run")
     conform_flags.add(command("conform", "check this machine's kernels against their references"))
@@ -80,6 +81,35 @@ def _server_flags(sub: ArgumentParser) -> None:
         help=f"default {Settings.log_stats_interval:g}",
     )
     flag("--enable-vllm-metric-names", action="store_true", help="export vLLM's beside our own")
+
+
+def _image_flags(sub: ArgumentParser) -> None:
+    flag = sub.add_argument
+    flag("--model", required=True, help="a Hub name or a folder")
+    flag("--prompt", required=True, help="the text; for DiT, a class's name or number")
+    flag("-o", "--output", default="out.png", metavar="FILE", help="default %(default)s")
+    flag("--seed", type=int, metavar="N", help="default: a random one, which is printed")
+    flag("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+    flag("--dtype", default="auto", choices=("auto", "bfloat16", "float16", "float32"))
+    flag(
+        "--cache-dit",
+        action=BooleanOptionalAction,
+        help="skip blocks in steps that change little; default $VERIKERN_CACHE_DIT",
+    )
+    flag(
+        "--breakable-cuda-graph",
+        action="store_true",
+        help="replay the transformer as CUDA graphs; turns Cache-DiT off",
+    )
+    flag = sub.add_argument_group(
+        "pipeline", "Each defaults to the pipeline's own value.", argument_default=SUPPRESS
+    ).add_argument
+    flag("--num-inference-steps", "--steps", type=int, metavar="N")
+    for name in ("height", "width"):
+        flag(f"--{name}", type=int, metavar="PIXELS")
+    for name in ("guidance-scale", "true-cfg-scale"):
+        flag(f"--{name}", type=float, metavar="X")
+    flag("--negative-prompt", metavar="TEXT")
 
 
 def _sampling_flags(sub: ArgumentParser) -> None:

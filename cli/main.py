@@ -19,8 +19,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     logger.setLevel(logging.INFO)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a model writes more than every encoding has
-    # transformers would otherwise advise on models that it is not running.
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    # transformers would otherwise advise on models that it is not running. It runs text encoders.
+    if args.command != "image":
+        os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     try:
         return _run(args.command, args)
     except KeyboardInterrupt:

@@ -13,6 +13,7 @@ from verikern.accelerated.cuda import breakable
 from verikern.accelerated.cuda.breakable import eager_on_graph
 from verikern.accelerated.cuda.capture import CudaCapturer, unowned
 from verikern.accelerated.cuda.graph_cache import GraphCache, GraphCounts
+from verikern.diffusion.padding import pad_qwen_image, to_bucket
 
 CPU = torch.device("cpu")
 WIDTH, HEADS, LAYERS = 64, 2, 3
@@ -65,6 +66,23 @@ def test_replay_equals_eager_on_new_inputs(device, dtype):
         torch.testing.assert_close(result, model(x, mask=mask))
     assert run.counts == GraphCounts(replays=4, segments=4 * (LAYERS + 1), misses=2, captures=2)
     assert vk.notices() == []
+
+
+def test_padded_text_replays_as_the_unpadded_text_runs(device):
+    model = Blocks().to(device)
+
+    def joint(hidden_states, encoder_hidden_states, encoder_hidden_states_mask=None):
+        patches, mask = hidden_states.shape[1], encoder_hidden_states_mask
+        if mask is not None:
+            mask = nn.functional.pad(mask, (patches, 0), value=True)[:, None, None]
+        return model(torch.cat([hidden_states, encoder_hidden_states], 1), mask)[:, :patches]
+
+    run = graphed(joint, device)
+    for tokens in (15, 1, 9):
+        image, text = (torch.randn(2, size, WIDTH, device=device) for size in (16, tokens))
+        call = {"hidden_states": image, "encoder_hidden_states": text}
+        torch.testing.assert_close(run(**to_bucket(call, pad_qwen_image, [16])), joint(**call))
+    assert (run.counts.misses, run.counts.replays) == (1, 2)
 
 
 def test_a_replay_runs_the_breaks_and_no_other_python(device):

@@ -3,9 +3,11 @@
 import torch
 
 from ...registry import AtMost, Kernel, OneOf
+from . import cublas
 from .build import NAME
 from .call import CONSTANTS
 from .kv_layout import KvConvert, KvCopy, KvGather, KvWrite
+from .library import CUBLAS_NAME
 
 _LIMITS = (
     OneOf("dtype", (torch.bfloat16, torch.float16)),
@@ -22,4 +24,16 @@ KERNELS = tuple(
         ("kv_export", KvConvert),
         ("kv_import", KvConvert),
     )
+)
+
+# Not invariant: cuBLAS picks its algorithm, and so the order of a sum, by the number of tokens.
+# Emulated: it has run with torch's CPU products in the place of cuBLAS's.
+CUBLAS = Kernel(
+    "linear",
+    "cuda",
+    CUBLAS_NAME,
+    cublas.Linear,
+    "cuda",
+    limits=(OneOf("dtype", cublas.DTYPES), OneOf("quantization", (None,))),
+    evidence="emulated",
 )

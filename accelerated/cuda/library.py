@@ -12,6 +12,8 @@ from ..cpu.library import load
 from . import build
 
 _OLDEST_CAPABILITY = 8, 0
+#: Of the kernel that needs the same GPUs as the library, but comes with torch.
+CUBLAS_NAME = "cublas"
 
 
 class Library:
@@ -47,6 +49,8 @@ def describe_gpu(device: torch.device) -> Device:
             why = "it needs compute capability {}.{}, and this GPU has {}.{}".format(
                 *_OLDEST_CAPABILITY, *capability
             )
+    if why:
+        unavailable[CUBLAS_NAME] = why
     if reasons := "; ".join(filter(None, (why, installed().missing))):
         unavailable[build.NAME] = reasons
     return Device("cuda", name, unavailable=unavailable)

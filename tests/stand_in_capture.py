@@ -7,11 +7,15 @@ It records torch's ops, and replays them on the same tensors with the same const
 - Reading a value on the host, or copying one from it, is refused during a capture.
 - What a session's graphs allocated is overwritten when another session's graph is replayed.
 
-Work that does not go through torch's dispatcher, such as a ctypes call, is not seen.
+It also records the launches of Triton's interpreter, each with its grid. Other work that does not
+go through torch's dispatcher, such as a ctypes call, is not seen.
 """
 
 import contextlib
+import sys
+from unittest import mock
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -37,7 +41,7 @@ class StandInCapturer(Capturer):
     def session(self):
         self._pool = []
         try:
-            with _HostTraffic(self), _Ops(self):
+            with _HostTraffic(self), _Ops(self), _launches(self):
                 yield
         finally:
             if self._calls is not None:
@@ -123,6 +127,19 @@ class _HostTraffic(TorchFunctionMode):
         if self.capturer._calls is not None and (upload or function in _READS):
             _refuse(function.__name__)
         return function(*args, **kwargs)
+
+
+def _launches(capturer):
+    if not (interpreter := sys.modules.get("triton.runtime.interpreter")):
+        return contextlib.nullcontext()
+    launch = interpreter.GridExecutor.__call__
+
+    def deferred(*args, **kwargs):
+        if capturer._calls is None:
+            return launch(*args, **kwargs)
+        return capturer._calls.append((np.errstate(**np.geterr())(launch), args, kwargs, []))
+
+    return mock.patch.object(interpreter.GridExecutor, "__call__", deferred)
 
 
 def _synchronizes(op, args, kwargs):

@@ -172,3 +172,19 @@ def test_an_id_runs_on_the_ops_that_have_such_a_case(capsys):
 def test_the_exit_status(args, error, capsys):
     assert main(["conform", *args]) == (1 if error else 0)
     assert (error or "") in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("count", [3, 100])
+def test_the_shards_hold_each_case_once(monkeypatch, count):
+    kernels = [enrol(monkeypatch, "rope", interfaces.RopeKernel, limits=(AtMost("head_dim", 34),))]
+    whole = [result.case.id for result in suite.run(kernels, "sample")]
+    shards = [suite.run(kernels, "sample", shard=(i + 1, count)) for i in range(count)]
+    assert sorted(result.case.id for shard in shards for result in shard) == sorted(whole)
+    assert max(map(len, shards)) < len(whole) / 2
+
+
+@pytest.mark.parametrize("shard", ["0/2", "3/2", "1", "1/0", "a/b"])
+def test_a_bad_shard_is_refused(shard, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["conform", "--shard", shard])
+    assert "is not I/N" in capsys.readouterr().err

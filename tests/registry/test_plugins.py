@@ -15,7 +15,7 @@ from tiny_models import generate, random_ids
 
 import verikern as vk
 from verikern.cli.main import main
-from verikern.ops import catalog
+from verikern.ops import catalog, selfcheck
 from verikern.reference.rms_norm import RmsNormSpec
 from verikern.registry import plugins
 
@@ -128,8 +128,10 @@ def test_a_misspelt_limit_sets_aside_only_its_kernel(install):
     assert "its limit on widht cannot be applied" in str(catalog.select(SPEC).losers[0])
 
 
-def test_an_untried_kernel_without_a_self_check_must_be_named(install):
+def test_an_untried_kernel_without_a_self_check_must_be_named(install, monkeypatch):
     install(SOURCE.replace('"hardware"', '"emulated"'))
+    assert catalog.select(SPEC).winner.name == "numpy"
+    monkeypatch.delitem(selfcheck.TRIALS, SPEC.op)
     assert catalog.select(SPEC).winner.name != "numpy"
     assert catalog.select(SPEC, backend="numpy").winner.name == "numpy"
 

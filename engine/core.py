@@ -1,5 +1,6 @@
 """The engine's loop: schedule, run the model, sample, and hand tokens to their requests."""
 
+import itertools
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -44,6 +45,7 @@ class Engine:
         )
         self.scheduler = self._new_scheduler()
         self._lock = threading.Lock()
+        self._numbers = itertools.count()
         self._live: set[Request] = set()
         self._aborted: deque[Request] = deque()
         self._torn = False
@@ -62,7 +64,7 @@ class Engine:
         params = SamplingParams() if params is None else params
         prompts = self.prompts
         prompts.check_length(prompt.token_ids)  # it may have been encoded under an earlier plan
-        return Request(prompt, params, prompts.tokenizer, prompts.vocab_size, prompts.max_model_len)
+        return Request(prompt, params, prompts, next(self._numbers))
 
     def add(self, requests: Iterable[Request]) -> None:
         with self._lock, self._changing():

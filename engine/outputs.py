@@ -40,3 +40,5 @@ class RequestOutput:
     #: Prompt tokens that came from the prefix cache.
     num_cached_tokens: int
     metrics: RequestMetrics
+    #: Each engine counts its requests from "0".
+    request_id: str = ""

@@ -10,7 +10,7 @@ from ..reference.sample_row import SampleRow
 from ..reference.sampling_params import SamplingParams
 from .outputs import CompletionOutput, RequestMetrics, RequestOutput
 from .pages import Sequence
-from .prompts import EncodedPrompt
+from .prompts import EncodedPrompt, PromptEncoder
 from .text import Detokenizer, StoppingText
 from .tokenizer import Tokenizer
 
@@ -19,18 +19,14 @@ _logger = logging.getLogger("verikern")
 
 class Request:
     def __init__(
-        self,
-        prompt: EncodedPrompt,
-        params: SamplingParams,
-        tokenizer: Tokenizer,
-        vocab_size: int,
-        max_model_len: int,
+        self, prompt: EncodedPrompt, params: SamplingParams, encoder: PromptEncoder, number: int
     ) -> None:
+        tokenizer, max_model_len = encoder.tokenizer, encoder.max_model_len
         if not isinstance(params, SamplingParams):
             raise ValueError(f"params must be SamplingParams, not {type(params).__name__}")
         if params.stop:
             tokenizer.require()
-        self.prompt = prompt
+        self.prompt, self._number = prompt, number
         self.metrics = RequestMetrics(time.monotonic())
         #: Set when the engine had to drop it.
         self.lost = False
@@ -41,7 +37,7 @@ class Request:
         for index in range(params.n):
             row = SampleRow(
                 params,
-                vocab_size,
+                encoder.vocab_size,
                 prompt.token_ids,
                 index=index,
                 seed=seed,
@@ -66,6 +62,7 @@ class Request:
             finished=self.finished,
             num_cached_tokens=first.cached_tokens or 0,
             metrics=replace(self.metrics),
+            request_id=str(self._number),
         )
 
 

@@ -230,3 +230,10 @@ def test_a_model_without_a_tokenizer_works_in_ids(tiny, tmp_path, llm):
     for prompt, params in [("text", {}), (PROMPT, {"stop": "x"}), (PROMPT, {"bad_words": ["x"]})]:
         with pytest.raises(ValueError, match=r"tokenizer\.json is missing"):
             one(bare, prompt, **params)
+
+
+def test_each_llm_counts_its_requests_from_zero(tiny):
+    llm = vk.LLM(tiny("dense"))
+    outputs = [*llm.generate(["a", "b"], SHORT), *llm.chat(HELLO, SHORT)]
+    assert [output.request_id for output in outputs] == ["0", "1", "2"]
+    assert llm.stream("a").output.request_id == "3"

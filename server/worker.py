@@ -31,7 +31,6 @@ class Worker:
     def __init__(self, engine: Engine, settings: Settings) -> None:
         self.engine = engine
         self.metrics = Metrics(settings, self.load)
-        self.died = False
         self._capacity = engine.plan.options.max_num_seqs + settings.max_queued_requests
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         # Only the event loop writes these.
@@ -43,13 +42,14 @@ class Worker:
         # Only the engine's thread writes these.
         self._job_of: dict[Request, Job] = {}
         self._received = 0
+        self.died: ApiError | None = None
         engine.log.pace(settings.log_stats_interval)
         engine.observers += [self.metrics.record, self._report]
 
     def check(self) -> None:
         """Raises once no request can be served."""
-        if self._failure:
-            raise copy.copy(self._failure)
+        if failure := self._failure or self.died:
+            raise copy.copy(failure)
 
     def load(self) -> Load:
         """What arrived during the present step counts as waiting."""
@@ -99,9 +99,9 @@ class Worker:
                 self._turn()
             except Exception as error:
                 _logger.exception("The engine failed, and every request will be refused.")
-                self.died = True
                 message = f"the engine failed with {type(error).__name__}; see the server's log"
-                self._post(partial(self.fail, ApiError(503, message, code="engine_failed")))
+                self.died = ApiError(503, message, code="engine_failed")
+                self._post(partial(self.fail, self.died))
 
     def _turn(self) -> None:
         with suppress(Empty):

@@ -103,6 +103,16 @@ def test_when_the_engine_dies_every_request_fails(http, pool, caplog):
     assert caplog.text.count("The engine failed") == 1
 
 
+def test_health_tells_of_a_failure_before_the_first_request(http):
+    def fail(now, load):
+        del http.engine.log.tick
+        raise MemoryError
+
+    http.engine.log.tick = fail
+    wait_for(lambda: http.get("/health").status_code == 503)
+    assert error_of(http.post(COMPLETIONS, json=SHORT), 503)["code"] == "engine_failed"
+
+
 def test_nan_logits_fail_only_their_own_request(tiny, tmp_path):
     def spoil(tensors):
         tensors["model.embed_tokens.weight"][7] = math.nan

@@ -1,10 +1,12 @@
 """The entry point: runs a command, and turns a user's mistake into one short message."""
 
+import gc
 import io
 import logging
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 
 from .arguments import parser
@@ -32,10 +34,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(command: str, args: object) -> int:
-    from ..registry import UnsupportedError
-
+    with _importing():
+        from ..registry import UnsupportedError
     try:
-        import_module(f".{command}", __package__).run(args)
+        with _importing():
+            module = import_module(f".{command}", __package__)
+        module.run(args)
         sys.stdout.flush()
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for the flush at exit
@@ -44,3 +48,15 @@ def _run(command: str, args: object) -> int:
         print(f"verikern: error: {str(error) or type(error).__name__}", file=sys.stderr)
         return 1
     return 0
+
+
+@contextmanager
+def _importing() -> Iterator[None]:
+    """Imports make many objects that last, and each collection would go through them in vain."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()  # with the next line, this makes them all old without a collection
+        gc.unfreeze()
+        gc.enable()

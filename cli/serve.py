@@ -1,3 +1,4 @@
+import atexit
 import gc
 import os
 import signal
@@ -25,6 +26,7 @@ def run(args: Namespace) -> None:
         # slowly; the collection makes it forget how many there were.
         gc.freeze()
         gc.collect()
+        atexit.register(gc.unfreeze)  # or Triton's bindings report them as leaks
         received = []
 
         def stop(number: int, frame: object) -> None:

@@ -9,6 +9,7 @@ import os
 import re
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -25,10 +26,11 @@ MEASURE = sys.executable, ROOT / "benchmarks/gpu_measure.py"
 _CHECK = """import psutil, pytest, setuptools, torch, transformers, triton
 if not torch.cuda.is_available():
     raise SystemExit(f"torch {torch.__version__} finds no GPU; --rehearse runs on the CPU")"""
-_CASES_IN_A_SHARD = 80  # enough to outweigh the start of a process
+# Enough to outweigh the start of a process; fewer where each case may compile several kernels.
+_CASES_IN_A_SHARD = defaultdict(lambda: 80, {"attention/triton": 20, "experts/triton": 40})
 _SHARE_FOR_BENCHMARKS = 0.25  # of the time
 _SEES_A_GPU = re.compile(r"cuda\.is_available|why_no_gpu|device_for")
-_REPEATS_CONFORM = "test_conformance.py"
+_LEFT_OUT = ("conformance", "docs")  # the first has steps of its own; the other needs the extras
 _NO_TESTS = 5  # pytest's exit status when a whole file is skipped
 
 
@@ -102,7 +104,7 @@ def _measurement(kind: str, name: str, rehearse: bool) -> Step:
 def _conformance(cases: dict[str, int], rehearse: bool) -> Iterator[Step]:
     """Every case of every GPU kernel, the ops with the most first."""
     for kernel in ["rope/triton_interpreter"] if rehearse else sorted(cases, key=cases.get)[::-1]:
-        count = 2 if rehearse else -(-cases[kernel] // _CASES_IN_A_SHARD)
+        count = 2 if rehearse else -(-cases[kernel] // _CASES_IN_A_SHARD[kernel])
         for shard in (f"{place + 1}/{count}" for place in range(count)):
             command = [*VERIKERN, "conform", kernel, "--all", "--json", "--shard", shard]
             yield Step("conformance", f"{kernel} {shard}", command, judge_conformance)
@@ -120,7 +122,8 @@ def _tests(logs: Path, rehearse: bool) -> Iterator[Step]:
     """Those that behave differently with a GPU, but for those that only compile for others."""
     chosen = {"tests/sampler": "triton and not compiles"}
     for path in sorted(ROOT.glob("tests/**/test_*.py")):
-        if _SEES_A_GPU.search(path.read_text()) and path.name != _REPEATS_CONFORM:
+        folder = path.parent.name
+        if folder == "gpu" or (folder not in _LEFT_OUT and _SEES_A_GPU.search(path.read_text())):
             chosen[str(path.relative_to(ROOT))] = "not compile"
     if rehearse:
         chosen = {"tests/gpu/test_triton_rowwise.py": "outside"}

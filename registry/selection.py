@@ -59,7 +59,7 @@ def resolve(
     check_backend_name(backend)
     below = backends()[backend] if or_below and backend != "auto" else ()
     winner, losers = None, []
-    for kernel in sorted((k for k in kernels if k.op == spec.op), key=_rank):
+    for kernel in sorted((k for k in kernels if k.op == spec.op), key=rank):
         reasons = [Reason("unavailable", text) for text in why_unavailable(kernel, device)]
         reasons += [Reason("unsupported", text) for text in _why_unsupported(kernel, spec)]
         if backend != "auto" and kernel.backend not in (backend, *below):
@@ -102,7 +102,7 @@ def _why_unsupported(kernel: Kernel, spec: Spec) -> Iterator[str]:
             yield f"its limit on {limit.attribute} cannot be applied: {error}"
 
 
-def _rank(kernel: Kernel) -> tuple[int, int, str]:
+def rank(kernel: Kernel) -> tuple[int, int, str]:
     """Plug-ins share the first place."""
     place = list(BACKENDS).index(kernel.backend) if kernel.backend in BACKENDS else -1
     return place, -kernel.priority, kernel.name

@@ -79,6 +79,18 @@ def test_moe_counts_the_bytes_of_each_format(monkeypatch, capsys):
     assert {row["weights"] for row in moe.run(Options(quantization="fp8"))} == {"fp8"}
 
 
+def test_moe_on_a_gpu_has_a_target_for_decoding(monkeypatch):
+    monkeypatch.setattr(moe, "LAYERS", {"small": (moe.ExpertsSpec(2, 128, 128, torch.bfloat16), 2)})
+    monkeypatch.setattr(moe, "_on_gpu", lambda device: True)
+    monkeypatch.setattr(moe, "copy_bandwidth", lambda *_: 1e9)
+    monkeypatch.setattr(moe, "_COPIED_BYTES", 1)
+    monkeypatch.setattr(moe, "seconds_each", lambda calls, *_: 1e-4 if len(calls) > 5 else 2e-4)
+    rows = moe.run(Options(quantization="int8"))  # 99,840 bytes a call
+    assert [row["target"] for row in rows] == [0.7, 0.7, None]
+    ends = [line.split()[7:] for line in moe.format(rows).splitlines()[2:]]
+    assert ends == [["100%", "meets", "70%"], ["50%", "misses", "70%"], ["50%"]]
+
+
 @pytest.mark.parametrize(
     ("kind", "seqs", "tokens", "context"),
     [

@@ -1,0 +1,19 @@
+import runpy
+from dataclasses import replace
+from pathlib import Path
+
+from verikern.ops.catalog import KERNELS
+from verikern.registry import AtMost
+
+SCRIPT = runpy.run_path(str(Path(__file__).parents[2] / "docs/support_table.py"))
+PAGE = SCRIPT["PAGE"].read_text(encoding="utf-8")
+
+
+def test_it_is_current():
+    assert SCRIPT["updated"](PAGE) == PAGE, "run: python docs/support_table.py"
+
+
+def test_it_follows_a_declaration():
+    kernel = next(kernel for kernel in KERNELS if kernel.id == "rope/triton")
+    page = SCRIPT["updated"](PAGE, (replace(kernel, limits=(AtMost("head_dim", 7),)),))
+    assert "\n| `triton` | `rope` | head_dim: at most 7 | no | emulated |\n\n<!--" in page

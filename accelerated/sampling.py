@@ -11,6 +11,7 @@ from torch import Tensor
 from ..reference.sample import NO_TOKEN, Logprob, SampleOutput, SampleSpec
 from ..reference.sample_row import SampleRow
 from ..reference.sampling_params import SamplingParams, normal_fp32
+from .tensors import upload
 
 #: Token ids times four must fit the noise's 32-bit counters.
 MAX_VOCAB_SIZE = 2**30
@@ -162,7 +163,9 @@ class FusedSampler:
 
 def _upload(data: bytearray, dtype: torch.dtype, device: torch.device) -> Tensor:
     tensor = torch.frombuffer(data, dtype=dtype)
-    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+    return (
+        tensor if device.type == "cpu" else upload(torch.empty_like(tensor, device=device), tensor)
+    )
 
 
 def _read_logprobs(plan: Plan, buffers: Buffers, into: list[dict[int, Logprob] | None]) -> None:

@@ -1,4 +1,4 @@
-"""Checks of the tensors that a kernel is about to be given the addresses of."""
+"""The tensors that a kernel is about to be given the addresses of: their checks, and upload."""
 
 import torch
 from torch import Tensor
@@ -31,6 +31,15 @@ def dense(
     if not rows(name, tensor, dtype, *shape, device=device).is_contiguous():
         raise ValueError(f"{name} must be contiguous")
     return tensor
+
+
+def upload(target: Tensor, source: Tensor) -> Tensor:
+    """Copies from the host without waiting for the device. `source` may be changed at once."""
+    if target.is_cuda:
+        source = torch.empty(source.shape, dtype=source.dtype, device=_CPU, pin_memory=True).copy_(
+            source
+        )
+    return target.copy_(source, non_blocking=True)
 
 
 def check_weight(

@@ -76,7 +76,7 @@ def logits(engine: Engine, tokens: list[int], first: int = 0) -> Tensor:
         engine.runner.forward({seq: count})
         for row in range(max(0, first - seq.computed), count, options.max_num_seqs):
             rows = range(row, min(count, row + options.max_num_seqs))
-            parts.append(engine.runner.logits(list(rows)).clone())
+            parts.append(engine.runner.logits(list(rows)).to("cpu", copy=True))
         pages.advance(seq, count)
     pages.release(seq)
     return torch.cat(parts)

@@ -35,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(command: str, args: object) -> int:
     with _importing():
-        from ..registry import UnsupportedError
+        from ..registry.errors import RankError, UnsupportedError
     try:
         with _importing():
             module = import_module(f".{command}", __package__)
@@ -44,7 +44,7 @@ def _run(command: str, args: object) -> int:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for the flush at exit
         return _BROKEN_PIPE
-    except (ValueError, UnsupportedError, OSError, MemoryError) as error:
+    except (ValueError, UnsupportedError, RankError, OSError, MemoryError) as error:
         print(f"verikern: error: {str(error) or type(error).__name__}", file=sys.stderr)
         return 1
     return 0

@@ -1,48 +1,43 @@
 """The tensors that steps work in, allocated once."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from ..ops.interfaces import Bound, RmsNormKernel
 from .config import ModelConfig
+from .inputs import Inputs
 from .rotary import RotaryTable
 
 
 class Buffers:
-    """Room for the largest step. `groups` is the number of block tables that a sequence has."""
+    """Room for the largest step that `inputs` can describe."""
 
     def __init__(
         self,
         config: ModelConfig,
         dtype: torch.dtype,
-        *,
-        tokens: int,
-        seqs: int,
+        device: torch.device,
+        inputs: Inputs,
         positions: int,
-        block_size: int,
-        groups: int,
     ) -> None:
-        self.config = config
-        self.rotary = RotaryTable(config.rotary, positions)
-        self.token_ids = torch.empty(tokens, dtype=torch.int64)
-        self.positions = torch.empty(tokens, dtype=torch.int32)
-        self.slots = torch.empty(groups, tokens, dtype=torch.int64)
-        self.block_tables = torch.empty(
-            groups, seqs, -(-positions // block_size), dtype=torch.int32
-        )
-        self.seq_lens, self.query_lens = torch.empty(2, seqs, dtype=torch.int32)
-        self.residual = torch.empty(tokens, 1, config.hidden, dtype=torch.float32)
-        self.normed, self.output = torch.empty(2, tokens, config.hidden, dtype=dtype)
-        self.qkv = torch.empty(tokens, config.qkv_width, dtype=dtype)
-        self.attended = torch.empty(tokens, config.heads, config.head_dim, dtype=dtype)
+        tokens, seqs, _ = inputs.most
+        empty = partial(torch.empty, device=device)
+        self.config, self.inputs = config, inputs.on_device
+        self.rotary = RotaryTable(config.rotary, positions, device)
+        self.residual = empty(tokens, 1, config.hidden, dtype=torch.float32)
+        self.normed, self.output = empty(2, tokens, config.hidden, dtype=dtype)
+        self.qkv = empty(tokens, config.qkv_width, dtype=dtype)
+        self.attended = empty(tokens, config.heads, config.head_dim, dtype=dtype)
         routed = max(config.layers, key=lambda layer: layer.routed)
-        self.router_logits = torch.empty(tokens, routed.experts, dtype=torch.float32)
-        self.expert_ids = torch.empty(tokens, routed.top_k, dtype=torch.int32)
-        self.expert_weights = torch.empty(tokens, routed.top_k, dtype=torch.float32)
-        self.only_expert = torch.zeros(tokens, 1, dtype=torch.int32)
-        self.whole_weight = torch.ones(tokens, 1, dtype=torch.float32)
-        self.last_hidden = torch.empty(seqs, config.hidden, dtype=dtype)
-        self.logits = torch.empty(seqs, config.vocab_size, dtype=torch.float32)
+        self.router_logits = empty(tokens, routed.experts, dtype=torch.float32)
+        self.expert_ids = empty(tokens, routed.top_k, dtype=torch.int32)
+        self.expert_weights = empty(tokens, routed.top_k, dtype=torch.float32)
+        self.only_expert = empty(tokens, 1, dtype=torch.int32).fill_(0)
+        self.whole_weight = empty(tokens, 1, dtype=torch.float32).fill_(1)
+        self.last_hidden = empty(seqs, config.hidden, dtype=dtype)
+        self.logits = empty(seqs, config.vocab_size, dtype=torch.float32)
 
 
 def working_bytes(config: ModelConfig, dtype: torch.dtype, tokens: int, seqs: int) -> int:
@@ -57,13 +52,13 @@ class Step:
     """The buffers, cut to a step of `tokens` tokens from `seqs` sequences."""
 
     def __init__(self, b: Buffers, tokens: int, seqs: int) -> None:
-        config = b.config
-        self.token_ids = b.token_ids[:tokens]
-        self.positions = b.positions[:tokens]
+        config, inputs = b.config, b.inputs
+        self.token_ids = inputs.token_ids[:tokens]
+        self.positions = inputs.positions[:tokens]
         self.rotary_table = b.rotary.data
-        self.slots = b.slots[:, :tokens].unbind()
-        self.block_tables = b.block_tables[:, :seqs].unbind()
-        self.seq_lens, self.query_lens = b.seq_lens[:seqs], b.query_lens[:seqs]
+        self.slots = inputs.slots[:, :tokens].unbind()
+        self.block_tables = inputs.block_tables[:, :seqs].unbind()
+        self.seq_lens, self.query_lens = inputs.seq_lens[:seqs], inputs.query_lens[:seqs]
         self.residual = b.residual[:tokens]
         #: A block's input, and its output.
         self.normed, self.output = b.normed[:tokens], b.output[:tokens]

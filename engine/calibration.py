@@ -45,7 +45,8 @@ def calibrate(decoder: Decoder, kernels: Kernels, kv: KvPlan, tokenizer: Tokeniz
 
     def fit_layer(layer: Layer) -> None:
         if is_wanted[layer]:
-            layer.affine = fit(step.query, step.key, config)
+            affine = fit(step.query.cpu(), step.key.cpu(), config)
+            layer.affine = None if affine is None else affine.to(decoder.device)
 
     for call in decoder.bind(step, runner.caches, fit_layer):
         call()
@@ -123,5 +124,5 @@ def _unquantized_step(decoder: Decoder, kernels: Kernels, tokens: list[int]) -> 
     seq = Sequence(tokens)
     pages.start(seq)
     pages.grow(seq, count)
-    runner.describe({seq: count})
+    runner.prepare(runner.inputs.write({seq: count}))
     return runner, Step(runner.buffers, count, 1)

@@ -37,6 +37,19 @@ class LayerConfig:
 
 
 @dataclass(frozen=True)
+class Share:
+    """The parts of a model that one rank holds."""
+
+    whole: "ModelConfig"
+    rank: int
+    heads: range
+    kv_heads: range
+    #: Of each layer's MLP or experts.
+    widths: tuple[range, ...]
+    vocabulary: range
+
+
+@dataclass(frozen=True)
 class ModelConfig:
     model_type: str
     family: Family
@@ -69,6 +82,17 @@ class ModelConfig:
     head_format: WeightFormat | None = None
     #: The formats that unquantized tensors are converted to while they load.
     conversions: tuple[str, ...] = ()
+    #: If this is one rank's config, its heads and widths are those of this share.
+    share: Share | None = None
+
+    @property
+    def whole(self) -> "ModelConfig":
+        return self.share.whole if self.share else self
+
+    @property
+    def vocabulary(self) -> range:
+        """The tokens that it has rows of the embedding and the LM head for."""
+        return self.share.vocabulary if self.share else range(self.vocab_size)
 
     @property
     def qkv_width(self) -> int:

@@ -6,13 +6,14 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
-from ..ops.catalog import describe
 from ..reference.sampling_params import SamplingParams
 from . import peak
 from .cost import CostModel
 from .decoder import Decoder
+from .graphs import capturer_for
 from .kv_plan import BLOCK_SIZE
 from .pages import PageManager
+from .parallel.lockstep import LockstepRunner
 from .plan import Plan
 from .prompts import EncodedPrompt, PromptEncoder
 from .request import Completion, Request
@@ -26,6 +27,25 @@ from .tokenizer import Tokenizer
 _PEAK_TRIES = 3
 
 
+def start_runner(plan: Plan, decoder: Decoder, kernels: Kernels) -> Runner:
+    runner = (LockstepRunner if decoder.ranks else Runner)(
+        decoder,
+        kernels,
+        plan.kv,
+        num_blocks=plan.num_blocks,
+        tokens=plan.options.max_num_batched_tokens,
+        seqs=plan.options.max_num_seqs,
+        positions=plan.max_model_len,
+    )
+    if decoder.ranks:
+        decoder.ranks.wait_for_all()
+    if capturer := capturer_for(plan.device, plan.selections):
+        runner.capture(capturer)
+    if isinstance(runner, LockstepRunner):
+        runner.take_part()
+    return runner
+
+
 class Engine:
     """Any thread may call it. Whoever steps it advances every request."""
 
@@ -34,15 +54,7 @@ class Engine:
     ) -> None:
         self.plan, self.decoder = plan, decoder
         self.prompts = PromptEncoder(tokenizer, plan.config.vocab_size, plan.max_model_len)
-        self.runner = Runner(
-            decoder,
-            kernels,
-            plan.kv,
-            num_blocks=plan.num_blocks,
-            tokens=plan.options.max_num_batched_tokens,
-            seqs=plan.options.max_num_seqs,
-            positions=plan.max_model_len,
-        )
+        self.runner = start_runner(plan, decoder, kernels)
         self.scheduler = self._new_scheduler()
         self._lock = threading.Lock()
         self._numbers = itertools.count()
@@ -53,7 +65,7 @@ class Engine:
         rates = None
         if plan.options.enable_mfu_metrics:
             rates = peak.peak_rates(plan, peak.STREAM_BYTES, peak.ROUNDS, _PEAK_TRIES)
-        self.log = StatsLog(plan.options, describe().type, rates)
+        self.log = StatsLog(plan.options, plan.device.type, rates)
         #: Each is told of every step, by the thread that ran it, which still holds the lock.
         self.observers: list[Callable[[StepStats], None]] = []
         if plan.options.logs_stats:
@@ -126,9 +138,9 @@ class Engine:
             return
         logits = self.runner.logits(list(ready.values()))
         drawn = self.decoder.sampler.sample(logits, [seq.row for seq in ready])
-        for seq, token, logprobs in zip(
-            ready, drawn.token_ids.tolist(), drawn.logprobs, strict=True
-        ):
+        tokens = drawn.token_ids.tolist()  # a GPU's step is waited for here, and nowhere else
+        self.runner.check()
+        for seq, token, logprobs in zip(ready, tokens, drawn.logprobs, strict=True):
             seq.accept(token, logprobs)
             if seq.finish_reason:
                 self.scheduler.remove(seq)

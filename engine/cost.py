@@ -40,8 +40,8 @@ class CostModel:
         def matrix(format: WeightFormat | None, rows: int, columns: int) -> int:
             return rows * row_bytes(format, plan.dtype, columns)
 
-        self._head_flops = 2 * config.vocab_size * hidden
-        self._head_bytes = matrix(config.head_format, config.vocab_size, hidden)
+        self._head_flops = 2 * len(config.vocabulary) * hidden
+        self._head_bytes = matrix(config.head_format, len(config.vocabulary), hidden)
         self._token_flops = self._shared_bytes = 0
         #: By the chance that a token passes an expert over.
         self._expert_bytes: Counter[float] = Counter()

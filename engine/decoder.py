@@ -24,6 +24,7 @@ from ..ops.interfaces import (
 )
 from .buffers import Step
 from .config import LayerConfig, ModelConfig
+from .parallel.ranks import Ranks
 from .specs import Kernels, layer_specs, model_specs
 
 
@@ -67,7 +68,7 @@ class Layer:
             sizes["down_bias"] = own.experts * config.hidden
         if config.mlp_bias and own.routed:
             sizes["router_bias"] = own.experts
-        self.vectors = {role: torch.empty(n, dtype=torch.float32) for role, n in sizes.items()}
+        self.vectors = {role: _vector(n, kernels.device) for role, n in sizes.items()}
 
     def project(self, s: Step, incoming_scale: float) -> Iterator[Bound]:
         """From the previous block's output to the rotated queries and keys, and the values."""
@@ -102,22 +103,31 @@ class Layer:
 
 
 class Decoder:
-    """Its weights are undefined until the loader has filled them."""
+    """Its weights are undefined until the loader has filled them.
 
-    def __init__(self, config: ModelConfig, dtype: torch.dtype, kernels: Kernels) -> None:
-        self.config, self.dtype = config, dtype
+    With `ranks` it is one rank's share, and each block's output is the sum of the ranks'.
+    """
+
+    def __init__(
+        self, config: ModelConfig, dtype: torch.dtype, kernels: Kernels, ranks: Ranks | None = None
+    ) -> None:
+        self.config, self.dtype, self.device, self.ranks = config, dtype, kernels.device, ranks
         self.layers = [Layer(config, own, dtype, kernels) for own in config.layers]
         built = kernels.build(model_specs(config, dtype))
         self.norm: RmsNormKernel = built["norm"]
         self.sampler: SampleKernel = built["sampler"]
         self.linears: dict[str, LinearKernel] = {"head": built["head"]}
-        self.vectors = {"final_norm": torch.empty(config.hidden, dtype=torch.float32)}
-        rows = 0 if config.tied else config.vocab_size
-        self.embedding = torch.empty(rows, config.hidden, dtype=dtype)
+        self.vectors = {"final_norm": _vector(config.hidden, self.device)}
+        rows = 0 if config.tied else len(config.vocabulary)
+        self.embedding = torch.empty(rows, config.hidden, dtype=dtype, device=self.device)
 
     def embed(self, s: Step) -> None:
-        ids = s.token_ids
+        ids, own = s.token_ids, self.config.vocabulary
+        if self.ranks:
+            ids = ids.clamp(own.start, own.stop - 1) - own.start
         s.output.copy_(self.linears["head"].rows(ids) if self.config.tied else self.embedding[ids])
+        if self.ranks:
+            s.output.masked_fill_((ids + own.start != s.token_ids)[:, None], 0)
         s.residual.zero_()
 
     def bind(
@@ -130,16 +140,37 @@ class Decoder:
 
         `on_projected` runs when a layer's queries and keys are in `s`.
         """
+        sum_shares = [partial(self.ranks.sum, s.output)] if self.ranks else []
         yield lambda: self.embed(s)
+        yield from sum_shares
         scale = self.config.embedding_scale
         for layer, cache in zip(self.layers, caches, strict=True):
             yield from layer.project(s, scale)
             if on_projected:
                 yield partial(on_projected, layer)
             yield from layer.attend(s, cache)
+            yield from sum_shares
             yield from layer.feed_forward(s)
+            yield from sum_shares
             scale = self.config.residual_scale
         yield s.add_and_norm(self.norm, self.vectors["final_norm"], scale)
 
     def bind_head(self, hidden: Tensor, logits: Tensor) -> Bound:
-        return self.linears["head"].bind(hidden, logits, self.config.logits_scale)
+        head, scale = self.linears["head"], self.config.logits_scale
+        if not (ranks := self.ranks):
+            return head.bind(hidden, logits, scale)
+        # The first ranks have one token more than the others, or as many.
+        shares = logits.tensor_split(ranks.place.ranks, dim=1)
+        own = logits[:, : shares[0].shape[1]]
+        compute = head.bind(hidden, own[:, : len(self.config.vocabulary)], scale)
+
+        def compute_and_gather() -> None:
+            compute()
+            for share, part in zip(shares, ranks.gather(own.contiguous()), strict=True):
+                share.copy_(part[:, : share.shape[1]])
+
+        return compute_and_gather
+
+
+def _vector(length: int, device: torch.device) -> Tensor:
+    return torch.empty(length, dtype=torch.float32, device=device)

@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from ..ops.catalog import CPU
 from ..ops.checks import converted
 from ..ops.weights import Converter
 from ..reference.weight_formats import QuantizedWeight, values_of
 from .checkpoint import Checkpoint
 from .decoder import Decoder, Layer
+from .parallel import cuts
 from .specs import Kernels, conversion_specs
 from .stored_formats import format_of
 from .weight_names import Weight, unquantized_names, weights_of
@@ -21,12 +23,22 @@ Matrix = Tensor | QuantizedWeight
 
 def load_weights(decoder: Decoder, checkpoint: Checkpoint, kernels: Kernels) -> None:
     loader = _Loader(decoder, checkpoint, kernels)
-    weights = list(weights_of(decoder.config, unquantized_names(checkpoint.entries)))
+    config, present = decoder.config, unquantized_names(checkpoint.entries)
+    # A share's weights have the whole's names and shapes, and their own places in the kernels.
+    pairs = zip(weights_of(config.whole, present), weights_of(config, present), strict=True)
+    weights = {whole: own.first for whole, own in pairs}
     total = sum(math.prod(weight.shape) for weight in weights)
     # Shown only when it takes a while.
-    with tqdm(desc="Loading", total=total, unit=" weights", unit_scale=True, delay=0.5) as progress:
-        for weight in weights:
-            loader.load(weight)
+    with tqdm(
+        desc="Loading",
+        total=total,
+        unit=" weights",
+        unit_scale=True,
+        delay=0.5,
+        disable=bool(config.share and config.share.rank),
+    ) as progress:
+        for weight, first in weights.items():
+            loader.load(weight, first)
             progress.update(math.prod(weight.shape))
     for layer in decoder.layers:
         _load_biases(layer)
@@ -35,22 +47,26 @@ def load_weights(decoder: Decoder, checkpoint: Checkpoint, kernels: Kernels) -> 
 class _Loader:
     def __init__(self, decoder: Decoder, checkpoint: Checkpoint, kernels: Kernels) -> None:
         self._decoder, self._checkpoint = decoder, checkpoint
+        self._share = decoder.config.share
         self._packings = decoder.config.packings or {}
         self._quantizers = kernels.build(conversion_specs(decoder.config))
 
-    def load(self, weight: Weight) -> None:
-        decoder = self._decoder
+    def load(self, weight: Weight, start: int) -> None:
+        decoder, share = self._decoder, self._share
         owner = decoder if weight.layer is None else decoder.layers[weight.layer]
         if weight.role in owner.vectors:
             values = self._checkpoint.read(weight.name)
             if weight.interleaved:
                 values = torch.cat([values[:, 0::2], values[:, 1::2]], dim=1)
-            owner.vectors[weight.role][weight.first :][: values.numel()] = values.flatten()
+            values = cuts.vector(share, weight, values) if share else values
+            owner.vectors[weight.role][start:][: values.numel()] = values.flatten()
         elif weight.role in owner.linears:
             for first, slab in self._slabs(weight):
-                owner.linears[weight.role].load(self._kept(weight, slab), weight.first + first)
+                owner.linears[weight.role].load(self._kept(weight, slab), start + first)
         elif isinstance(owner, Layer):
             for expert, part, matrix in self._experts(weight):
+                if share and weight.layer is not None:
+                    matrix = cuts.expert(share, weight.layer, part, matrix)
                 owner.experts.load(expert, part, self._kept(weight, matrix))
         else:
             for first, slab in self._slabs(weight):
@@ -58,17 +74,17 @@ class _Loader:
                 decoder.embedding[first : first + len(rows)] = rows
 
     def _slabs(self, weight: Weight) -> Iterator[tuple[int, Matrix]]:
+        slabs: Iterator[tuple[int, Matrix]]
         if packing := self._packings.get(weight.name):
-            return packing.slabs(self._checkpoint, weight.name, weight.shape)
-        return self._checkpoint.slabs(weight.name)
+            slabs = packing.slabs(self._checkpoint, weight.name, weight.shape)
+        else:
+            slabs = self._checkpoint.slabs(weight.name)
+        return cuts.slabs(self._share, weight, slabs) if self._share else slabs
 
     def _matrix(self, weight: Weight, *expert: int) -> Matrix:
         if packing := self._packings.get(weight.name):
             slabs = packing.slabs(self._checkpoint, weight.name, weight.shape, *expert)
-            device = self._decoder.embedding.device
-            whole = QuantizedWeight.empty(
-                packing.format(weight.shape[-1]), weight.shape[-2:], device
-            )
+            whole = QuantizedWeight.empty(packing.format(weight.shape[-1]), weight.shape[-2:], CPU)
             for first, slab in slabs:
                 whole[first : first + len(slab)] = slab
             return whole

@@ -18,6 +18,9 @@ from .decoder import Decoder
 from .loader import load_weights
 from .manifest import kv_scales, reconcile
 from .options import Options
+from .parallel.join import joined
+from .parallel.place import Place, place_for
+from .placement import device_for
 from .plan import Plan, make_plan
 from .prompts import PromptEncoder
 from .source import Source
@@ -28,9 +31,13 @@ from .tokenizer import Tokenizer
 class Model:
     """A model whose config has been read and planned for. No weights have been fetched yet."""
 
-    def __init__(self, model: str | os.PathLike[str], options: Options) -> None:
+    def __init__(
+        self, model: str | os.PathLike[str], options: Options, place: Place | None = None
+    ) -> None:
+        self._place = place or place_for(options.tensor_parallel_size)
+        device = device_for(options.device, self._place)
         kernels, self._engine_class = _classes(options.debug)
-        self._kernels = kernels(options.backend, options.op_backends)
+        self._kernels = kernels(options.backend, options.op_backends, device)
         self._source = Source(model)
         config = read_config(self._source.read_json("config.json"))
         config = converted_to(config, options.quantization)
@@ -42,21 +49,29 @@ class Model:
         return PromptEncoder(self._tokenizer, plan.config.vocab_size, plan.max_model_len)
 
     def load(self) -> Engine:
+        """On a rank other than 0 this does not return: it serves rank 0, and then exits."""
         self.plan.check_memory()
         tokenizer, options = self._tokenizer, self.plan.options
         checkpoint = Checkpoint(self._source)
-        config = reconcile(self.plan.config, checkpoint)
+        config = reconcile(self.plan.config.whole, checkpoint)
         scales = None
         if kv_format(options.kv_cache_dtype).quantized:
             scales = [kv_scales(checkpoint, layer) for layer in range(len(config.layers))]
-        self.plan = plan = self._plan(config, options, scales)
-        plan.check_memory()
+        self.plan = self._plan(config, options, scales)
+        self.plan.check_memory()
         # torch counts the machine's cores, and its idle threads would spend a container's quota.
         if thread_count() < torch.get_num_threads():
             torch.set_num_threads(thread_count())
-        report.log_start(plan)
-        with torch.inference_mode(False), torch.device("cpu"), torch.autocast("cpu", enabled=False):
-            decoder = Decoder(config, plan.dtype, self._kernels)
+        with (
+            joined(self.plan) as (plan, ranks),
+            torch.inference_mode(False),
+            torch.device("cpu"),
+            torch.autocast(plan.device.type, enabled=False),
+        ):
+            self.plan = plan
+            if not plan.place.rank:
+                report.log_start(plan)
+            decoder = Decoder(plan.config, plan.dtype, self._kernels, ranks)
             load_weights(decoder, checkpoint, self._kernels)
             calibrate(decoder, self._kernels, plan.kv, tokenizer)
             return self._engine_class(plan, decoder, self._kernels, tokenizer)
@@ -67,7 +82,7 @@ class Model:
         options: Options,
         scales: Sequence[tuple[float, float] | None] | None = None,
     ) -> Plan:
-        plan = make_plan(self._source.name, config, options, self._kernels, scales)
+        plan = make_plan(self._source.name, config, options, self._kernels, self._place, scales)
         # Shadow mode keeps a copy of the weights as they were before packing.
         copies = plan.weight_bytes if options.debug else 0
         return replace(plan, working_bytes=plan.working_bytes + copies)

@@ -1,7 +1,10 @@
 """The arguments of `LLM`, checked before any file is read."""
 
+import json
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
+from typing import Any
 
 import torch
 
@@ -13,6 +16,7 @@ from .kv_plan import SkipLayers
 from .quantization import METHODS
 
 _MOST_IN_A_STEP = 1 << 20
+_DEVICES = "use auto, cpu, cuda or cuda:N"
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 _DTYPE_ALIASES = {
@@ -45,10 +49,10 @@ class Options:
     enable_mfu_metrics: bool = False
 
     def __post_init__(self) -> None:
-        if str(self.device) not in ("auto", "cpu", "cpu:0"):
-            if str(self.device).partition(":")[0] not in ("cuda", "xpu", "mps"):
-                raise ValueError(f"unknown device {self.device!r}; use auto or cpu")
-            raise UnsupportedError(f"the engine does not run on {self.device}; use auto or cpu")
+        if not re.fullmatch(r"auto|cpu(:0)?|cuda(:[0-9]{1,3})?", str(self.device)):
+            if str(self.device).partition(":")[0] not in ("xpu", "mps"):
+                raise ValueError(f"unknown device {self.device!r}; {_DEVICES}")
+            raise UnsupportedError(f"the engine does not run on {self.device}; {_DEVICES}")
         self.resolve_dtype(None)
         if self.quantization not in tuple(METHODS):
             checks.quantization(self.quantization)
@@ -66,10 +70,17 @@ class Options:
         for field in fields(self):
             if field.type is bool and getattr(self, field.name) not in (True, False):
                 raise ValueError(f"{field.name} must be True or False")
-        if checks.positive_int("tensor_parallel_size", self.tensor_parallel_size) > 1:
-            raise UnsupportedError("tensor_parallel_size above 1 is not implemented")
+        ranks = checks.positive_int("tensor_parallel_size", self.tensor_parallel_size)
         if self.debug not in (None, "shadow"):
             raise ValueError(f"unknown debug mode {self.debug!r}; use None or 'shadow'")
+        if self.debug and (ranks > 1 or str(self.device).startswith("cuda")):
+            raise UnsupportedError("shadow mode runs only on the CPU, and in one process")
+
+    def as_data(self) -> dict[str, Any]:
+        """The arguments that make an equal object, in JSON's types."""
+        data = vars(self) | {"device": str(self.device), "dtype": str(self.dtype)}
+        plain: dict[str, Any] = json.loads(json.dumps(data, default=_plain))
+        return plain
 
     @property
     def logs_stats(self) -> bool:
@@ -86,3 +97,9 @@ class Options:
                 f"unknown dtype {self.dtype!r}; choose from auto, {', '.join(_DTYPES)}"
             )
         return dtype
+
+
+def _plain(value: Any) -> object:
+    if hasattr(value, "tolist"):  # NumPy's integers and arrays
+        return value.tolist()
+    return dict(value) if isinstance(value, Mapping) else list(value)

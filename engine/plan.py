@@ -2,28 +2,34 @@
 
 import bisect
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-import psutil
 import torch
 
 from ..reference.kv_formats import kv_format
 from ..registry import Selection
-from ..registry.cgroup import memory_headroom
 from .buffers import working_bytes
 from .config import ModelConfig
 from .kv_plan import BLOCK_SIZE, KvPlan, plan_kv, skipped_layers
 from .options import Options
+from .parallel.place import Place
+from .parallel.split import share_of
+from .placement import free_memory
 from .specs import Kernels
 from .stored_formats import weight_bytes, with_packings
 
-_KV_SHARE = 0.25  # of the memory that the weights leave, unless the user asks for more
+#: Of the memory that the weights leave, unless the user asks for more. Other programs need a CPU's.
+_KV_SHARES = {"cpu": 0.25, "cuda": 0.5}
 _LEAST_DEFAULT_LENGTH = 512
 
 
 @dataclass(frozen=True)
 class Plan:
+    """One rank's. Its config, kernels and bytes are those of the rank's share."""
+
     model: str
+    place: Place
+    device: torch.device
     config: ModelConfig
     options: Options
     dtype: torch.dtype
@@ -70,6 +76,7 @@ def make_plan(
     config: ModelConfig,
     options: Options,
     kernels: Kernels,
+    place: Place,
     kv_scales: Sequence[tuple[float, float] | None] | None = None,
 ) -> Plan:
     """A plan that needs more memory than there is can be explained, but not loaded."""
@@ -80,12 +87,18 @@ def make_plan(
     formats = [chosen.scaled(*s) if s else chosen for s in kv_scales or [None] * len(config.layers)]
     skipped = skipped_layers(config, chosen, options.kv_cache_dtype_skip_layers)
     kv = plan_kv(config, dtype, formats, skipped)
+    # All ranks use rank 0's block tables, so they group their layers as the whole model does.
+    config = share_of(config, place.rank, place.ranks)
+    kv = replace(kv, layouts=tuple(replace(one, kv_heads=config.kv_heads) for one in kv.layouts))
     weights = weight_bytes(config, dtype)
     working = working_bytes(config, dtype, options.max_num_batched_tokens, options.max_num_seqs)
-    available = available_memory()
-    num_blocks, max_model_len = _size_cache(config, options, kv, available - weights - working)
+    available = free_memory(kernels.device, place)
+    spare = int((available - weights - working) * _KV_SHARES[kernels.device.type])
+    num_blocks, max_model_len = _size_cache(config, options, kv, spare)
     return Plan(
         model=model,
+        place=place,
+        device=kernels.device,
         config=config,
         options=options,
         dtype=dtype,
@@ -98,11 +111,6 @@ def make_plan(
         working_bytes=working,
         available_bytes=available,
     )
-
-
-def available_memory() -> int:
-    free, headroom = int(psutil.virtual_memory().available), memory_headroom()
-    return free if headroom is None else min(free, headroom)
 
 
 def size(nbytes: int) -> str:
@@ -126,7 +134,7 @@ def _size_cache(config: ModelConfig, options: Options, kv: KvPlan, spare: int) -
         )
     if budget is None:
         least = blocks_for(asked or min(longest, _LEAST_DEFAULT_LENGTH))
-        share = int(spare * _KV_SHARE) // kv.block_bytes
+        share = spare // kv.block_bytes
         blocks = max(least, min(share, options.max_num_seqs * blocks_for(longest)))
     else:
         blocks, least = budget // kv.block_bytes, blocks_for(asked or 1)

@@ -5,6 +5,8 @@ import logging
 from itertools import groupby
 from typing import Any
 
+import torch
+
 from ..ops.catalog import describe, plugins
 from ..reference.activation import SILU
 from ..reference.kv_layout import KvLayout
@@ -19,8 +21,12 @@ _logger = logging.getLogger("verikern")
 def log_start(plan: Plan) -> None:
     kernels = dict.fromkeys(selection.require().name for selection in plan.selections)
     running = f"{_precision(plan)} on {', '.join(kernels)} with {thread_count()} threads"
+    if plan.place.ranks > 1:
+        running += f" in each of {plan.place.ranks} ranks"
     for line in (f"{plan.model}: {running}", *_cache_lines(plan)):
         _logger.info(line)
+    if plan.options.device == "auto" and torch.version.cuda and torch.cuda.device_count():
+        _logger.info("There is a GPU, which is used only if the device is named: cuda")
 
 
 def as_data(plan: Plan) -> dict[str, Any]:
@@ -29,8 +35,9 @@ def as_data(plan: Plan) -> dict[str, Any]:
         "model_type": plan.config.model_type,
         "dtype": show(plan.dtype),
         "weight_formats": _weight_formats(plan),
-        "device": describe().name,
+        "device": describe(plan.device).name,
         "threads": thread_count(),
+        "tensor_parallel_size": plan.place.ranks,
         "batch_invariant": all(selection.require().invariant for selection in plan.selections),
         "ops": list(map(_selection_data, plan.selections)),
         "broken_plugins": dict(plugins().errors),
@@ -57,8 +64,10 @@ def as_text(plan: Plan) -> str:
     lines = [
         f"{plan.model} ({data['model_type']}, {_precision(plan)})",
         f"{data['device']}, {data['threads']} threads",
-        "",
     ]
+    if (place := plan.place).ranks > 1:
+        lines.append(f"The share of rank {place.rank}, of {place.ranks} ranks")
+    lines.append("")
     ops: list[dict[str, Any]] = data["ops"]
     for verdict, calls in groupby(ops, key=lambda op: dict(op, call=None)):
         invariance = "batch-invariant" if verdict["batch_invariant"] else "not batch-invariant"
@@ -100,7 +109,7 @@ def _cache_lines(plan: Plan) -> list[str]:
             "fit the KV cache; kv_cache_memory_bytes raises it"
         )
     lines.append(
-        f"{device_label(describe().type)} KV cache size: {plan.kv_tokens:,} tokens, Maximum "
+        f"{device_label(plan.device.type)} KV cache size: {plan.kv_tokens:,} tokens, Maximum "
         f"concurrency for {plan.max_model_len:,} tokens per request: {plan.concurrency:.2f}x"
     )
     return lines

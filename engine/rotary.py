@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ..accelerated.tensors import upload
 from ..registry import UnsupportedError
 
 Array = NDArray[np.float64]
@@ -48,18 +49,21 @@ class RotaryTable:
 
     _ROWS_AT_ONCE = 1024
 
-    def __init__(self, rotary: Rotary, positions: int) -> None:
+    def __init__(self, rotary: Rotary, positions: int, device: torch.device) -> None:
         self._rotary = rotary
         self._filled = 0
-        self.data = torch.empty(positions, 2 * len(rotary.frequencies), dtype=torch.float32)
+        self.data = torch.empty(
+            positions, 2 * len(rotary.frequencies), dtype=torch.float32, device=device
+        )
 
     def fill_to(self, end: int) -> None:
         while self._filled < end:
-            rows = self.data.numpy()[self._filled : self._filled + self._ROWS_AT_ONCE]
+            rows = self.data[self._filled : self._filled + self._ROWS_AT_ONCE]
             # Angles are rounded to fp32, as they were when the models were trained.
             positions = np.arange(self._filled, self._filled + len(rows), dtype=np.float32)
             angles = np.outer(positions, self._rotary.frequencies.astype(np.float32)).astype(float)
-            rows[:] = np.hstack([np.cos(angles), np.sin(angles)]) * self._rotary.amplitude
+            exact = np.hstack([np.cos(angles), np.sin(angles)]) * self._rotary.amplitude
+            upload(rows, torch.from_numpy(exact.astype(np.float32)))
             self._filled += len(rows)
 
 

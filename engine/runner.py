@@ -1,24 +1,24 @@
 """Runs the decoder on a scheduled batch."""
 
+import contextlib
 import functools
 from collections.abc import Mapping
-from typing import TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ..accelerated.cpu.call import joined
-from ..ops.catalog import CPU
+from ..accelerated.cuda.capture import Capturer
+from ..accelerated.tensors import upload
 from ..ops.interfaces import Bound
 from ..ops.kv_cache import allocate_pages
 from .buffers import Buffers, Step
 from .decoder import Decoder, LayerCache
+from .graphs import DecodeGraphs, bucket_sizes
+from .inputs import Extent, Inputs, S
 from .kv_plan import BLOCK_SIZE, KvPlan
-from .pages import Sequence
 from .specs import Kernels, cache_specs
 
-S = TypeVar("S", bound=Sequence)
 _BOUND_SHAPES = 64
 _JOINED_TOKENS = 32  # in a larger step Python costs nothing, and Ctrl-C needs the gaps
 
@@ -37,17 +37,16 @@ class Runner:
         seqs: int,
         positions: int,
     ) -> None:
-        self.pool = allocate_pages(num_blocks, kv.block_bytes, CPU)
+        self.decoder, device = decoder, decoder.device
+        self.pool = allocate_pages(num_blocks, kv.block_bytes, device)
         self.caches = caches = _layer_caches(self.pool, kv, kernels)
+        most = Extent(tokens, seqs, -(-positions // BLOCK_SIZE))
+        self.inputs = Inputs(most, len(kv.groups), device)
         self.buffers = buffers = Buffers(
-            decoder.config,
-            decoder.dtype,
-            tokens=tokens,
-            seqs=seqs,
-            positions=positions,
-            block_size=BLOCK_SIZE,
-            groups=len(kv.groups),
+            decoder.config, decoder.dtype, device, self.inputs, positions
         )
+        self._rows = torch.empty(seqs, dtype=torch.int64, device=device)
+        self.graphs = DecodeGraphs()
 
         # These do not refer to self, so that dropping the LLM frees its memory at once.
         @functools.lru_cache(_BOUND_SHAPES)
@@ -63,44 +62,51 @@ class Runner:
         #: The rows of each call of the LM head since the last forward pass.
         self.head_rows: list[int] = []
 
+    def capture(self, capturer: Capturer) -> None:
+        """From now on, a step with one token for each sequence is replayed as a graph."""
+        most = self.inputs.most
+        # The largest comes first, so that the others find room in its scratch memory.
+        for size in reversed(bucket_sizes(min(most.tokens, most.seqs))):
+            self.prepare(self.inputs.pad(Extent(0, 0, 0), size))
+            step = functools.partial(_run, self.decoder.device, *self._forward(size, size))
+            step()
+            self.graphs.add(size, capturer.record(step), step)
+
     def forward(self, batch: Mapping[S, int]) -> None:
         """Computes each sequence's next tokens. They become rows, in the batch's order."""
+        self.run(self.inputs.write(batch))
+
+    def run(self, extent: Extent) -> None:
+        """Computes the batch that is in `inputs`."""
         self.head_rows.clear()
-        _run(*self._forward(self.describe(batch), len(batch)))
+        if size := self.graphs.size_for(extent):
+            self.prepare(self.inputs.pad(extent, size))
+            _run(self.decoder.device, self.graphs.replays[size])
+        else:
+            self.prepare(extent)
+            _run(self.decoder.device, *self._forward(extent.tokens, extent.seqs))
+
+    def prepare(self, extent: Extent) -> None:
+        self.inputs.upload(extent)
+        self.buffers.rotary.fill_to(max(self.inputs.host.seq_lens[: extent.seqs].tolist()))
 
     def logits(self, rows: list[int]) -> Tensor:
         """The fp32 logits of these rows of the last forward pass: at most `seqs` of them."""
-        b = self.buffers
-        indices = torch.tensor(rows, device=CPU)
-        torch.index_select(b.normed, 0, indices, out=b.last_hidden[: len(rows)])
-        _run(self._head(len(rows)))
-        self.head_rows.append(len(rows))
-        return b.logits[: len(rows)]
+        b, count = self.buffers, len(rows)
+        indices = upload(self._rows[:count], torch.tensor(rows, device="cpu"))
+        torch.index_select(b.normed, 0, indices, out=b.last_hidden[:count])
+        _run(self.decoder.device, self._head(count))
+        self.head_rows.append(count)
+        return b.logits[:count]
 
-    def describe(self, batch: Mapping[S, int]) -> int:
-        """Writes the batch's tokens, positions and pages into the buffers. Returns its tokens."""
-        b = self.buffers
-        token_ids: list[int] = []
-        positions: list[int] = []
-        tables = b.block_tables.numpy()
-        for index, (seq, count) in enumerate(batch.items()):
-            token_ids += seq.tokens[seq.computed : seq.computed + count]
-            positions += range(seq.computed, seq.computed + count)
-            tables[:, index, : len(seq.tables[0])] = seq.tables
-        tokens, counts = len(positions), list(batch.values())
-        b.token_ids.numpy()[:tokens] = token_ids
-        b.positions.numpy()[:tokens] = positions
-        b.query_lens.numpy()[: len(batch)] = counts
-        b.seq_lens.numpy()[: len(batch)] = [seq.computed + count for seq, count in batch.items()]
-        entries, offsets = np.divmod(positions, BLOCK_SIZE)
-        blocks = tables[:, np.repeat(np.arange(len(batch)), counts), entries].astype(np.int64)
-        b.slots.numpy()[:, :tokens] = blocks * BLOCK_SIZE + offsets
-        b.rotary.fill_to(max(positions) + 1)
-        return tokens
+    def check(self) -> None:
+        """Raises if its results can no longer be trusted."""
 
 
-def _run(*calls: Bound) -> None:
-    with torch.autocast("cpu", enabled=False):  # the caller's would change the reference's dtypes
+def _run(device: torch.device, *calls: Bound) -> None:
+    current = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+    # The caller's autocast would change the reference's dtypes.
+    with current, torch.autocast(device.type, enabled=False):
         for call in calls:
             call()
 

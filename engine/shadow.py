@@ -5,6 +5,8 @@ import threading
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import torch
+
 from ..conformance.shadow import Shadow, Watched, watch
 from ..registry import Spec
 from .core import Engine
@@ -18,8 +20,10 @@ _logger = logging.getLogger("verikern")
 
 
 class ShadowKernels(Kernels):
-    def __init__(self, backend: str, op_backends: Mapping[str, str] | None) -> None:
-        super().__init__(backend, op_backends)
+    def __init__(
+        self, backend: str, op_backends: Mapping[str, str] | None, device: torch.device
+    ) -> None:
+        super().__init__(backend, op_backends, device)
         self.shadow = Shadow()
 
     def build(self, specs: Mapping[str, Spec]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..ops.catalog import CPU, OPS, select
+from ..ops.catalog import CPU, OPS, describe, select, why_backend_unavailable
 from ..reference.attention import AttentionSpec, KvWriteSpec
 from ..reference.experts import ExpertsSpec
 from ..reference.kv_layout import KvLayout
@@ -19,11 +19,13 @@ from ..registry import Selection, Spec
 from ..registry.selection import check_backend_name
 from .config import LayerConfig, ModelConfig
 
+_HOST_BACKENDS = "avx512", "avx2", "portable", "reference"
+
 
 def model_specs(config: ModelConfig, dtype: torch.dtype) -> dict[str, Spec]:
     return {
         "norm": RmsNormSpec(config.hidden, config.eps, dtype),
-        "head": LinearSpec(config.hidden, config.vocab_size, dtype, config.head_format),
+        "head": LinearSpec(config.hidden, len(config.vocabulary), dtype, config.head_format),
         "sampler": SampleSpec(config.vocab_size, torch.float32),
     }
 
@@ -62,7 +64,9 @@ def cache_specs(layout: KvLayout) -> dict[str, Spec]:
 class Kernels:
     """Selects a kernel for each spec, once. `backend` is preferred; an op's own runs or raises."""
 
-    def __init__(self, backend: str, op_backends: Mapping[str, str] | None) -> None:
+    def __init__(
+        self, backend: str, op_backends: Mapping[str, str] | None, device: torch.device = CPU
+    ) -> None:
         if not isinstance(op_backends, Mapping | None):
             raise ValueError("op_backends must map ops to backends, as {'experts': 'reference'}")
         self._backend, self._op_backends = backend, dict(op_backends or {})
@@ -72,17 +76,29 @@ class Kernels:
             raise ValueError(
                 f"unknown op {unknown[0]!r} in op_backends; choose from {', '.join(OPS)}"
             )
+        self.device = device
         self._selections: dict[Spec, Selection] = {}
 
     def select(self, spec: Spec) -> Selection:
         if spec not in self._selections:
             backend = self._op_backends.get(spec.op, self._backend)
             or_below = spec.op not in self._op_backends
-            self._selections[spec] = select(spec, CPU, backend, or_below=or_below)
+            if or_below and self._device_of(spec) != self.device and backend != "reference":
+                backend = next(
+                    b for b in _HOST_BACKENDS if not why_backend_unavailable(b, describe())
+                )
+            self._selections[spec] = select(spec, self._device_of(spec), backend, or_below=or_below)
         return self._selections[spec]
 
     def build(self, specs: Mapping[str, Spec]) -> dict[str, Any]:
-        return {role: self.select(s).require().factory(s, CPU) for role, s in specs.items()}
+        return {
+            role: self.select(s).require().factory(s, self._device_of(s))
+            for role, s in specs.items()
+        }
+
+    def _device_of(self, spec: Spec) -> torch.device:
+        """Weights are converted on their way from the files, so a GPU never holds them twice."""
+        return CPU if isinstance(spec, QuantizeSpec) else self.device
 
     def select_all(
         self, config: ModelConfig, dtype: torch.dtype, layouts: Sequence[KvLayout]

@@ -28,7 +28,7 @@ class Weight:
 
 def weights_of(config: ModelConfig, present: Container[str] = ()) -> Iterator[Weight]:
     """`present` settles which names are meant, where a family has more than one spelling."""
-    table = config.vocab_size, config.hidden
+    table = len(config.vocabulary), config.hidden
     if config.tied:
         yield Weight(
             HEAD if HEAD in present and EMBEDDING not in present else EMBEDDING, table, "head"

@@ -111,6 +111,8 @@ class Worker:
         if self._has_work():
             self.engine.step()
         else:
+            if not self.died:
+                self.engine.runner.check()
             self.engine.log.tick(time.monotonic(), self.load())
 
     def _has_work(self) -> bool:

@@ -39,3 +39,30 @@ def tiny(tmp_path_factory):
     from tiny_models import save_kind
 
     return functools.cache(lambda kind: save_kind(kind, tmp_path_factory.mktemp(kind)))
+
+
+@pytest.fixture(scope="session")
+def plain(tmp_path_factory):
+    """plain(name) is the folder of one of `ready_models.MODELS`."""
+    from ready_models import MODELS
+    from tiny_models import build
+
+    @functools.cache
+    def save(name):
+        model_type, settings = MODELS[name]
+        folder = tmp_path_factory.mktemp(name)
+        build(model_type, **settings).bfloat16().save_pretrained(folder)
+        return folder
+
+    return save
+
+
+@pytest.fixture(scope="session")
+def ready(plain, tmp_path_factory):
+    """ready(name) is the folders of one of `ready_models.READY`, and of its decoded weights."""
+    from quantized_checkpoints import write
+    from ready_models import READY
+
+    return functools.cache(
+        lambda name: write(plain(READY[name][0]), tmp_path_factory.mktemp(name), READY[name][1])
+    )

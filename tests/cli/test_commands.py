@@ -163,7 +163,7 @@ def test_info(run):
         (["generate", "hi", "--raw", "--system", "x"], "--system needs the chat template"),
         (["generate", "hi", "--temperature", "nan"], "temperature"),
         (["generate", "hi", "--kv-cache-memory-bytes", 2**50], "too little memory"),
-        (["generate", "hi", "--device", "cuda"], "does not run on cuda"),
+        (["generate", "hi", "--device", "xpu"], "does not run on xpu"),
         (["chat", "--top-p", 0], "top_p"),
         (["chat", "--kv-cache-dtype", "int2"], "choose from auto, fp8"),
         (["explain", "--kv-cache-dtype-skip-layers", 0, -1], "layers 0 to 1"),

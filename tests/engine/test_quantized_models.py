@@ -1,13 +1,13 @@
 """Ready-quantized checkpoints load as they are, and `quantization=` converts plain ones."""
 
-import functools
 import json
 import re
 
 import pytest
 import torch
-from quantized_checkpoints import PROJECTIONS, awq, compressed_tensors, fp8, gptq, mxfp4, write
-from tiny_models import GPT_OSS, MOE, TIERS, build, copy, edit_tensors, random_ids
+from quantized_checkpoints import PROJECTIONS, fp8, gptq, write
+from ready_models import FP8, INT4, INT8, READY
+from tiny_models import TIERS, copy, edit_tensors, random_ids
 
 import verikern as vk
 from verikern.accelerated.cpu.panels import Panels
@@ -18,102 +18,7 @@ from verikern.engine.options import Options
 from verikern.reference.quantize import CONVERSIONS, quantize
 
 TOKENS = random_ids(48)
-SIZES = {"hidden_size": 256, "head_dim": 32, "intermediate_size": 128}
-MODELS = {
-    "dense": ("llama", SIZES),
-    "ragged": ("llama", SIZES | {"intermediate_size": 204}),
-    "biased": ("llama", SIZES | {"attention_bias": True, "mlp_bias": True}),
-    "mixtral": ("mixtral", SIZES | MOE),
-    "qwen": ("qwen3_moe", SIZES | MOE | {"moe_intermediate_size": 128, "mlp_only_layers": [0]}),
-    "granite": (
-        "granitemoe",
-        SIZES | MOE | {"tie_word_embeddings": True, "attention_multiplier": 0.2},
-    ),
-    "gpt_oss": ("gpt_oss", GPT_OSS | SIZES),
-}
-INT8 = {"num_bits": 8, "type": "int", "strategy": "channel"}
-FP8 = INT8 | {"type": "float"}
-INT4 = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 64}
-PER_TOKEN = {"strategy": "token", "dynamic": True}
-W8A8 = {"weights": INT8, "input_activations": INT8 | PER_TOKEN}
-AND_ROUTER_AND_HEAD = rf"{PROJECTIONS}|.*\.gate\.weight|lm_head\.weight"
-#: The model, its writer, and the formats that it runs in.
-READY = {
-    "ct-w8a8": ("mixtral", compressed_tensors(W8A8), ["int8"]),
-    "ct-fp8-tensor": (
-        "biased",
-        compressed_tensors({"weights": FP8 | {"strategy": "tensor"}}, ignore=()),
-        ["fp8"],
-    ),
-    "ct-fp8-block": (
-        "qwen",
-        compressed_tensors({"weights": FP8 | {"strategy": "block", "block_structure": [128, 128]}}),
-        ["fp8-g128"],
-    ),
-    "ct-w4a16-zp": (
-        "qwen",
-        compressed_tensors({"weights": INT4 | {"symmetric": False}}),
-        ["int4-g64-zp"],
-    ),
-    "ct-w4a16-channel-zp": (
-        "ragged",
-        compressed_tensors({"weights": INT8 | {"num_bits": 4, "symmetric": False}}, ignore=()),
-        ["int4-zp"],
-    ),
-    "ct-mixed": (
-        "dense",
-        compressed_tensors(
-            {"weights": INT4},
-            {"weights": FP8, "targets": [r"re:.*\.[qkv]_proj"]},
-            W8A8 | {"targets": ["lm_head"]},
-            {"weights": INT4, "targets": ["Embedding"]},
-            ignore=[r"re:model\.layers\.1\.mlp", "model.layers.0.self_attn.o_proj"],
-        ),
-        ["fp8", "int4-g64", "int8"],
-    ),
-    "fp8-block": ("ragged", fp8([128, 128]), ["fp8-g128"]),
-    "fp8-block-stacked": (
-        "granite",
-        fp8([128, 128], r".*(1.*_proj|_linear)\.weight", ignored_layers=["layers.0.self_attn"]),
-        ["fp8-g128"],
-    ),
-    "fp8-tensor": ("mixtral", fp8(suffix="_scale"), ["fp8"]),
-    "awq": ("qwen", awq(128, modules_to_not_convert=["mlp.gate"]), ["int4-g128-zp"]),
-    "awq-ragged": ("ragged", awq(32), ["int4-g32-zp"]),
-    "gptq-v1": ("ragged", gptq(64, sym=False), ["int4-g64-zp"]),
-    "gptq-v2": (
-        "dense",
-        gptq(32, False, r".*0.*_proj\.weight", checkpoint_format="gptq_v2", dynamic={"-:.*1": {}}),
-        ["int4-g32-zp"],
-    ),
-    "gptq-rows": (
-        "mixtral",
-        gptq(-1, True, AND_ROUTER_AND_HEAD, desc_act=True, lm_head=True),
-        ["int4"],
-    ),
-    "mxfp4": ("gpt_oss", mxfp4(), ["mxfp4-g32"]),
-}
 Q = "model.layers.0.self_attn.q_proj"
-
-
-@pytest.fixture(scope="module")
-def plain(tmp_path_factory):
-    @functools.cache
-    def save(name):
-        model_type, settings = MODELS[name]
-        build(model_type, **settings).bfloat16().save_pretrained(
-            to := tmp_path_factory.mktemp(name)
-        )
-        return to
-
-    return save
-
-
-@pytest.fixture(scope="module")
-def ready(plain, tmp_path_factory):
-    return functools.cache(
-        lambda name: write(plain(READY[name][0]), tmp_path_factory.mktemp(name), READY[name][1])
-    )
 
 
 def engine(folder, backend="reference", dtype="float32", **options):

@@ -10,7 +10,7 @@ from huggingface_hub import errors
 from tiny_models import VOCAB, assert_idle, build, copy, edit_tensors, generate, random_ids
 
 import verikern as vk
-from verikern.engine import model, plan
+from verikern.engine import model, placement
 from verikern.engine.options import Options
 
 NORM = "model.norm.weight"
@@ -105,7 +105,7 @@ def test_a_named_kernel_that_cannot_run(tiny, refused):
 def test_too_little_memory(tiny, tmp_path, refused, monkeypatch):
     folder = copy(tiny("dense"), tmp_path, without=["model.*"])
     refused(MemoryError, "KV cache 1024.00 GiB", folder, kv_cache_memory_bytes=2**40)
-    monkeypatch.setattr(plan, "available_memory", lambda: 2**18)
+    monkeypatch.setattr(placement, "available_memory", lambda: 2**18)
     refused(MemoryError, "256.00 KiB is free", folder)
 
 
@@ -275,6 +275,6 @@ def test_a_prompt_that_fitted_before_memory_shrank(tiny, tmp_path, monkeypatch):
     opened = model.Model(copy(tiny("dense"), tmp_path, max_position_embeddings=4096), Options())
     prompt = opened.prompts().prompt({"prompt_token_ids": random_ids(4000)})
     free = opened.plan.weight_bytes + opened.plan.working_bytes + 2**20
-    monkeypatch.setattr(plan, "available_memory", lambda: free)
+    monkeypatch.setattr(placement, "available_memory", lambda: free)
     with pytest.raises(ValueError, match="the prompt is too long"):
         opened.load().request(prompt, None)

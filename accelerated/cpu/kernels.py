@@ -20,7 +20,7 @@ _HALF_OR_SINGLE = OneOf("dtype", (*_HALF.values, torch.float32))
 _BF16 = OneOf("dtype", (torch.bfloat16,))
 _FP16 = OneOf("dtype", (torch.float16,))
 _INTEGER = OneOf("quantization", ("int8", "int4"))
-_UNQUANTIZED = OneOf("quantization", (None,))
+_FLOATING = OneOf("quantization", (None, "fp8", "mxfp4"))
 _WITHIN_FP16 = OneOf("quantization", (None, "fp8"))  # MXFP4's scaled weights need bf16's range
 
 _OPS: dict[str, tuple[type[Native], tuple[Limit, ...]]] = {
@@ -38,9 +38,9 @@ _OPS: dict[str, tuple[type[Native], tuple[Limit, ...]]] = {
 
 #: The tiers that have only products: (tier, backend, the products that it is for, evidence).
 _VARIANTS: tuple[tuple[str, str, tuple[Limit, ...], Evidence], ...] = (
-    ("avx2_vnni", "avx2", (_HALF, _INTEGER), "emulated"),
-    ("avx512_vnni", "avx512", (_HALF, _INTEGER), "emulated"),
-    ("avx512_bf16", "avx512", (_BF16, _UNQUANTIZED), "emulated"),
+    ("avx2_vnni", "avx2", (_HALF, _INTEGER), "hardware"),
+    ("avx512_vnni", "avx512", (_HALF, _INTEGER), "hardware"),
+    ("avx512_bf16", "avx512", (_BF16, _FLOATING), "hardware"),
     ("amx", "amx", (_HALF,), "emulated"),
     ("amx_fp16", "amx", (_FP16, _WITHIN_FP16), "emulated"),
 )

@@ -90,7 +90,7 @@ struct IntegerInput {
         VK_UNROLL
         for (int i = 0; i < kStepDepth; i += kLanes)
           store_int(steps->values[0][row] + i, block.codes[(done + i) / kLanes]);
-        if constexpr (kBits == 4) put_evens_first<8>(steps->values[0][row]);
+        if constexpr (kBits == 4) put_by_fields<8>(steps->values[0][row]);
       }
     }
   }

@@ -100,8 +100,10 @@ struct Fp8Weights {
 
   static VK_INLINE const char* tiles(const PackedStep& w, char* buffer) {
     return fill_plane(buffer, [&](int row, int column) {
-      const __m256i codes = read<__m256i>(w.codes + (row * kPanelWidth + column) * 2);
-      return decode((Words)_mm512_cvtepi8_epi16(codes));
+      const char* codes = w.codes + (row * kPanelWidth + column) * 2;
+      if (kDtype == kBf16) return load_e4m3_as_bf16(codes);
+      // fp16's subnormals line up with a code's, if it stands for 1/256 of the weight.
+      return (u32v)(load_signed_bytes_as_words(codes) << 7 & 0xBF80);
     });
   }
 
@@ -117,20 +119,6 @@ struct Fp8Weights {
       return fma((f32v)dot, scales, running);
     }
   };
-
- private:
-  typedef uint16_t Words __attribute__((vector_size(kTileRowBytes)));
-
-  // fp16's subnormals line up with a code's, if it stands for 1/256 of the weight. In bf16 they are
-  // normal numbers, which a table gives.
-  static VK_INLINE Words decode(Words sign_extended) {
-    if (kDtype == kFp16) return sign_extended << 7 & 0xBF80;
-    constexpr Words kSubnormals = {0, 0x3B00, 0x3B80, 0x3BC0, 0x3C00, 0x3C20, 0x3C40, 0x3C60};
-    constexpr uint16_t kRebias = (127 - 7) << 7;
-    const Words size = sign_extended & 0x7F;
-    return (size < 8 ? __builtin_shuffle(kSubnormals, size) : (size << 4) + kRebias) |
-           (sign_extended & 0x8000);
-  }
 };
 
 template <int kBits>

@@ -35,7 +35,10 @@ int64_t with_product(const WeightArgs& a, [[maybe_unused]] int64_t dtype, Body b
   if (a.code == kE4M3) return with_either_input(Fp8Weights<kBf16>{});
   if (a.code == kMxfp4) return with_either_input(Mxfp4Weights{});
 #elif defined(VK_BF16_DOT)
-  if (a.code == kBf16) return body(Named<Tiled<PlainMicro<Bf16DotStep>>>{});
+  if (dtype != kBf16) return kBadIndex;
+  if (a.code == kBf16) return body(Named<Tiled<PlainMicro<Bf16PairStep>>>{});
+  if (a.code == kE4M3) return body(Named<Tiled<ScaledMicro<Fp8PairStep, false>>>{});
+  if (a.code == kMxfp4) return body(Named<Tiled<ScaledMicro<Mxfp4PairStep, false>>>{});
 #else
   if (a.code == kInt8) return body(Named<Tiled<ScaledMicro<Int8Step, true>>>{});
   if (a.code == kInt4) return body(Named<Tiled<ScaledMicro<Int4Step, true>>>{});

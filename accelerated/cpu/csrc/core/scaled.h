@@ -60,15 +60,16 @@ struct IntegerBlock {
   }
 };
 
-// Reorders every run of kRun elements in a chunk's row: the even ones, and then the odd ones.
+// Puts each run of kRun elements in a chunk's row in the order of a step with kByFields.
 template <int kRun, class T>
-VK_INLINE void put_evens_first(T* row) {
+VK_INLINE void put_by_fields(T* row) {
   typedef uint8_t Bytes __attribute__((vector_size(16)));
+  constexpr int kFields = 4 / sizeof(T);
   Bytes order = {};
   VK_UNROLL
   for (unsigned byte = 0; byte < sizeof(Bytes); ++byte) {
     const int to = byte / sizeof(T), place = to % kRun;
-    const int from = to - place + place % (kRun / 2) * 2 + place / (kRun / 2);
+    const int from = to - place + place % kFields * (kRun / kFields) + place / kFields;
     order[byte] = from * sizeof(T) + byte % sizeof(T);
   }
   VK_UNROLL
@@ -115,6 +116,8 @@ struct ScaledMicro {
   static void stage(Chunk* chunks, int64_t row, int64_t depth, const T* x, int64_t width) {
     if constexpr (!kInteger) {
       stage_values(chunks, row, depth, x, width);
+      if constexpr (Step::kByFields)
+        for (int64_t i = 0; i < depth / kChunk; ++i) put_by_fields<kStepDepth>(chunks[i].values[row]);
     } else {
       for (int64_t k = 0; k < depth; k += kBlockDepth) {
         const IntegerBlock<kBlockDepth> block(x + k, width - k);
@@ -124,7 +127,7 @@ struct ScaledMicro {
           VK_UNROLL
           for (int i = 0; i < kChunk; i += kLanes)
             store_int(chunks->values[row] + i, block.codes[(done + i) / kLanes]);
-          if constexpr (Step::kEvensFirst) put_evens_first<kStepDepth>(chunks->values[row]);
+          if constexpr (Step::kByFields) put_by_fields<kStepDepth>(chunks->values[row]);
         }
       }
     }

@@ -3,6 +3,9 @@
 // A step adds kStepDepth consecutive depths to the sums of R rows by C vectors of output features.
 // The operations on one sum are the same for every R and C, which is what makes results independent
 // of the batch. `x` points into a staged chunk, whose rows are kChunk apart.
+//
+// A step with kByFields splits a lane into fields as wide as an activation, and takes the first code
+// of every field, then the second, and so on. Activations are staged in that order.
 #pragma once
 
 #include "core/tile.h"
@@ -29,7 +32,7 @@ struct WidenedStep {
   using Staged = float;
   using Sum = f32v;
   static constexpr int kBits = kWidth, kStepDepth = 32 / kBits;
-  static constexpr bool kEvensFirst = false;
+  static constexpr bool kByFields = false;
   static constexpr float kGain = 1;  // what a decoded weight is still to be multiplied by
 
   static VK_INLINE f32v total(f32v sum) { return sum; }
@@ -90,32 +93,63 @@ struct IntegersAsFloatsStep : WidenedStep<IntegersAsFloatsStep<kWidth>, kWidth> 
 };
 
 #ifdef VK_BF16_DOT
-struct Bf16DotStep {
+// Decodes weights to pairs of bf16, exactly, and multiplies them by pairs of bf16 activations.
+template <class Self, int kWidth>
+struct PairStep {
   using Staged = Bf16;
-  static constexpr int kStepDepth = 2;
+  using Sum = f32v;
+  static constexpr int kBits = kWidth, kStepDepth = 32 / kBits;
+  static constexpr bool kByFields = kBits == 4;
+  static constexpr float kGain = 1;
+
+  static VK_INLINE f32v total(f32v sum) { return sum; }
 
   template <int R, int C>
   static VK_INLINE void step(f32v (&sums)[R][C], const Bf16* x, const char* w, int64_t column) {
-    u32v weights[C];
     VK_UNROLL
-    for (int c = 0; c < C; ++c) weights[c] = load_lanes(w, column + c * kLanes);
-    outer_product(sums, x, weights, [](u32v a, u32v b, f32v s) { return dot_bf16(b, a, s); });
+    for (int pair = 0; pair < kStepDepth / 2; ++pair) {
+      u32v weights[C];
+      VK_UNROLL
+      for (int c = 0; c < C; ++c) weights[c] = Self::decode(w, pair, column + c * kLanes);
+      outer_product(sums, x + 2 * pair, weights,
+                    [](u32v a, u32v b, f32v s) { return dot_bf16(b, a, s); });
+    }
+  }
+};
+
+struct Bf16PairStep : PairStep<Bf16PairStep, 16> {
+  static VK_INLINE u32v decode(const char* w, int, int64_t column) { return load_lanes(w, column); }
+};
+
+struct Fp8PairStep : PairStep<Fp8PairStep, 8> {
+  static VK_INLINE u32v decode(const char* w, int pair, int64_t column) {
+    return load_e4m3_as_bf16(w + (pair * kPanelWidth + column) * 2);
+  }
+};
+
+// The table is there twice, as an index has a fifth bit: the lowest of the next code.
+struct Mxfp4PairStep : PairStep<Mxfp4PairStep, 4> {
+  static VK_INLINE u32v decode(const char* w, int pair, int64_t column) {
+    constexpr u16w kValues = {0x0000, 0x3F00, 0x3F80, 0x3FC0, 0x4000, 0x4040, 0x4080, 0x40C0,
+                              0x8000, 0xBF00, 0xBF80, 0xBFC0, 0xC000, 0xC040, 0xC080, 0xC0C0,
+                              0x0000, 0x3F00, 0x3F80, 0x3FC0, 0x4000, 0x4040, 0x4080, 0x40C0,
+                              0x8000, 0xBF00, 0xBF80, 0xBFC0, 0xC000, 0xC040, 0xC080, 0xC0C0};
+    return (u32v)look_up_words(kValues, (u16w)(load_lanes(w, column) >> 4 * pair));
   }
 };
 #endif
 
-// Takes a lane's even codes and then its odd ones, each in a field twice its width, or all at once
-// if they already fill the fields. Activations are staged in that order.
+// A field holds one code or two.
 template <class Self, int kWidth, class Field>
 struct IntegerStep {
   using Staged = Field;
   static constexpr int kBits = kWidth, kStepDepth = 32 / kBits, kFields = 4 / sizeof(Field);
-  static constexpr bool kEvensFirst = kFields < kStepDepth;
+  static constexpr bool kByFields = kFields < kStepDepth;
   static constexpr float kGain = 1;
 
   template <class Sum, int R, int C>
   static VK_INLINE void step(Sum (&sums)[R][C], const Field* x, const char* w, int64_t column) {
-    constexpr uint32_t kMask = !kEvensFirst ? ~0u : kBits == 4 ? 0x0F0F0F0F : 0x00FF00FF;
+    constexpr uint32_t kMask = !kByFields ? ~0u : kBits == 4 ? 0x0F0F0F0F : 0x00FF00FF;
     VK_UNROLL
     for (int odd = 0; odd < kStepDepth / kFields; ++odd) {
       u32v codes[C];

@@ -46,6 +46,25 @@ VK_INLINE f32v look_up(const float* table, u32v index) {
   return _mm512_permutexvar_ps((__m512i)index, read<f32v>(table));
 }
 
+// Each word of `index` picks one of `table`'s 32.
+VK_INLINE u16w look_up_words(u16w table, u16w index) {
+  return (u16w)_mm512_permutexvar_epi16((__m512i)index, (__m512i)table);
+}
+
+VK_INLINE u16w load_signed_bytes_as_words(const char* p) {
+  return (u16w)_mm512_cvtepi8_epi16(read<__m256i>(p));
+}
+
+// 32 e4m3 codes, none of them NaN. Their subnormals are normal numbers in bf16, and come from a
+// table.
+VK_INLINE u32v load_e4m3_as_bf16(const char* p) {
+  constexpr u16w kSubnormals = {0, 0x3B00, 0x3B80, 0x3BC0, 0x3C00, 0x3C20, 0x3C40, 0x3C60};
+  constexpr uint16_t kRebias = (127 - 7) << 7;
+  const u16w codes = load_signed_bytes_as_words(p), size = codes & 0x7F;
+  return (u32v)((size < 8 ? look_up_words(kSubnormals, size) : (size << 4) + kRebias) |
+                (codes & 0x8000));
+}
+
 #ifdef VK_BF16_DOT
 // Each lane of a and b is a pair of bf16; adds both products to the lane of sum.
 VK_INLINE f32v dot_bf16(u32v a, u32v b, f32v sum) {

@@ -18,6 +18,7 @@ typedef int32_t i32v __attribute__((vector_size(kLanes * 4)));
 typedef uint32_t u32v __attribute__((vector_size(kLanes * 4)));
 typedef uint16_t u16v __attribute__((vector_size(kLanes * 2)));
 typedef int16_t i16w __attribute__((vector_size(kLanes * 4)));  // two words a lane
+typedef uint16_t u16w __attribute__((vector_size(kLanes * 4)));
 
 // An unaligned load of any type.
 template <class T>

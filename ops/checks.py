@@ -78,10 +78,8 @@ def floats(
     return value.detach().resolve_neg()
 
 
-def indices(
-    name: str, value: Indices, shape: Shape, device: torch.device, low: int, high: int
-) -> Tensor:
-    """Checks integers in low..high, given as a tensor or a list. Returns contiguous int64."""
+def integers(name: str, value: Indices, shape: Shape, device: torch.device) -> Tensor:
+    """Checks integers, given as a tensor or a list, and reads none. Returns contiguous int64."""
     try:
         tensor = torch.as_tensor(value, device=device)
     except (TypeError, ValueError, RuntimeError) as error:
@@ -89,7 +87,14 @@ def indices(
     if tensor.numel() and tensor.dtype not in _INDEX_DTYPES:
         raise ValueError(f"{name} must be integers, not {tensor.dtype}")
     _check_shape(name, tensor, shape)
-    tensor = tensor.long().contiguous()
+    return tensor.long().contiguous()
+
+
+def indices(
+    name: str, value: Indices, shape: Shape, device: torch.device, low: int, high: int
+) -> Tensor:
+    """`integers` in low..high."""
+    tensor = integers(name, value, shape, device)
     if tensor.numel():
         for extreme in map(int, tensor.aminmax()):
             if not low <= extreme <= high:

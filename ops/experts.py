@@ -55,13 +55,19 @@ class Experts(Traceable):
         self._kernel.load_bias(gate_up_bias, down_bias)
 
     def __call__(self, hidden: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
-        """hidden is [tokens, H]; ids and weights are [tokens, top_k]. An id of -1 adds nothing."""
+        """hidden is [tokens, H]; ids and weights are [tokens, top_k]. An id of -1 adds nothing.
+
+        Any other id that names no expert raises. A CUDA graph cannot, and gives that token NaN.
+        """
         if torch.compiler.is_compiling():
             return cast(Tensor, OPS.experts(self._handle, *traced(hidden, topk_ids, topk_weights)))
         spec, device = self._kernel.spec, self._device
         hidden = checks.floats("hidden", hidden, ("tokens", spec.hidden), device, spec.dtype)
         shape = len(hidden), "top_k"
-        ids = checks.indices("topk_ids", topk_ids, shape, device, -1, spec.experts - 1)
+        if _capturing(device):
+            ids = checks.integers("topk_ids", topk_ids, shape, device).clamp(-2, spec.experts)
+        else:
+            ids = checks.indices("topk_ids", topk_ids, shape, device, -1, spec.experts - 1)
         weights = checks.floats("topk_weights", topk_weights, ids.shape, device)
         weights = widen(weights) if spec.dtype == torch.float64 else weights.float()
         out = hidden.new_empty(hidden.shape)
@@ -79,6 +85,10 @@ class Experts(Traceable):
 )
 def _experts(layer: Tensor, *arguments: Tensor) -> object:
     return owner(layer)(*arguments)
+
+
+def _capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def _activation(given: object) -> ClampedSwiGLU:

@@ -27,6 +27,8 @@ from .rowwise_trials import random as _random
 # Two bf16 roundings of the largest output. This catches a broken kernel, not an imprecise one.
 _TOLERANCE = 2**-6
 _CPU = torch.device("cpu")
+#: A matrix kernel may have different code for each of these.
+_BATCHES = slice(0, 1), slice(1, 40), slice(40, 140)
 
 Factory = Callable[[Any, torch.device], Any]
 #: Its second argument is a dtype, that and a KV format, a KV layout or a small spec.
@@ -44,7 +46,7 @@ def failure(kernel: Kernel, spec: Spec, device: torch.device) -> str | None:
     if spec.op in ROWWISE_TRIALS:
         return _failure(kernel, spec, device)
     if isinstance(spec, LinearSpec):
-        return _failure(kernel, replace(spec, in_features=_depth(spec), out_features=35), device)
+        return _failure(kernel, replace(spec, in_features=_depth(spec), out_features=48), device)
     if isinstance(spec, ExpertsSpec):
         small = replace(spec, experts=3, hidden=_depth(spec), intermediate=35)
         return _failure(kernel, small, device)
@@ -80,11 +82,13 @@ def _depth(spec: Any) -> int:
 def _linear(factory: Factory, spec: LinearSpec, device: torch.device) -> Tensor:
     kernel = factory(spec, device)
     kernel.load(_weight(spec, device, 0, spec.out_features, spec.in_features))
-    x = _random(spec.dtype, device, 40, spec.in_features)
+    x = _random(spec.dtype, device, _BATCHES[-1].stop, spec.in_features)
     out = x.new_zeros(len(x), spec.out_features)
-    for rows in (slice(0, 1), slice(1, None)):  # a kernel may treat a small batch differently
+    for rows in _BATCHES:
         kernel.bind(x[rows], out[rows])()
-    return out
+    kernel.load_bias(4 * _random(torch.float32, device, spec.out_features))
+    kernel.bind(x[:1], logits := torch.zeros_like(out[:1], dtype=torch.float32), 0.5)()
+    return torch.cat([out.float(), logits])
 
 
 def _experts(factory: Factory, spec: ExpertsSpec, device: torch.device) -> Tensor:
@@ -93,10 +97,12 @@ def _experts(factory: Factory, spec: ExpertsSpec, device: torch.device) -> Tenso
         for seed, part in enumerate(("gate", "up", "down"), 3 * expert):
             size = shape[::-1] if part == "down" else shape
             kernel.load(expert, part, _weight(spec, device, seed, *size))
-    ids = torch.arange(80, dtype=torch.int32, device=device).view(40, 2) % 4 - 1
-    x, weights = _random(spec.dtype, device, 40, spec.hidden), _random(torch.float32, device, 40, 2)
-    out = torch.zeros_like(x)
-    for rows in (slice(0, 1), slice(1, None)):
+    widths = 2 * spec.intermediate, spec.hidden
+    kernel.load_bias(*(4 * _random(torch.float32, device, spec.experts, n) for n in widths))
+    x = _random(spec.dtype, device, _BATCHES[-1].stop, spec.hidden)
+    ids = torch.arange(2 * len(x), dtype=torch.int32, device=device).view(-1, 2) % 4 - 1
+    out, weights = torch.zeros_like(x), _random(torch.float32, device, *ids.shape)
+    for rows in _BATCHES:
         kernel.bind(x[rows], ids[rows], weights[rows], out[rows])()
     return out
 

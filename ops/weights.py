@@ -8,9 +8,9 @@ from torch import Tensor
 
 from ..reference.quantize import CONVERSIONS, QuantizeSpec
 from ..reference.weight_formats import QuantizedWeight, Weight, WeightFormat
-from ..registry import Kernel
+from ..registry import Kernel, resolve
 from . import checks
-from .catalog import select_together
+from .catalog import CPU, KERNELS, describe, select, select_together
 from .interfaces import QuantizeKernel
 
 _LARGEST = 2.0**126  # rounding may double a weight, and fp32 must still hold it
@@ -18,7 +18,7 @@ _LARGEST = 2.0**126  # rounding may double a weight, and fp32 must still hold it
 
 @dataclass(frozen=True)
 class Converter:
-    """Converts a tensor to `dtype` or, given a kernel, quantizes it."""
+    """Converts a tensor to `dtype` or, given a kernel, quantizes it on the CPU."""
 
     dtype: torch.dtype
     quantizer: QuantizeKernel | None = None
@@ -28,13 +28,13 @@ class Converter:
             return weight
         if self.quantizer is None:
             return checks.converted(name, weight, self.dtype)
-        weight = weight.float() if weight.dtype == torch.float64 else weight
+        weight = (weight.float() if weight.dtype == torch.float64 else weight).cpu()
         if not all(abs(float(extreme)) <= _LARGEST for extreme in weight.aminmax()):
             raise ValueError(
                 f"{name} has NaN or infinity, or values near it, which cannot be quantized"
             )
         format = CONVERSIONS[self.quantizer.spec.quantization]
-        result = QuantizedWeight.empty(format, weight.shape, weight.device)
+        result = QuantizedWeight.empty(format, weight.shape, CPU)
         self.quantizer.bind(checks.with_dense_rows(weight), result.codes, result.scales)()
         return result
 
@@ -60,7 +60,13 @@ def activation_dtype(weight: Weight, dtype: torch.dtype | None) -> torch.dtype:
 def kernel_and_converter(spec: Any, weight: Weight, backend: str) -> tuple[Kernel, Converter]:
     """For a public op with this spec, and weights like `weight`."""
     converts = spec.quantization and isinstance(weight, Tensor)
-    specs = [spec, QuantizeSpec(spec.quantization)] if converts else [spec]
-    chosen, *others = select_together(specs, weight.device, backend)
-    quantizer = others[0].factory(specs[1], weight.device) if others else None
-    return chosen, Converter(spec.dtype, quantizer)
+    if not converts:
+        return select(spec, weight.device, backend).require(), Converter(spec.dtype)
+    conversion = QuantizeSpec(spec.quantization)
+    if weight.device.type == "cpu":
+        chosen, quantizer = select_together([spec, conversion], CPU, backend)
+    else:
+        # A device's backend says nothing of the CPU's, and every quantizer gives the same bits.
+        chosen = select(spec, weight.device, backend).require()
+        quantizer = resolve(KERNELS, conversion, describe(CPU)).require()
+    return chosen, Converter(spec.dtype, quantizer.factory(conversion, CPU))

@@ -72,7 +72,7 @@ class Experts:
     def _each_pair(self, x: Tensor, ids: Tensor) -> Tensor:
         """fp32 [tokens * top_k, at least H]: the output of each chosen expert."""
         spec, pairs, gate_up, down = self.spec, ids.numel(), self._gate_up, self._down
-        shape = shape_for(spec.weights, pairs / spec.experts)
+        shape = shape_for(spec.weights, spec.dtype, pairs / spec.experts)
         tiles, options = tile_count(pairs, spec.experts, shape.tokens), shape.options(amd=AMD)
         # Scratch is taken for the call and not at binding, so that all layers share it.
         groups = Groups(ids, None, None)

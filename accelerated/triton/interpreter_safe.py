@@ -42,11 +42,17 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def times(x: tl.tensor, factor: tl.constexpr) -> tl.tensor:
+    """bf16 times a number that bf16 holds."""
+    return narrow(widen(x) * factor, x.dtype) if _INTERPRETED else x * factor
+
+
+@triton.jit
 def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
-    """sums + a @ b for two bf16 or two fp16 matrices, in fp32; on tensor cores on a GPU."""
+    """sums + a @ b for two matrices of one dtype, in fp32; for bf16 and fp16, on tensor cores."""
     if _INTERPRETED:
         a, b = widen(a), widen(b)
-    return tl.dot(a, b, sums)
+    return tl.dot(a, b, sums, input_precision="ieee")
 
 
 def _count(start: Any, stop: tl.tensor) -> Iterator[tl.tensor]:

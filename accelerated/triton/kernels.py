@@ -36,8 +36,8 @@ _OPS: dict[str, tuple[Any, tuple[Limit, ...]]] = {
     "attention": (_made_by("attention", "Attention"), (_HALF, _FORMATS, _HEAD_DIM)),
     "kv_write": (_made_by("kv_write", "KvWrite"), (_HALF, _WRITTEN, _HEAD_DIM)),
     # Not invariant: the number of tokens picks the tile, and with it the order of a sum.
-    "linear": (_made_by("linear", "Linear"), (_HALF,)),
-    "experts": (_made_by("experts", "Experts"), (_HALF,)),
+    "linear": (_made_by("linear", "Linear"), (_FLOATS,)),
+    "experts": (_made_by("experts", "Experts"), (_FLOATS,)),
     # A program holds a whole row in registers.
     "rms_norm": (_made_by("rowwise", "RmsNorm"), (_HALF, AtMost("width", 16384))),
     "rope": (_made_by("rowwise", "Rope"), (_HALF, MultipleOf("head_dim", 2), _HEAD_DIM)),

@@ -30,8 +30,9 @@ class Linear:
         return self._matrix.read(ids)
 
     def bind(self, x: Tensor, out: Tensor, scale: float = 1.0) -> Callable[[], None]:
-        matrix, tokens, shape = self._matrix, len(x), shape_for(self.spec.weights, len(x))
-        check_linear(self.spec, x, out, matrix.device)
+        spec, matrix, tokens = self.spec, self._matrix, len(x)
+        check_linear(spec, x, out, matrix.device)
+        shape = shape_for(spec.weights, spec.dtype, tokens)
         grid = matrix.grid(-(-tokens // shape.tokens), shape)
         rest = matrix.weights, out, out.stride(0), tokens, matrix.features, float(scale), shape
 

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from ...reference import weight_formats
 from .interpreter_safe import load_fp32, narrow, widen
-from .product import Inputs, Weights, decoded, place, product, with_gain
+from .product import Inputs, Weights, decoded, groups_of, place, product, widened, with_gain
 
 #: Of a program of `to_int8` or `unpack`.
 BLOCKS = tl.constexpr(16)
@@ -52,6 +52,7 @@ def to_int8(
     factor = tl.where(largest < _NEGLIGIBLE, 0.0, tl.div_rn(top, largest))
     step = tl.where(largest < _NEGLIGIBLE, 0.0, tl.div_rn(largest, top))
     codes = (values * factor + _ROUNDER).to(tl.int32, bitcast=True).to(tl.int8)
+    codes = codes.to(quantized.data.dtype.element_ty)
     tl.store(quantized.data + row * quantized.stride + at, codes, inside)
     step = tl.where(largest < float("inf"), step, float("nan"))
     tl.store(quantized.scales + index, step, index < count)
@@ -74,7 +75,11 @@ def unpack(
     row = tl.load(ids + index).to(tl.int64)
     exists = (row >= 0) & (row // features < matrices)
     row = tl.where(exists, row, 0)
-    weights, scales = decoded(w, row // features, row % features, features, block, tl.float16, S)
-    values = tl.where(exists, with_gain(widen(weights), S) * scales, float("nan"))
+    matrix, feature = row // features, row % features
+    scales, zeros = groups_of(w, matrix, feature, features, block, S)
+    weights = widen(decoded(w, matrix, feature, features, block, tl.float16, S))
+    if S.zero_points:
+        weights -= zeros.to(tl.float32)
+    values = tl.where(exists, with_gain(weights, tl.float16, S) * widened(scales, S), float("nan"))
     at = block * S.block + tl.arange(0, S.block)
     tl.store(out + index * width + at, narrow(values, out.dtype.element_ty), at < width)

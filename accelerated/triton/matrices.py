@@ -9,7 +9,8 @@ from ..tensors import check_weight
 from . import linear_kernels as kernels
 from .interpreter_safe import launching_on
 from .product import Inputs, Weights
-from .product_shape import ALIGNMENT, Shape, aligned, shape_for
+from .product_codes import to_words
+from .product_shape import ALIGNMENT, PLAIN, SIGNED8, Shape, aligned, shape_for
 
 AMD = torch.version.hip is not None
 
@@ -27,15 +28,14 @@ class Matrices:
         device: torch.device,
     ) -> None:
         self.features, self._width, self._dtype, self._format = features, width, dtype, format
-        self._shape = shape = shape_for(format, 1)
+        self._shape = shape = shape_for(format, dtype, 1)
         self._blocks = -(-width // shape.block)
         self.bias = torch.zeros(count, features, dtype=torch.float32, device=device)
         #: With its index.
         self.device = self.bias.device
         new, scales, zeros = self.bias.new_zeros, None, None
-        codes = new(
-            count, self._blocks, features, shape.stored, dtype=torch.uint8 if format else dtype
-        )
+        stored = {PLAIN: dtype, SIGNED8: torch.int8}.get(shape.kind, torch.int32)
+        codes = new(count, self._blocks, features, shape.stored, dtype=stored)
         if format:
             scales = new(count, features, format.groups(width), dtype=format.scale_dtype)
             zeros = new(scales.shape, dtype=torch.uint8) if format.zero_points else None
@@ -47,9 +47,13 @@ class Matrices:
         check_weight(weight, self._format, self._dtype, self._width, room)
         codes, *others = weight.parts if isinstance(weight, QuantizedWeight) else (weight,)
         rows = slice(first, first + step * len(weight), step)
-        blocks = self._blocks, self._shape.stored
-        codes = pad(codes.to(self.device), (0, blocks[0] * blocks[1] - codes.shape[1]))
-        self.weights.codes[matrix, :, rows] = codes.unflatten(1, blocks).transpose(0, 1)
+        blocks, stored = (self._blocks, self._shape.stored), self.weights.codes.dtype
+        padding = blocks[0] * blocks[1] * stored.itemsize // codes.itemsize - codes.shape[1]
+        codes = pad(codes.to(self.device), (0, padding))
+        if self._format and stored == torch.int32:
+            codes = to_words(codes, self._format.code.bits)
+        codes = codes.view(stored).unflatten(1, blocks)
+        self.weights.codes[matrix, :, rows] = codes.transpose(0, 1)
         for mine, part in zip((self.weights.scales, self.weights.zeros), others, strict=False):
             mine[matrix, rows] = part.to(self.device)
 
@@ -74,7 +78,8 @@ class Matrices:
         if not self._shape.integer:
             return inputs
         scales = self.bias.new_empty(len(x), self._blocks)
-        quantized = Inputs(x.new_empty(x.shape, dtype=torch.int8), depth, scales)
+        operand = torch.int8 if self._shape.kind == SIGNED8 else torch.float16
+        quantized = Inputs(x.new_empty(x.shape, dtype=operand), depth, scales)
         kernels.to_int8[(-(-scales.numel() // kernels.BLOCKS.value),)](
             inputs, quantized, depth, scales.numel(), self._shape.block, enable_fp_fusion=False
         )

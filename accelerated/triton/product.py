@@ -1,8 +1,9 @@
-"""The one matrix product behind `linear` and `experts`, and the decoders of its weights.
+"""The one matrix product behind `linear` and `experts`.
 
-Codes become tensor-core operands exactly: int8 for the integer formats, and otherwise the
-activations' dtype. Scales multiply each block's sums in fp32. The weight is the left operand: that
-side may come from registers, where it is decoded, and the right side may be only 8 tokens wide.
+Codes become tensor-core operands exactly: int8 stays int8, int4 and its activations' integers are
+fp16, and the others take the activations' dtype. Scales multiply each block's sums in fp32. The
+weight is the left operand: that side may come from registers, where it is decoded, and the right
+side may be only 8 tokens wide.
 """
 
 from typing import Any, NamedTuple
@@ -12,7 +13,8 @@ import triton.language as tl
 
 from ...reference.weight_codes import INT4
 from . import product_shape
-from .interpreter_safe import dot, loop, narrow, widen
+from .interpreter_safe import dot, loop, widen
+from .product_codes import floats, gain, nibbles
 
 PLAIN = tl.constexpr(product_shape.PLAIN)
 E4M3 = tl.constexpr(product_shape.E4M3)
@@ -43,7 +45,7 @@ class Inputs(NamedTuple):
 
     data: Any
     stride: Any
-    #: fp32 [rows, blocks] if `data` is int8, and otherwise None.
+    #: fp32 [rows, blocks] if `data` is quantized, and otherwise None.
     scales: Any
 
 
@@ -80,21 +82,81 @@ def product(
     else:
         lane = tl.arange(0, S.lanes)[:, None, None]
         sums = tl.full([S.lanes, S.features, S.tokens], 0, tl.float32)
+    # Triton fetches only a dot's operands ahead of time, so this does the same for the scales.
+    following = _factors(x, rows, w, matrix, feature, features, lane, S)
     for step in loop(0, (blocks + S.lanes - 1) // S.lanes):
         block = step * S.lanes + lane
+        scales, zeros, steps = following
+        following = _factors(x, rows, w, matrix, feature, features, block + S.lanes, S)
         at = block * S.block + tl.arange(0, S.block)[:, None]
         inputs = tl.load(x.data + rows * x.stride + at, (rows >= 0) & (at < w.depth), other=0.0)
-        weights, scales = decoded(w, matrix, feature, features, block, inputs.dtype, S)
+        weights = decoded(w, matrix, feature, features, block, inputs.dtype, S)
         if S.kind == PLAIN:
             sums = dot(weights, inputs, sums)
-        elif S.integer:
-            steps = tl.load(x.scales + rows * blocks + block, (rows >= 0) & (block < blocks), 0.0)
-            sums += tl.dot(weights, inputs, out_dtype=tl.int32).to(tl.float32) * scales * steps
         else:
-            sums += dot(weights, inputs, tl.full(sums.shape, 0, tl.float32)) * scales
+            if S.kind == SIGNED8:
+                term = tl.dot(weights, inputs, out_dtype=tl.int32).to(tl.float32)
+            else:
+                term = dot(weights, inputs, tl.full(sums.shape, 0, tl.float32))
+            if S.zero_points:  # apart, so that decoding stays in registers; integers, and so exact
+                ones = weights * 0 + 1  # unlike a constant, it shares the layout of `inputs`
+                term -= dot(ones, inputs, tl.full(sums.shape, 0, tl.float32)) * zeros.to(tl.float32)
+            term *= widened(scales, S)
+            sums += term * steps if S.integer else term
     if S.lanes > 1:
         sums = tl.sum(sums, 0)
-    return with_gain(sums, S) + tl.load(w.bias + matrix * features + feature)
+    sums = with_gain(sums, x.data.dtype.element_ty, S)
+    return sums + tl.load(w.bias + matrix * features + feature)
+
+
+@triton.jit
+def _factors(
+    x: Inputs,
+    rows: tl.tensor,
+    w: Weights,
+    matrix: tl.tensor,
+    feature: tl.tensor,
+    features: tl.tensor,
+    block: tl.tensor,
+    S: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The blocks' stored scales and zero points, and the scales of the activations."""
+    scales, zeros = groups_of(w, matrix, feature, features, block, S)
+    steps = tl.cast(1, tl.float32)
+    if S.integer:
+        blocks = (w.depth + S.block - 1) // S.block
+        steps = tl.load(x.scales + rows * blocks + block, (rows >= 0) & (block < blocks), 0.0)
+    return scales, zeros, steps
+
+
+@triton.jit
+def groups_of(
+    w: Weights,
+    matrix: tl.tensor,
+    feature: tl.tensor,
+    features: tl.tensor,
+    block: tl.tensor,
+    S: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Scales, as they are stored, and zero points. Blocks past the end of a row have its last."""
+    scales, zeros = tl.cast(1, tl.float32), tl.cast(0, tl.uint8)
+    if S.kind != PLAIN:
+        group = matrix * features + feature
+        if S.group > 0:
+            blocks = (w.depth + S.block - 1) // S.block
+            groups = (blocks + S.group - 1) // S.group
+            group = group * groups + tl.minimum(block, blocks - 1) // S.group
+        scales = tl.load(w.scales + group)
+        if S.zero_points:
+            zeros = tl.load(w.zeros + group)
+    return scales, zeros
+
+
+@triton.jit
+def widened(scales: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    if S.kind == E2M1:
+        scales = (scales.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+    return widen(scales)
 
 
 @triton.jit
@@ -106,56 +168,29 @@ def decoded(
     block: tl.tensor,
     dtype: tl.constexpr,
     S: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Blocks of weights, [..., S.block], and their fp32 scales; both want `with_gain`.
+) -> tl.tensor:
+    """Blocks of weights, [..., S.block], that want what `groups_of` gives and `with_gain`.
 
     `matrix` is int64, and `feature` and `block` have a last dimension of 1. Blocks past the end of
     a row are finite.
     """
     blocks = (w.depth + S.block - 1) // S.block
     start = ((matrix * blocks + block) * features + feature) * S.stored
-    codes = tl.load(w.codes + start + tl.arange(0, S.stored), block < blocks, other=0.0)
-    if S.kind == PLAIN:
-        weights, scales = codes, 1.0
-    else:
-        group = matrix * features + feature
-        if S.group > 0:
-            groups = (blocks + S.group - 1) // S.group
-            group = group * groups + tl.minimum(block, blocks - 1) // S.group
-        scales = tl.load(w.scales + group)
-        if S.kind == E2M1:
-            scales = (scales.to(tl.int32) << 23).to(tl.float32, bitcast=True)
-            weights = tl.interleave(_floats(codes << 4, 3, dtype), _floats(codes & 0xF0, 3, dtype))
-        elif S.kind == E4M3:
-            weights = _floats(codes, 1, dtype)
-        elif S.kind == UNSIGNED4:
-            zeros = tl.load(w.zeros + group) if S.zero_points else tl.cast(_INT4_ZERO, tl.uint8)
-            weights = (tl.interleave(codes & 15, codes >> 4) - zeros).to(tl.int8)
-        else:
-            weights = codes.to(tl.int8, bitcast=True)
-        scales = widen(scales)
-    return weights, scales
-
-
-@triton.jit
-def _floats(codes: tl.tensor, SHIFT: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
-    """Reads the float at the top of each byte as fp16, whose exponent has SHIFT more bits.
-
-    That takes no fp8 instruction, which sm_80 lacks, and keeps subnormals. No code is NaN.
-    """
-    bits = codes.to(tl.int8, bitcast=True).to(tl.int16) << 8 - SHIFT
-    # The shift leaves copies of the sign in the exponent's extra bits.
-    values = (bits & (0x7FFF >> SHIFT) - 0x8000).to(tl.float16, bitcast=True)
-    if dtype != tl.float16:
-        values = narrow(values.to(tl.float32), dtype)
-    return values
-
-
-@triton.jit
-def with_gain(x: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """Makes up for the larger exponent bias of fp16."""
+    weights = tl.load(w.codes + start + tl.arange(0, S.stored), block < blocks, other=0.0)
     if S.kind == E4M3:
-        x *= 2.0**8
+        weights = floats(weights, 8, 4, dtype)
     elif S.kind == E2M1:
-        x *= 2.0**14
+        weights = floats(weights, 4, 2, dtype)
+    elif S.kind == UNSIGNED4:
+        weights = nibbles(weights, 0 if S.zero_points else _INT4_ZERO)
+    return weights
+
+
+@triton.jit
+def with_gain(x: tl.tensor, dtype: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+    """For what was made of weights that were decoded for `dtype`."""
+    if S.kind == E4M3:
+        x = gain(x, 4, dtype)
+    elif S.kind == E2M1:
+        x = gain(x, 2, dtype)
     return x

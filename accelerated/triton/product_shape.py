@@ -2,12 +2,16 @@
 
 from dataclasses import dataclass
 
+import torch
+
 from ...reference.weight_codes import FP8, INT4, INT8, MXFP4
 from ...reference.weight_formats import WeightFormat
 
 PLAIN, E4M3, E2M1, SIGNED8, UNSIGNED4 = range(5)
 _KINDS = {FP8: E4M3, MXFP4: E2M1, INT8: SIGNED8, INT4: UNSIGNED4}
 _PLAIN_BLOCK = 64
+#: Tensor cores would round fp32. Without them a thread holds whole blocks, so the tile is small.
+_FP32_TILING = 16, 8, 1, 4, 2
 
 #: Rows of activations have a multiple of this many elements, so that they load as vectors.
 ALIGNMENT = 16
@@ -22,7 +26,7 @@ class Shape:
     kind: int
     #: The input features that are summed before a scale is applied.
     block: int
-    #: The elements that store one row's block: bytes, or plain weights.
+    #: The elements that store one row's block: plain weights, int8, or else words of codes.
     stored: int
     #: The blocks that share a scale; 0 is the whole row.
     group: int
@@ -44,16 +48,18 @@ class Shape:
         return {"num_warps": self.warps, "num_stages": 1 if amd else self.stages}
 
 
-def shape_for(format: WeightFormat | None, tokens: float) -> Shape:
+def shape_for(format: WeightFormat | None, dtype: torch.dtype, tokens: float) -> Shape:
     """For a call that multiplies each matrix by about this many tokens."""
     block = format.block if format else _PLAIN_BLOCK
+    kind, bits = (_KINDS[format.code], format.code.bits) if format else (PLAIN, 16)
+    wide = dtype == torch.float32 and not (format and format.quantizes_activations)
     return Shape(
-        _KINDS[format.code] if format else PLAIN,
+        kind,
         block,
-        format.code_bytes(block) if format else block,
+        block if kind in (PLAIN, SIGNED8) else block * bits // 32,
         format.group // block if format else 0,
         bool(format and format.zero_points),
-        *_tiling(format.code.bits if format else 16, tokens),
+        *(_FP32_TILING if wide else _tiling(bits, tokens)),
     )
 
 

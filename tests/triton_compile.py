@@ -15,6 +15,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 TARGETS = {"sm_80": ("cuda", 80, 32), "sm_90": ("cuda", 90, 32), "gfx942": ("hip", "gfx942", 64)}
+#: Of one program, in bytes. sm_86 and sm_89 run sm_80's code, and have the least.
+SHARED_MEMORY = {"sm_80": 99 << 10, "sm_90": 227 << 10, "gfx942": 64 << 10}
+MATRIX_INSTRUCTIONS = {"sm_80": "mma", "sm_90": "mma|wgmma", "gfx942": "v_mfma"}
 
 
 class Usage(NamedTuple):

@@ -10,6 +10,7 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
+import torch
 from triton_compile import TARGETS, Usage, _measure
 
 
@@ -46,6 +47,7 @@ def _run(jobs, target):
     from verikern.ops.catalog import CPU, KERNELS
 
     found = []
+    torch.version.hip = "any" if TARGETS[target][0] == "hip" else None
     compile_instead_of_launching(target, lambda k: found.append((k.name, _measure(k))))
     for op, case_id in jobs:
         kernel = next(k for k in KERNELS if k.id == f"{op}/triton")

@@ -17,7 +17,7 @@ from ..tensors import dense, rows
 from . import experts_kernels as kernels
 from .experts_groups import FEW_PAIRS, Groups, group, tile_count
 from .interpreter_safe import launching_on
-from .matrices import AMD, Matrices
+from .matrices import Matrices
 from .product_shape import aligned, shape_for
 
 
@@ -73,7 +73,7 @@ class Experts:
         """fp32 [tokens * top_k, at least H]: the output of each chosen expert."""
         spec, pairs, gate_up, down = self.spec, ids.numel(), self._gate_up, self._down
         shape = shape_for(spec.weights, spec.dtype, pairs / spec.experts)
-        tiles, options = tile_count(pairs, spec.experts, shape.tokens), shape.options(amd=AMD)
+        tiles, options = tile_count(pairs, spec.experts, shape.tokens), shape.options()
         # Scratch is taken for the call and not at binding, so that all layers share it.
         groups = Groups(ids, None, None)
         if pairs > FEW_PAIRS.value:

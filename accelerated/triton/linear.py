@@ -10,7 +10,7 @@ from ...reference.weight_formats import Weight
 from ..tensors import check_linear
 from . import linear_kernels as kernels
 from .interpreter_safe import launching_on
-from .matrices import AMD, Matrices
+from .matrices import Matrices
 from .product_shape import shape_for
 
 
@@ -39,6 +39,6 @@ class Linear:
         def call() -> None:
             if tokens:
                 with launching_on(matrix.device):
-                    kernels.linear[grid](matrix.inputs(x), *rest, **shape.options(amd=AMD))
+                    kernels.linear[grid](matrix.inputs(x), *rest, **shape.options())
 
         return call

@@ -12,8 +12,6 @@ from .product import Inputs, Weights
 from .product_codes import to_words
 from .product_shape import ALIGNMENT, PLAIN, SIGNED8, Shape, aligned, shape_for
 
-AMD = torch.version.hip is not None
-
 
 class Matrices:
     """`count` matrices [features, width] and their biases, all zero until they are written."""

@@ -43,9 +43,9 @@ class Shape:
     def integer(self) -> bool:
         return self.kind in (SIGNED8, UNSIGNED4)
 
-    def options(self, *, amd: bool) -> dict[str, int]:
+    def options(self) -> dict[str, int]:
         """AMD's shared memory has no room for tiles in flight."""
-        return {"num_warps": self.warps, "num_stages": 1 if amd else self.stages}
+        return {"num_warps": self.warps, "num_stages": 1 if torch.version.hip else self.stages}
 
 
 def shape_for(format: WeightFormat | None, dtype: torch.dtype, tokens: float) -> Shape:

@@ -5,16 +5,13 @@ from itertools import cycle
 
 import pytest
 import torch
-from triton_compile import TARGETS, Variant, usage
+from triton_compile import MATRIX_INSTRUCTIONS, SHARED_MEMORY, TARGETS, Variant, usage
 
 from verikern.accelerated.triton.attention_shape import ROTATED, shape_for
 from verikern.reference.kv_formats import KV_FORMATS
 from verikern.reference.kv_layout import KvLayout
 
 PACKAGE = "verikern.accelerated.triton"
-#: Of one program, in bytes. sm_86 and sm_89 run sm_80's code, and have the least.
-SHARED_MEMORY = {"sm_80": 99 << 10, "sm_90": 227 << 10, "gfx942": 64 << 10}
-MATRIX_INSTRUCTIONS = {"sm_80": "mma", "sm_90": "mma|wgmma", "gfx942": "v_mfma"}
 
 
 def variants(layout, target):

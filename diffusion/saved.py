@@ -49,7 +49,7 @@ class SavedPipeline:
 
     def load(self, device: torch.device, dtype: torch.dtype | None) -> Any:
         """`dtype` defaults to the one that the transformer was saved in."""
-        from diffusers.utils import is_accelerate_available
+        from diffusers.utils.import_utils import is_accelerate_available
 
         safely = {"use_safetensors": True, "trust_remote_code": False}
         kind, folder = self.pipeline_class(), self._folder

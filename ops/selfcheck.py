@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -44,7 +44,7 @@ def failure(kernel: Kernel, spec: Spec, device: torch.device) -> str | None:
     if isinstance(spec, KvSpec):
         return _failure(kernel, (spec.dtype, spec.format), device)
     if spec.op in ROWWISE_TRIALS:
-        return _failure(kernel, spec, device)
+        return _failure(kernel, cast(Hashable, spec), device)
     if isinstance(spec, LinearSpec):
         return _failure(kernel, replace(spec, in_features=_depth(spec), out_features=48), device)
     if isinstance(spec, ExpertsSpec):

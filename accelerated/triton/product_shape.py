@@ -11,9 +11,10 @@ PLAIN, E4M3, E2M1, SIGNED8, UNSIGNED4 = range(5)
 _KINDS = {FP8: E4M3, MXFP4: E2M1, INT8: SIGNED8, INT4: UNSIGNED4}
 _PLAIN_BLOCK = 64
 #: Tensor cores would round fp32. Without them a thread holds whole blocks, so the tile is small.
-_FP32_TILING = 16, 8, 1, 4, 2
+_FP32_TILING = 32, 8, 1, 8, 2
 
-#: Rows of activations have a multiple of this many elements, so that they load as vectors.
+#: Rows of activations have a multiple of this many elements, so that they load as vectors. A tile has
+#: at least twice as many features, so that `gate_up` leaves none of a row unwritten.
 ALIGNMENT = 16
 #: The most tokens for each matrix at which the small tile is used, and the middle one.
 TILE_LIMITS = 12, 64
@@ -70,7 +71,8 @@ def _tiling(bits: int, tokens: float) -> tuple[int, int, int, int, int]:
     with several steps' weights in flight. Many tokens wait for the tensor cores.
     """
     if tokens <= TILE_LIMITS[0]:
-        return 32, 8, 8 if bits == 4 else 4, 4, 4
+        narrowest = 16 if torch.version.hip else 8  # that the matrix instructions take
+        return 32, narrowest, 8 if bits == 4 else 4, 4, 3 if bits == 8 else 4
     if tokens <= TILE_LIMITS[1]:
         return (32, 16, 4, 4, 3) if bits == 8 else (32, 32, 4, 4, 3)
     return 128, 128 if bits == 16 else 64, 1, 8, 3

@@ -54,6 +54,16 @@ def test_experts_conform(weights):
     assert_conforms("experts", ExpertsCase(BF16, 40, experts=3, routing="any", weights=weights))
 
 
+@pytest.mark.parametrize("dtype", [BF16, torch.float32], ids=str)
+def test_stale_scratch_memory_does_no_harm(dtype, monkeypatch):
+    def stale(like, *shape, empty=torch.Tensor.new_empty, **options):
+        made = empty(like, *shape, **options)
+        return made.fill_(torch.nan) if made.is_floating_point() else made
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", stale)
+    assert_conforms("experts", ExpertsCase(dtype, 3, hidden=9, width=5))
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(DEVICE.type == "cuda", reason="tests/conformance has a GPU's kernels")
 @pytest.mark.parametrize("op", ["linear", "experts"])

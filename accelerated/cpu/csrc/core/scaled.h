@@ -117,7 +117,8 @@ struct ScaledMicro {
     if constexpr (!kInteger) {
       stage_values(chunks, row, depth, x, width);
       if constexpr (Step::kByFields)
-        for (int64_t i = 0; i < depth / kChunk; ++i) put_by_fields<kStepDepth>(chunks[i].values[row]);
+        for (int64_t i = 0; i < depth / kChunk; ++i)
+          put_by_fields<kStepDepth>(chunks[i].values[row]);
     } else {
       for (int64_t k = 0; k < depth; k += kBlockDepth) {
         const IntegerBlock<kBlockDepth> block(x + k, width - k);

@@ -4,8 +4,8 @@
 // The operations on one sum are the same for every R and C, which is what makes results independent
 // of the batch. `x` points into a staged chunk, whose rows are kChunk apart.
 //
-// A step with kByFields splits a lane into fields as wide as an activation, and takes the first code
-// of every field, then the second, and so on. Activations are staged in that order.
+// A step with kByFields splits a lane into fields as wide as an activation, and takes the first
+// code of every field, then the second, and so on. Activations are staged in that order.
 #pragma once
 
 #include "core/tile.h"

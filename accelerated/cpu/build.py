@@ -28,6 +28,8 @@ FLAGS = ("-std=c++17", "-O3", "-fopenmp", "-ffp-contract=off", "-fno-math-errno"
 FLAGS_OF_OUR_CODE = ("-fvisibility=hidden", "-Wall", "-Wextra", f"-I{SOURCES}")
 # These two passes move a tile's operations apart, until its sums no longer fit in registers.
 FLAGS_FOR_GCC = ("-fno-tree-reassoc", "-fno-tree-ter")
+# This one has a dot product's sums copied through the stack in each step. FMA loops gain from it.
+FLAGS_FOR_GCC_VARIANTS = ("-fno-tree-coalesce-vars",)
 
 
 class Tier(NamedTuple):
@@ -134,13 +136,13 @@ def _compile(compiler: list[str], tiers: list[Tier], work: Path, library: Path) 
         for path in sorted(SOURCES.glob("*.cpp"))
         if not path.stem.startswith("tier_")
     }
-    units |= {
-        f"{tier.name}_{part}": [*tier.flags, str(SOURCES / f"tier_{part}.cpp")]
-        for tier in tiers
-        for part in tier.parts
-    }
     version = subprocess.run([*compiler, "--version"], capture_output=True, check=True).stdout
-    flags = [*FLAGS_OF_OUR_CODE, *(FLAGS_FOR_GCC if b"Free Software Foundation" in version else ())]
+    is_gcc = b"Free Software Foundation" in version
+    flags = [*FLAGS_OF_OUR_CODE, *(FLAGS_FOR_GCC if is_gcc else ())]
+    for tier in tiers:
+        tuning = FLAGS_FOR_GCC_VARIANTS if is_gcc and tier.parts == _VARIANT else ()
+        for part in tier.parts:
+            units[f"{tier.name}_{part}"] = [*tier.flags, *tuning, str(SOURCES / f"tier_{part}.cpp")]
 
     def compile_unit(name: str) -> str:
         target = str(work / f"{name}.o")

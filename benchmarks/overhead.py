@@ -1,0 +1,51 @@
+"""The share of a decode step that is spent outside the C++ kernels: in Python, torch and ctypes."""
+
+import argparse
+import statistics
+import time
+
+from verikern.accelerated.cpu.call import Call
+from verikern.engine.defaults import DEFAULT_MODEL
+from verikern.engine.model import Model
+from verikern.engine.options import Options
+from verikern.reference.sampling_params import SamplingParams
+
+WARM_UP, STEPS = 16, 256
+
+
+def time_native_calls() -> list[float]:
+    """From now on, each call's seconds are appended to the list."""
+    seconds: list[float] = []
+    untimed = Call.__call__
+
+    def timed(call: Call) -> None:
+        start = time.perf_counter()
+        untimed(call)
+        seconds.append(time.perf_counter() - start)
+
+    Call.__call__ = timed
+    return seconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--quantization")
+    args = parser.parse_args()
+    engine = Model(args.model, Options(quantization=args.quantization)).load()
+    params = SamplingParams(max_tokens=None, ignore_eos=True, seed=0)
+    engine.add([engine.request(engine.prompts.prompt("Once upon a time"), params)])
+    native, steps, outside = time_native_calls(), [], []
+    for _ in range(WARM_UP + STEPS):
+        native.clear()
+        start = time.perf_counter()
+        engine.step()
+        steps.append(time.perf_counter() - start)
+        outside.append(steps[-1] - sum(native))
+    step, rest = (statistics.median(times[WARM_UP:]) * 1e3 for times in (steps, outside))
+    print(f"a step: {step:.2f} ms in {len(native)} native calls")
+    print(f"outside them: {rest:.2f} ms, {rest / step:.1%}")
+
+
+if __name__ == "__main__":
+    main()

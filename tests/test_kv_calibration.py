@@ -27,7 +27,7 @@ def projections(seed, affine=None, start=0):
     rng = torch.Generator().manual_seed(seed)
     x = torch.randn(TOKENS, HEADS + 2 * KV_HEADS, DIM, generator=rng, dtype=torch.float64)
     x[:, HEADS : HEADS + KV_HEADS, 27:32] += 20
-    table = RotaryTable(ROTARY, start + TOKENS)
+    table = RotaryTable(ROTARY, start + TOKENS, torch.device("cpu"))
     table.fill_to(start + TOKENS)
     turned = rope(x[:, :-KV_HEADS], torch.arange(TOKENS) + start, table.data, affine)
     return turned[:, :HEADS], turned[:, HEADS:], x[:, -KV_HEADS:]

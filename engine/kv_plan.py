@@ -48,12 +48,16 @@ def skipped_layers(config: ModelConfig, kv_format: KvFormat, skip: SkipLayers) -
     if skip is None:
         return [i for i in range(count) if min(i, count - 1 - i) < kv_format.fragile_layers]
     skipped: set[int] = set()
-    for item in [skip] if isinstance(skip, str) or not isinstance(skip, Iterable) else skip:
+    # An array or a tensor may have no dimensions, and a tensor's elements are not integers.
+    given = skip.tolist() if hasattr(skip, "tolist") else skip
+    items: Iterable[object]
+    items = [given] if isinstance(given, str) or not isinstance(given, Iterable) else given
+    for item in items:
         index = int(item) if isinstance(item, str) and item.isdecimal() else item
         if isinstance(index, str) and index in _SLIDES:
             slides = (layer.window is not None for layer in config.layers)
             skipped.update(i for i, it_slides in enumerate(slides) if it_slides == _SLIDES[index])
-        elif isinstance(index, Integral) and type(index) is not bool and 0 <= int(index) < count:
+        elif not isinstance(index, bool) and isinstance(index, Integral) and index in range(count):
             skipped.add(int(index))
         else:
             raise ValueError(

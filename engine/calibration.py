@@ -14,7 +14,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ..reference.kv_codecs import Codec
 from ..reference.kv_formats import AUTO
+from ..registry import warn_once
 from .buffers import Step
 from .config import ModelConfig
 from .decoder import Decoder, Layer
@@ -29,27 +31,42 @@ _MOST_TOKENS, _LEAST_TOKENS = 320, 16
 # RoPE turns the offset, so a constant shift removes only what stays put over this many positions.
 _HORIZON = 8192
 _MOST_GAIN = 8.0
+_HARMFUL_COST = 3  # times the scores' error without the offset: more than a bit and a half
 
 Array = NDArray[np.float64]
 Turns = NDArray[np.complex128]
 
 
 def calibrate(decoder: Decoder, kernels: Kernels, kv: KvPlan, tokenizer: Tokenizer) -> None:
-    """Sets the affine of each layer with quantized keys, unless their scale came with the model."""
+    """Sets the affine of each layer with quantized keys, unless their scale came with the model.
+
+    Of the layers whose keys cannot be shifted, those that their offset harms are named.
+    """
     config = decoder.config
-    wanted = [layout.format.quantized and layout.key.scale == 1 for layout in kv.layouts]
-    if not any(wanted) or len(tokens := _tokens(config, tokenizer)) < _LEAST_TOKENS:
+    quantized = {decoder.layers[i]: i for i, one in enumerate(kv.layouts) if one.format.quantized}
+    if not quantized or len(tokens := _tokens(config, tokenizer)) < _LEAST_TOKENS:
         return
     runner, step = _unquantized_step(decoder, kernels, tokens)
-    is_wanted = dict(zip(decoder.layers, wanted, strict=True))
+    harmed = []
 
     def fit_layer(layer: Layer) -> None:
-        if is_wanted[layer]:
-            affine = fit(step.query.cpu(), step.key.cpu(), config)
-            layer.affine = None if affine is None else affine.to(decoder.device)
+        if (index := quantized.get(layer)) is None:
+            return
+        query, key, codec = step.query.cpu(), step.key.cpu(), kv.layouts[index].key
+        affine = fit(query, key, config) if codec.scale == 1 else None
+        layer.affine = None if affine is None else affine.to(decoder.device)
+        is_shifted = affine is not None and not config.family.sinks
+        if not is_shifted and _offset_harms(query, key, codec, affine):
+            harmed.append(index)
 
     for call in decoder.bind(step, runner.caches, fit_layer):
         call()
+    if harmed:
+        warn_once(
+            f"The keys of layer{'s' * (len(harmed) > 1)} {', '.join(map(str, harmed))} share a "
+            f"large offset, which uses up the precision of {kv.layouts[harmed[0]].format.name}. "
+            "Layers in kv_cache_dtype_skip_layers stay unquantized."
+        )
 
 
 def fit(query: Tensor, key: Tensor, config: ModelConfig) -> Tensor | None:
@@ -79,6 +96,20 @@ def fit(query: Tensor, key: Tensor, config: ModelConfig) -> Tensor | None:
     query_gain = np.repeat(1 / gain, q.shape[2], axis=0)
     affine = np.vstack([np.zeros_like(query_gain), shift]), np.vstack([query_gain, gain])
     return torch.from_numpy(np.stack(affine)).float()
+
+
+def _offset_harms(query: Tensor, key: Tensor, codec: Codec, affine: Tensor | None) -> bool:
+    """Whether unshifted keys' scores are much further off than they would be without the offset."""
+    query, key = query[1:].double(), key[1:].double()  # the first token lacks the offset
+    kv_heads, dim = key.shape[1:]
+    query_power = query.square().mean(0).view(kv_heads, -1, dim).mean(1)
+
+    def score_error(x: Tensor, gain: Tensor | float) -> float:
+        error = codec.decode(*codec.encode(x * gain), dim) / gain - x
+        return float((query_power * error.square().mean(0)).sum().sqrt())
+
+    gain = 1.0 if affine is None else affine[1, -kv_heads:]
+    return score_error(key, gain) > _HARMFUL_COST * score_error(key - key.mean(0), 1.0)
 
 
 def _moments(x: Array, turn: Turns, double_turn: Turns) -> tuple[Array, Array]:

@@ -4,15 +4,18 @@ import ctypes
 import logging
 import math
 import mmap
+from itertools import product
 
+import numpy as np
 import pytest
 import torch
-from tiny_models import assert_idle, copy, edit_tensors, generate, random_ids
+from tiny_models import GPT_OSS, assert_idle, build, copy, edit_tensors, generate, random_ids
 
 import verikern as vk
 from verikern.bench.quality import logits
 from verikern.engine import model, report
 from verikern.engine.kv_plan import BLOCK_SIZE
+from verikern.engine.options import Options
 from verikern.reference.kv_formats import KV_FORMATS
 from verikern.registry.device import device_label
 
@@ -126,6 +129,42 @@ def test_a_layer_without_the_scales_that_others_have_is_named(tiny, tmp_path):
     added = {"0.self_attn.k_scale": 0.5, "0.self_attn.v_scale": 0.5}
     vk.LLM(with_tensors(tiny("dense"), tmp_path, added), kv_cache_dtype="fp8")
     assert any("model.layers.1.self_attn.k_scale" in notice for notice in vk.notices())
+
+
+@pytest.mark.parametrize("offset", [0, 200])
+@pytest.mark.parametrize(
+    ("family", "name", "scale", "is_shifted"),
+    [
+        ("qwen2", "fp8", None, True),
+        ("qwen2", "fp8", 0.5, False),
+        ("gpt_oss", "fp8", None, False),
+        ("gpt_oss", "turboquant_4bit_nc", None, False),
+    ],
+)
+def test_keys_with_a_shared_offset_stay_accurate_or_their_layer_is_named(
+    tmp_path, family, name, scale, is_shifted, offset
+):
+    def edit(tensors):
+        tensors["model.layers.1.self_attn.k_proj.bias"].view(4, -1)[:, -1] += offset  # slowest pair
+        for layer, part in product(range(2), "kv") if scale else ():
+            tensors[f"model.layers.{layer}.self_attn.{part}_scale"] = torch.tensor(scale)
+
+    build(family, **GPT_OSS if family == "gpt_oss" else {}).bfloat16().save_pretrained(tmp_path)
+    options = {"kv_cache_dtype": name, "kv_cache_dtype_skip_layers": []}
+    quantized = vk.LLM(edit_tensors(tmp_path, edit), **options)._engine
+    if offset and not is_shifted:
+        (notice,) = vk.notices()
+        assert "layer 1 share a large offset" in notice and "kv_cache_dtype_skip_layers" in notice
+        return
+    assert not vk.notices()
+    p, q = (logits(e, TOKENS).log_softmax(-1) for e in (vk.LLM(tmp_path)._engine, quantized))
+    assert (p.exp() * (p - q)).sum(-1).mean() < 0.02
+
+
+@pytest.mark.parametrize("skip", [1, "1", torch.tensor(1), torch.tensor([1]), np.array(1)])
+def test_a_layer_to_skip_may_be_any_kind_of_integer(tiny, skip):
+    options = Options(kv_cache_dtype="fp8", kv_cache_dtype_skip_layers=skip)
+    assert model.Model(tiny("dense"), options).plan.skipped_layers == [1]
 
 
 def test_the_default_skip_is_said(tiny, caplog):

@@ -1,7 +1,6 @@
 """The paged KV cache, and attention over it."""
 
 import copy
-import math
 from numbers import Real
 from typing import Any, cast
 
@@ -22,6 +21,7 @@ from .kv_move_interfaces import KvCopyKernel, KvExportKernel, KvGatherKernel, Kv
 from .tracing import OPS, Traceable, custom_op, owner, traced
 
 _INT32_MAX = 2**31 - 1
+_FP32_MAX = torch.finfo(torch.float32).max
 _KEYS_TO_JUDGE = 8
 _HARMFUL_OFFSET = 3  # times the keys' spread: it costs them more than a bit and a half
 
@@ -189,8 +189,8 @@ def paged_attention(
         raise ValueError(f"query has {heads} heads, not a multiple of {layout.kv_heads} KV heads")
     if scale is None:
         scale = layout.head_dim**-0.5
-    if not isinstance(scale, float | Real) or not math.isfinite(scale):
-        raise ValueError(f"scale must be a finite number, not {scale!r}")
+    if not isinstance(scale, float | Real) or not abs(scale) <= _FP32_MAX:
+        raise ValueError(f"scale must be a finite number in fp32, not {scale!r}")
     scale = float(scale)
     if window is not None:
         window = min(checks.positive_int("window", window), _INT32_MAX)
@@ -199,6 +199,8 @@ def paged_attention(
         sinks = (sinks if layout.dtype == torch.float64 else sinks.float()).contiguous()
 
     shape = "seqs", "blocks"
+    if isinstance(block_tables, list | tuple) and not block_tables:
+        block_tables = pages.new_empty(0, 0)  # an empty list has only one dimension
     tables = checks.indices("block_tables", block_tables, shape, device, ~_INT32_MAX, _INT32_MAX)
     longest = min(tables.shape[1] * layout.block_size, _INT32_MAX)
     lengths = checks.indices("seq_lens", seq_lens, (len(tables),), device, 0, longest)

@@ -141,6 +141,8 @@ def test_a_read_outside_the_cache_is_refused(cache, slot):
         ({"seq_lens": [1, 1]}, "seq_lens must have shape"),
         ({"query_lens": [-1]}, "query_lens must be from 0"),
         ({"scale": float("nan")}, "scale must be a finite number"),
+        ({"scale": 1e39}, "scale must be a finite number in fp32"),
+        ({"scale": -(10**400)}, "scale must be a finite number in fp32"),
         ({"scale": "1"}, "scale must be a finite number"),
         ({"window": 0}, "window must be a positive integer"),
         ({"sinks": torch.zeros(3)}, r"sinks must have shape \[2\]"),
@@ -150,3 +152,7 @@ def test_bad_attention_arguments_are_refused(cache, arguments, message):
     good = {"query": tokens(1), "cache": cache, "block_tables": [[0, 1]], "seq_lens": [20]}
     with pytest.raises(ValueError, match=message):
         vk.paged_attention(**good | arguments)
+
+
+def test_an_empty_batch_may_be_given_as_lists(cache):
+    assert vk.paged_attention(tokens(0), cache, [], []).shape == tokens(0).shape

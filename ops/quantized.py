@@ -31,7 +31,8 @@ def quantized_weight(
     point is 8 unless `zero_points`, uint8 in the shape of the scales, says otherwise.
 
     scales: one for each block of `block_shape`, [..., ceil(N / rows), ceil(K / columns)]. Without
-    it they are a scalar, [..., 1, 1], [..., N] or [..., N, 1]; mxfp4's are E8M0 bytes for 1 x 32.
+    it they are a scalar, [...], [..., 1, 1], [..., N] or [..., N, 1]; mxfp4's are E8M0 bytes for
+    1 x 32.
     """
     code = CODES[checks.quantization(quantization, optional=False)]
     codes = _tensor("codes", codes, (_CODE_DTYPES[code],)).view(torch.uint8)
@@ -46,9 +47,9 @@ def quantized_weight(
     scales = scales.view(torch.uint8) if code == MXFP4 else scales
     if zero_points is not None:
         zero_points = _zero_points(code, zero_points, scales)
-    if scales.shape == codes.shape[:-1]:
-        scales = scales[..., None]
-        zero_points = None if zero_points is None else zero_points[..., None]
+    if scales.ndim and scales.shape in (codes.shape[:-1], codes.shape[:-2]):
+        scales = scales.reshape(*scales.shape, *[1] * (codes.ndim - scales.ndim))
+        zero_points = None if zero_points is None else zero_points.reshape(scales.shape)
     _require_numbers(code, codes, scales)
 
     *lead, height, _ = codes.shape
@@ -59,7 +60,7 @@ def quantized_weight(
         raise ValueError(f"scales must have shape {wanted}, not {list(scales.shape)}{hint}")
     group = columns if block_shape or code == MXFP4 else 0
     format = weight_format(code, group, width, scales.dtype, zero_points is not None)
-    block_of_row = torch.arange(height, device=codes.device) // rows
+    block_of_row = torch.arange(height, device=codes.device) // min(rows, height)
 
     def for_each_row(part: Tensor) -> Tensor:
         return (part.reshape(()).expand(wanted) if part.numel() == 1 else part)[

@@ -84,6 +84,7 @@ def ready_made():
     yield ("int8", signed, torch.tensor(0.5)), {}, signed * 0.5
     yield ("fp8", small, torch.tensor([3.0])), {}, small.float() * 3
     yield ("fp8", small, by_row[:, 0]), {}, small.float() * by_row
+    yield ("fp8", small, torch.tensor(2.0)), {"block_shape": (2**70, 2**70)}, small.float() * 2
     blocks = small.float() * spread(by_block, 128, 128)
     yield ("fp8", small, by_block), {"block_shape": (128, 128)}, blocks
     yield ("mxfp4", packed, powers), {}, E2M1[nibbles(packed)] * 2 ** (spread(powers, 1, 32) - 127)
@@ -130,6 +131,13 @@ def test_gate_and_up_keep_their_own_scales(backend):
     gate, up = (x.float() @ codes[0].float().T).chunk(2, 1)
     expected = (torch.nn.functional.silu(gate) * 8 * up) @ down[0].float().T
     assert distance(layer(x, [[0]] * 3, torch.ones(3, 1)), expected) < 0.01
+
+
+def test_each_expert_may_have_one_scale():
+    """There are as many experts as rows, so that scales along the wrong dimension would fit too."""
+    packed, scales, zeros = octets(4, 4, 16), random(4), octets(4, below=16)
+    expected = (nibbles(packed) - zeros.view(4, 1, 1)) * scales.view(4, 1, 1)
+    assert torch.equal(vk.quantized_weight("int4", packed, scales, zeros).dequantize(), expected)
 
 
 def test_a_row_that_is_one_group_joins_either_format():

@@ -24,6 +24,8 @@ _FIELDS = {
 }
 #: These are kept in the activations' dtype, however they are stored.
 _DEQUANTIZED = "embedding", "router"
+#: How the names of packed codes end.
+_PACKED = "_proj.qweight", "_proj.weight_packed", "_proj_blocks"
 
 
 def format_of(config: ModelConfig, weight: Weight) -> WeightFormat | None:
@@ -41,9 +43,14 @@ def weight_bytes(config: ModelConfig, dtype: torch.dtype) -> int:
 
 def with_packings(config: ModelConfig, entries: Mapping[str, Entry] | None = None) -> ModelConfig:
     """The config with its checkpoint's formats: as `entries` has them, or as config.json says."""
-    if not (quantization := config.quantization):
-        return replace(config, packings={})
     entries = entries or {}
+    if not (quantization := config.quantization):
+        if packed := next((name for name in entries if name.endswith(_PACKED)), None):
+            raise ValueError(
+                f"tensor {packed} is quantized, but config.json has no quantization_config "
+                "that says how"
+            )
+        return replace(config, packings={})
     kernels: dict[tuple[int | None, str], dict[Weight, Packing | None]] = defaultdict(dict)
     for weight in weights_of(config, unquantized_names(entries)):
         if weight.role in _FIELDS or weight.role in _DEQUANTIZED:

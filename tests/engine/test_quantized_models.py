@@ -297,3 +297,9 @@ def test_a_config_that_only_claims_to_be_quantized_is_named(tiny, tmp_path):
     claim = {"quant_method": "awq", "bits": 4}
     vk.LLM(copy(tiny("dense"), tmp_path, quantization_config=claim), quantization="int4")
     assert any("no quantized tensors, and runs unquantized" in n for n in vk.notices())
+
+
+@pytest.mark.parametrize("name", ["awq", "ct-w4a16-zp", "mxfp4"])
+def test_packed_tensors_without_a_quantization_config_are_named(ready, tmp_path, name):
+    with pytest.raises(ValueError, match=r"tensor model.* is quantized, but config\.json has no"):
+        vk.LLM(copy(ready(name)[0], tmp_path, quantization_config=None))

@@ -11,12 +11,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..diffusion import DenoisingStage, step_cache
 from ..diffusion.extra import require
 from ..diffusion.saved import SavedPipeline
-from ..registry import UnsupportedError, thread_count
+from ..registry import UnsupportedError, thread_count, warn_once
 from .shared import print_json
 
 _PIPELINE_FLAGS = (
@@ -48,15 +49,12 @@ def run(args: Namespace) -> None:
     torch.set_num_threads(thread_count())
     pipeline = saved.load(device, None if args.dtype == "auto" else getattr(torch, args.dtype))
     pipeline.set_progress_bar_config(desc="Denoising", unit="step")
-    if cached and "negative_prompt" in request:  # each prompt needs a cache of its own
+    if cached:  # one cache for each prompt, where cache-dit would go by the model's family
         cache_dit = step_cache.config_for(True, len(saved.family.blocks(pipeline.transformer)))
-        cache_dit.enable_separate_cfg = True
+        cache_dit.enable_separate_cfg = "negative_prompt" in request
     stage = DenoisingStage(pipeline, breakable_cuda_graph=args.breakable_cuda_graph)
     generator = torch.Generator().manual_seed(seed)  # on the CPU: the same noise on any device
-    try:
-        (image,) = stage(**request, generator=generator, cache_dit=cache_dit).images
-    except torch.OutOfMemoryError:
-        raise MemoryError(f"{device} ran out of memory; try a smaller image") from None
+    image = _draw(stage, device, **request, generator=generator, cache_dit=cache_dit)
     image.save(output, image_format)
 
     assert stage.stats
@@ -67,6 +65,21 @@ def run(args: Namespace) -> None:
         print(output)
     steps = f"{stage.stats.computed_steps} computed, {stage.stats.skipped_steps} skipped"
     print(f"steps: {steps}; seed: {seed}", file=sys.stderr)
+
+
+def _draw(stage: DenoisingStage, device: torch.device, **request: Any) -> Any:
+    try:
+        pixels = stage(**request, output_type="np").images
+    except RuntimeError as error:
+        # The CPU's allocator has no error type of its own.
+        if isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
+            raise MemoryError(f"{device} ran out of memory; try a smaller image") from None
+        raise
+    if np.isnan(pixels).any():  # it would be saved as black
+        narrow = stage.pipeline.transformer.dtype == torch.float16
+        cause = "float16 may overflow; try --dtype bfloat16" if narrow else "check the weights"
+        raise ValueError(f"the image is NaN; {cause}")
+    return stage.pipeline.numpy_to_pil(pixels)[0]
 
 
 def _check_output(path: Path) -> str:
@@ -138,4 +151,6 @@ def _flags(args: Namespace, saved: SavedPipeline) -> dict[str, Any]:
         given.get("true_cfg_scale", accepted["true_cfg_scale"].default) <= 1
     ):
         raise ValueError("--negative-prompt has no effect unless --true-cfg-scale is above 1")
+    if given.get("true_cfg_scale", 1) > 1 and "negative_prompt" not in given:
+        warn_once("--true-cfg-scale has no effect without --negative-prompt, which may be empty.")
     return given

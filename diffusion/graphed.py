@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from ..accelerated.cuda.breakable import eager_on_graph
 from ..accelerated.cuda.capture import Capturer, CudaCapturer
@@ -55,13 +56,19 @@ class GraphedTransformer:
 
 
 def _baked_in(transformer: Any) -> list[object]:
-    """What a graph holds of the model: its code, and its weights' places but not their values."""
+    """What a graph holds of the model: its code and settings, and where its weights are."""
     tensors = itertools.chain(transformer.parameters(), transformer.buffers())
     return [
         *(module.forward for module in transformer.modules()),
         *_processors(transformer),
+        *map(_settings, (*transformer.modules(), *_processors(transformer))),
         *((tensor.data_ptr(), tensor.dtype) for tensor in tensors),
     ]
+
+
+def _settings(part: object) -> list[object]:
+    """Its numbers, such as an IP-Adapter's scales, which become constants of a graph's kernels."""
+    return [leaf for leaf in tree_leaves([*vars(part).values()]) if isinstance(leaf, int | float)]
 
 
 def _obstacle(transformer: Any) -> str | None:
@@ -77,10 +84,17 @@ def _obstacle(transformer: Any) -> str | None:
         return "the transformer is in training mode; call its eval()"
     if torch.is_autocast_enabled(device):
         return "autocast is on"
-    backends = (getattr(each, "_attention_backend", None) for each in _processors(transformer))
-    if any(backend not in (None, "native") for backend in backends):
+    if any(_attention_backend(each) != "native" for each in _processors(transformer)):
         return "the transformer's attention backend is not the native one"
     return None
+
+
+def _attention_backend(processor: object) -> object:
+    """One that names none follows `diffusers.attention_backend` and DIFFUSERS_ATTN_BACKEND."""
+    from diffusers.models.attention_dispatch import _AttentionBackendRegistry
+
+    default, _ = _AttentionBackendRegistry.get_active_backend()
+    return getattr(processor, "_attention_backend", "native") or default
 
 
 def _is_wrapped(module: torch.nn.Module) -> bool:

@@ -90,7 +90,7 @@ class DenoisingStage:
             stack.enter_context(steps.watching())
             result = self.pipeline(*args, **kwargs)
             if config:
-                _warn_of_shared_cache(config, steps)
+                _warn_of_mismatched_caches(config, steps)
             self.stats = RequestStats(
                 bool(config),
                 steps.computed_steps,
@@ -113,10 +113,16 @@ class DenoisingStage:
         return step_cache.config_for(setting, len(self._family.blocks(self.pipeline.transformer)))
 
 
-def _warn_of_shared_cache(config: Any, steps: StepCounter) -> None:
+def _warn_of_mismatched_caches(config: Any, steps: StepCounter) -> None:
+    """cache-dit takes the number of passes in a step from its config, not from what runs."""
     two_passes = steps.forwards > steps.computed_steps + steps.skipped_steps
     if two_passes and steps.skipped_steps and not config.enable_separate_cfg:
         warn_once(
             "The prompt and the negative prompt shared one Cache-DiT cache, which weakens "
             "guidance; set enable_separate_cfg=True in its DBCacheConfig."
+        )
+    if config.enable_separate_cfg and not two_passes:
+        warn_once(
+            "Cache-DiT expected a pass for a negative prompt, and took every other step for it; "
+            "set enable_separate_cfg=False in its DBCacheConfig."
         )

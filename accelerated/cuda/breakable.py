@@ -42,7 +42,7 @@ def eager_on_graph(function: Callable[P, T]) -> Callable[P, T]:
 class BreakableGraph:
     """Captures `run`, which the caller has already run once, and which returns tensors.
 
-    Attention, collectives, copies from the host and `eager_on_graph` functions are the breaks.
+    Its breaks: attention, collectives, `torch.tensor` on a device and `eager_on_graph` functions.
     """
 
     def __init__(self, capturer: Capturer, device: torch.device, run: Callable[[], Any]) -> None:

@@ -94,6 +94,32 @@ def test_a_negative_prompt_gets_its_own_cache(saved, image):
     assert vk.notices() == []
 
 
+def test_qwen_image_without_a_negative_prompt_has_one_cache(saved, image):
+    """With two, the steps would take them by turns, and the 8 of the warm-up would be 16."""
+    out, _ = image(saved("qwen"), "--json", "--cache-dit", "--seed=0", "--steps=16", *SIZE)
+    assert json.loads(out)["skipped_steps"] > 0
+    assert vk.notices() == []
+
+
+def test_a_scale_that_has_no_effect_is_warned_of(saved, image):
+    _, err = image(saved("flux"), "--steps=1", "--true-cfg-scale=3", *SIZE)
+    assert "--true-cfg-scale has no effect without --negative-prompt" in err
+
+
+def test_an_overflow_is_an_error_and_not_a_black_image(dit, image):
+    pipeline = load(dit)
+    pipeline.transformer.proj_out_2.bias.data = torch.full((32,), 1e6)
+    pipeline.save_pretrained(dit := dit.with_name("overflowing"))
+    out, err = image(dit, "--steps=1", "--dtype=float16", code=1)
+    assert "the image is NaN" in err and "--dtype bfloat16" in err
+    assert (out, os.listdir()) == ("", [])
+
+
+def test_an_image_too_large_for_memory_is_a_short_error(saved, image):
+    _, err = image(saved("flux"), "--device=cpu", "--height", 2**28, "--width", 2**28, code=1)
+    assert err.endswith("cpu ran out of memory; try a smaller image\n")
+
+
 @pytest.mark.slow
 def test_a_process_runs_a_cached_hub_model_offline_and_prints_only_its_result(saved, tmp_path):
     repository, revision = tmp_path / "hub/models--some--dit", "0" * 40

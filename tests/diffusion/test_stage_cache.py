@@ -193,6 +193,13 @@ def test_one_cache_for_two_prompts_is_warned_of(saved):
     assert "enable_separate_cfg=True" in notice
 
 
+def test_two_caches_for_one_prompt_are_warned_of(saved):
+    stage = vk.diffusion.DenoisingStage(load(saved("qwen")), cache_dit=True)
+    stage(**request("qwen"))
+    (notice,) = vk.notices()
+    assert "enable_separate_cfg=False" in notice
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -9,9 +9,9 @@ from stand_in_capture import StandInCapturer
 import verikern as vk
 from verikern.diffusion import graphed
 
-pytest.importorskip("diffusers")
+diffusers = pytest.importorskip("diffusers")
 
-from tiny_pipelines import BLOCKS, KINDS, STEPS, TEXT_WIDTH, load, request
+from tiny_pipelines import BLOCKS, KINDS, STEPS, TEXT_WIDTH, add_ip_adapter, load, request  # noqa: E402
 
 #: One more than the breaks: an attention a block, and QwenImage's rotary tables and text length.
 SEGMENTS = {"dit": BLOCKS + 1, "flux": BLOCKS + 1, "qwen": BLOCKS + 3}
@@ -92,6 +92,17 @@ def test_new_weights_are_used_whether_written_in_place_or_put_in_place(saved):
     assert check(stage, "dit") == (1, STEPS - 1)
 
 
+def test_a_new_ip_adapter_scale_is_used(saved):
+    stage = staged(saved("flux"))
+    pipeline = stage.pipeline
+    add_ip_adapter(pipeline.transformer)
+    embeds = torch.randn(1, 1, TEXT_WIDTH, generator=torch.Generator().manual_seed(0))
+    for scale, misses in [(1.0, 1), (1.0, 0), (0.25, 1)]:
+        pipeline.set_ip_adapter_scale(scale)
+        assert check(stage, "flux", ip_adapter_image_embeds=[embeds]) == (misses, STEPS - misses)
+    assert vk.notices() == []
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
@@ -101,6 +112,7 @@ def test_new_weights_are_used_whether_written_in_place_or_put_in_place(saved):
         (lambda model: model.train(), "training mode"),
         (lambda model: torch.autocast("cpu"), "autocast"),
         (lambda model: model.set_attention_backend("_native_math"), "attention backend"),
+        (lambda model: diffusers.attention_backend("_native_math"), "attention backend"),
     ],
 )
 def test_what_a_replay_would_miss_runs_eagerly_and_says_so(saved, change, cause):

@@ -53,6 +53,18 @@ def request(kind, seed=0, tokens=5, side=16, guided=False, **overrides):
     return arguments | overrides
 
 
+def add_ip_adapter(flux):
+    """Gives Flux's transformer a random one, for image embeddings of `TEXT_WIDTH`."""
+    torch.manual_seed(0)
+    image = {"norm.weight": torch.ones(TEXT_WIDTH), "norm.bias": torch.zeros(TEXT_WIDTH)}
+    image["proj.weight"] = torch.randn(4 * TEXT_WIDTH, TEXT_WIDTH)
+    image["proj.bias"] = torch.zeros(4 * TEXT_WIDTH)
+    layer = torch.nn.Linear(TEXT_WIDTH, flux.inner_dim).state_dict()
+    attention = {f"0.to_{x}_ip.{name}": value for x in "kv" for name, value in layer.items()}
+    weights = {"image_proj": image, "ip_adapter": attention}
+    flux._load_ip_adapter_weights([weights], low_cpu_mem_usage=False)
+
+
 def _tokenizer():
     tokenizer = byte_level_tokenizer()
     tokenizer.pad_token, tokenizer.model_max_length = "<unk>", 77

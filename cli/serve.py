@@ -5,6 +5,7 @@ import signal
 from argparse import Namespace
 
 from ..engine.model import Model
+from ..engine.parallel.place import place_for
 from ..registry import UnsupportedError
 from ..server.settings import Settings
 from . import shared
@@ -20,6 +21,8 @@ def run(args: Namespace) -> None:
     name = getattr(args, "model_tag", args.model)
     defaults = {"served_model_name": name, "api_key": os.environ.get("VERIKERN_API_KEY")}
     settings, options = Settings(**defaults | shared.given(args, Settings)), shared.options(args)
+    if place_for(options.tensor_parallel_size).rank:  # the address is on rank 0's machine
+        Model(name, options).load()  # does not return
     with serving.bind(settings) as listener:
         server = serving.Server(Model(name, options).load(), settings, listener)
         # Requests are cycles. Among all of torch's objects, Python would collect them seldom and

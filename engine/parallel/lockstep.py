@@ -3,6 +3,7 @@
 import signal
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,10 +15,13 @@ from ..inputs import Extent
 from ..runner import Runner
 from .ranks import Ranks
 
-_FORWARD, _LOGITS = 1, 2
+_FORWARD, _LOGITS, _PING = 1, 2, 3
+_PING_SECONDS = 1
 
 
 class LockstepRunner(Runner):
+    _next_ping = 0.0
+
     @property
     def ranks(self) -> Ranks:
         assert self.decoder.ranks
@@ -26,6 +30,10 @@ class LockstepRunner(Runner):
     def take_part(self) -> None:
         """Rank 0 returns. The others serve it until its runner is dropped, and then exit."""
         if self.ranks.place.rank:
+            if self.ranks.place.launched and threading.current_thread() is threading.main_thread():
+                # torchrun passes a signal to every rank, and rank 0 may have requests to finish.
+                for number in (signal.SIGTERM, signal.SIGINT):
+                    signal.signal(number, signal.SIG_IGN)
             self._follow()
             sys.exit()
         weakref.finalize(self, self.ranks.close)
@@ -34,7 +42,7 @@ class LockstepRunner(Runner):
         while (message := self.ranks.receive()) is not None:
             if message[0] == _LOGITS:
                 super().logits(message[1:].tolist())
-            else:
+            elif message[0] == _FORWARD:
                 extent = Extent(*message[1:4].tolist())
                 self.inputs.unpack(extent, message[4:])
                 super().run(extent)
@@ -51,6 +59,11 @@ class LockstepRunner(Runner):
 
     def check(self) -> None:
         self.ranks.check()
+        # Ranks that are not our children are found to be gone only by talking to them.
+        if self.ranks.place.launched and (now := time.monotonic()) >= self._next_ping:
+            self._next_ping = now + _PING_SECONDS
+            with self._in_step():
+                self.ranks.send([_PING])
 
     @contextmanager
     def _in_step(self) -> Iterator[None]:

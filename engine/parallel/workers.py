@@ -12,9 +12,8 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from ...registry import thread_count
 from ..options import Options
-from .cores import confine, core_sets
+from .cores import confine, core_sets, unconfined
 from .place import Place
 
 _POLL_SECONDS = 0.05
@@ -28,7 +27,7 @@ class Workers:
         self.meeting = self._folder.name
         self.processes: dict[int, subprocess.Popen[bytes]] = {}
         self._stopped = False
-        cores, threads = core_sets(place.ranks), max(1, thread_count() // place.ranks)
+        cores, threads = core_sets(place.ranks), max(1, unconfined().threads // place.ranks)
         for rank in range(1, place.ranks):
             job = {
                 "model": model,

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -15,7 +16,9 @@ from tiny_models import TIERS, copy, edit_tensors, generate, random_ids
 
 import verikern as vk
 from verikern.bench.quality import logits
+from verikern.engine.options import Options
 from verikern.engine.parallel.place import place_for
+from verikern.engine.parallel.workers import Workers
 from verikern.registry.errors import RankError
 
 PROMPTS = [random_ids(length, seed=length) for length in (3, 50)]
@@ -60,6 +63,27 @@ def test_two_ranks_against_one(tiny):
     gc.collect()
     assert worker.poll() == 0
     assert (os.sched_getaffinity(0), torch.get_num_threads()) == (cores, threads)
+
+
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+def test_models_whose_lives_overlap_give_the_cores_back(monkeypatch, order):
+    """As in `llm = vk.LLM(...)` run twice, where the second loads before the first is dropped."""
+    jobs, cores = [], os.sched_getaffinity(0)
+
+    def start(command, **_):
+        jobs.append(json.loads(command[-1]))
+        return Mock()
+
+    monkeypatch.setattr(subprocess, "Popen", start)
+    threads = torch.get_num_threads()
+    both = [Workers("model", Options(), place_for(2)) for _ in order]
+    held = os.sched_getaffinity(0), torch.get_num_threads()
+    both[order[0]].stop()
+    between = os.sched_getaffinity(0), torch.get_num_threads()
+    both[order[1]].stop()
+    assert (os.sched_getaffinity(0), torch.get_num_threads()) == (cores, threads)
+    assert between == held
+    assert (jobs[0]["cores"], jobs[0]["threads"]) == (jobs[1]["cores"], jobs[1]["threads"])
 
 
 def test_a_killed_rank_is_an_error(tiny):

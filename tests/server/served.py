@@ -21,6 +21,8 @@ from verikern.server import serving
 from verikern.server.settings import Settings
 
 PATIENCE = 60
+STARTING = 5 * PATIENCE  # several processes may be importing torch on a busy machine
+COMMAND = sys.executable, "-c", "import sys, verikern.cli.main as m; sys.exit(m.main())", "serve"
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "hello"}]
 #: With ignore_eos, this fills most of a tiny model's length.
@@ -95,8 +97,8 @@ def error_of(response, status):
     return error
 
 
-def wait_for(condition):
-    deadline = time.monotonic() + PATIENCE
+def wait_for(condition, seconds=PATIENCE):
+    deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.005)
@@ -128,15 +130,14 @@ def serve(folder, **flags):
 @contextlib.contextmanager
 def serve_command(log, *arguments, **popen):
     """Runs `verikern serve`, with its stderr in the file `log`. The client has its `process`."""
-    command = [sys.executable, "-c", "import sys, verikern.cli.main as m; sys.exit(m.main())"]
     with (
         log.open("w") as errors,
         subprocess.Popen(
-            [*command, "serve", "--port=0", *map(str, arguments)], stderr=errors, **popen
+            [*COMMAND, "--port=0", *map(str, arguments)], stderr=errors, **popen
         ) as process,
     ):
         try:
-            wait_for(lambda: process.poll() is not None or "Serving" in log.read_text())
+            wait_for(lambda: process.poll() is not None or "Serving" in log.read_text(), STARTING)
             url = re.search(r"http://127\.0\.0\.1:\d+", log.read_text())
             assert url, log.read_text()
             with Client(url[0]) as client:

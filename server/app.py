@@ -68,7 +68,7 @@ def make_app(worker: Worker, settings: Settings) -> FastAPI:
     async def chat_completions(http: Request) -> Response:
         return await generate(http, fields.chat_call)
 
-    @app.get("/health")
+    @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
         worker.check()
         return _json({"status": "ok"})

@@ -65,6 +65,7 @@ class Call:
     return_token_ids: bool
     #: vLLM's field of this name, which is reported apart from the echo's logprobs.
     prompt_logprobs: int | None
+    max_tokens_name: str = "max_tokens"
     echo: bool = False
     template_variables: Mapping[str, Any] = field(default_factory=dict)
 
@@ -153,8 +154,9 @@ def chat_call(raw: bytes, model: str) -> Call:
     wanted, top = body.take("logprobs", bool, False), body.count("top_logprobs", MAX_LOGPROBS)
     if top and not wanted:
         raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
-    if "max_completion_tokens" in body.left:
-        body.left["max_tokens"] = body.left.pop("max_completion_tokens")
+    limit = "max_completion_tokens" if "max_completion_tokens" in body.left else "max_tokens"
+    if limit in body.left:
+        body.left["max_tokens"] = integer(limit, body.left.pop(limit), 1)
     continues = body.take("continue_final_message", bool, False)
     variables = {
         "continue_final_message": continues,
@@ -162,7 +164,9 @@ def chat_call(raw: bytes, model: str) -> Call:
         **body.take("chat_template_kwargs", dict, {}),
     }
     sampling = {"logprobs": top or 0 if wanted else None, "max_tokens": body.left.get("max_tokens")}
-    return body.call(sampling, chat=True, prompts=[messages], template_variables=variables)
+    return body.call(
+        sampling, chat=True, prompts=[messages], template_variables=variables, max_tokens_name=limit
+    )
 
 
 def _message(message: Any) -> dict[str, Any]:

@@ -18,14 +18,15 @@ _TEMPLATE_ARGUMENTS = {"add_generation_prompt", "continue_final_message", "docum
 
 def prepare(engine: Engine, call: Call, arrival_time: float) -> list[Request]:
     prompts, copied = [], 0
+    per_token = 1 + (call.params.prompt_logprobs or 0)  # each choice of a reply repeats them
     for given in call.prompts:
         prompts.append(prompt := _encode(engine.prompts, call, given))
         _check_room(call, len(prompt.token_ids), engine.prompts.max_model_len)
-        copied += call.params.n * (len(prompt.token_ids) + call.list_entries)
+        copied += call.params.n * (len(prompt.token_ids) * per_token + call.list_entries)
         if copied > MAX_COPIED_TOKENS:
             raise ValueError(
-                "the request is too large: its prompts' tokens and its lists' entries, counted for "
-                f"each of its sequences, must be at most {MAX_COPIED_TOKENS:,}"
+                "the request is too large: its prompts' tokens, their logprobs and its lists' "
+                f"entries, counted for each of its sequences, must be at most {MAX_COPIED_TOKENS:,}"
             )
     requests = [engine.request(prompt, call.params) for prompt in prompts]
     for request in requests:
@@ -50,7 +51,8 @@ def _encode(encoder: PromptEncoder, call: Call, given: str | list[Any]) -> Encod
 
 
 def _check_room(call: Call, length: int, max_model_len: int) -> None:
-    for name, count in (("max_tokens", call.max_tokens), ("min_tokens", call.params.min_tokens)):
+    counts = {call.max_tokens_name: call.max_tokens, "min_tokens": call.params.min_tokens}
+    for name, count in counts.items():
         if count and length + count > max_model_len:
             message = (
                 f"the prompt's {length:,} tokens and {name}={count:,} must fit in "

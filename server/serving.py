@@ -34,8 +34,12 @@ def bind(settings: Settings) -> socket.socket:
     except OSError as error:
         if listener:
             listener.close()
-        raise OSError(f"cannot serve on {address[0]} port {address[1]}: {error.strerror}") from None
+        raise _unusable(settings, error) from None
     return listener
+
+
+def _unusable(settings: Settings, error: OSError) -> OSError:
+    return OSError(f"cannot serve on {settings.host} port {settings.port}: {error.strerror}")
 
 
 class Server:
@@ -43,7 +47,10 @@ class Server:
         self.worker = Worker(engine, settings)
         self._http = _Http(self.worker, settings)
         self._settings, self._listener = settings, listener
-        listener.listen()
+        try:
+            listener.listen()
+        except OSError as error:  # another server took the port while this one loaded
+            raise _unusable(settings, error) from None
         host, port, *_ = listener.getsockname()
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
 

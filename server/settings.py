@@ -22,6 +22,8 @@ class Settings:
         for name in ("served_model_name", "host", "api_key"):
             if (value := getattr(self, name)) is not None and not value.strip():
                 raise ValueError(f"{name} must not be empty")
+        if (key := self.api_key) and (key != key.strip() or "\n" in key):  # as read from a file
+            raise ValueError("api_key must be one line, with no white space at either end")
         if not 0 <= self.port <= 65535:
             raise ValueError(f"port must be from 0 to 65535, not {self.port}")
         for name in ("max_queued_requests", "shutdown_timeout", "log_stats_interval"):

@@ -11,7 +11,9 @@ from tiny_models import EOS, VOCAB
 import verikern
 from verikern.cli.main import main
 from verikern.engine import model
-from verikern.server import fields
+from verikern.engine.options import Options
+from verikern.server import fields, serving
+from verikern.server.settings import Settings
 
 TOOL = {"type": "function", "function": {"name": "f"}}
 ON_BOTH = [
@@ -48,6 +50,7 @@ ON_COMPLETIONS = [
     ({"prompt": "z" * 600}, "too long"),
     ({"prompt": ["a"] * 9, "n": 128}, "at most 1024"),
     ({"prompt": ["a"] * 8, "n": 128, "stop_token_ids": [1] * 5000}, "too large"),
+    ({"prompt": [[5] * 400] * 4, "n": 128, "echo": True, "logprobs": 20}, "too large"),
     ({"logprobs": 21}, "from 0 to 20"),
     ({"suffix": "b"}, "suffix"),
     ({"best_of": 2}, "best_of"),
@@ -60,6 +63,7 @@ ON_CHAT = [
     ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "text parts"),
     ({"messages": [{"role": "assistant", "tool_calls": [TOOL]}]}, "tool calls"),
     ({"top_logprobs": 2}, "needs logprobs"),
+    *(({"max_completion_tokens": count}, "max_completion_tokens") for count in (0, 500)),
     ({"min_tokens": 500}, "min_tokens=500"),
     ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "may not set chat_template"),
     ({"chat_template_kwargs": {"tools": [TOOL]}}, "may not set tools"),
@@ -116,6 +120,7 @@ def test_unknown_routes_and_methods(http):
     error_of(http.post("/v1/embeddings"), 404)
     error_of(http.get("/v1/models/other"), 404)
     error_of(http.get(COMPLETIONS), 405)
+    assert http.head("/health").status_code == 200
 
 
 def test_the_api_key_guards_v1(tiny):
@@ -146,8 +151,19 @@ def test_bad_flags_are_refused_before_the_weights_load(refusal, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         assert f"cannot serve on 127.0.0.1 port {port}" in refusal(f"--port={port}")
-    monkeypatch.setenv("VERIKERN_API_KEY", "")
-    assert "api_key must not be empty" in refusal()
+    for key, words in (("", "must not be empty"), ("k\n", "must be one line"), (" k", "must be")):
+        monkeypatch.setenv("VERIKERN_API_KEY", key)
+        assert f"api_key {words}" in refusal()
+
+
+def test_a_port_that_was_taken_during_the_load_is_named(tiny):
+    engine = model.Model(tiny("dense"), Options()).load()
+    with serving.bind(Settings(served_model_name="m", port=0)) as first:
+        settings = Settings(served_model_name="m", port=first.getsockname()[1])
+        named = pytest.raises(OSError, match=f"cannot serve on 127.0.0.1 port {settings.port}")
+        with named, serving.bind(settings) as second:
+            first.listen()
+            serving.Server(engine, settings, second)
 
 
 def test_a_missing_extra_is_named(refusal, monkeypatch):

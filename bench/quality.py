@@ -52,8 +52,11 @@ def run(
 
 
 def windows(tokenizer: Tokenizer, text: Path) -> list[list[int]]:
-    with text.open(encoding="utf-8-sig") as file:
-        ids = tokenizer.encode(file.read(_MOST_CHARACTERS), add_special_tokens=True)
+    try:
+        with text.open(encoding="utf-8-sig") as file:
+            ids = tokenizer.encode(file.read(_MOST_CHARACTERS), add_special_tokens=True)
+    except UnicodeDecodeError:
+        raise ValueError(f"{text} is not UTF-8 text") from None
     if len(ids) < WINDOW:
         raise ValueError(f"{text} has {len(ids)} tokens, and at least {WINDOW} are needed")
     return [ids[i : i + WINDOW] for i in range(0, len(ids) - WINDOW + 1, WINDOW)][:MOST_WINDOWS]

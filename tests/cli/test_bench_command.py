@@ -58,6 +58,13 @@ def test_quality_falls_with_the_bits(bench, tiny, tmp_path):
     assert f"{three['kl']:.4f} nats" in quality.format(three)
 
 
+def test_quality_names_a_text_that_is_not_utf8(tiny, tmp_path):
+    text = tmp_path / "wide.txt"
+    text.write_text("word " * 600, encoding="utf-16")
+    with pytest.raises(ValueError, match=r"wide\.txt is not UTF-8"):
+        quality.run(str(tiny("dense")), Options(), text)
+
+
 def test_quality_of_weights_falls_with_the_bits(tiny, tmp_path):
     text = tmp_path / "text.txt"
     text.write_text(quality.TEXT.read_text(encoding="utf-8")[:600], encoding="utf-8")

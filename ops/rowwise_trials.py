@@ -51,4 +51,8 @@ def _route(factory: _Factory, spec: RouteSpec, device: torch.device) -> Tensor:
     return chosen * (weights[..., None] + weights.abs().mean())
 
 
-ROWWISE_TRIALS: dict[str, Callable[..., Tensor]] = {"rms_norm": _rms_norm, "rope": _rope, "route": _route}
+ROWWISE_TRIALS: dict[str, Callable[..., Tensor]] = {
+    "rms_norm": _rms_norm,
+    "rope": _rope,
+    "route": _route,
+}

@@ -13,8 +13,8 @@ _PLAIN_BLOCK = 64
 #: Tensor cores would round fp32. Without them a thread holds whole blocks, so the tile is small.
 _FP32_TILING = 32, 8, 1, 8, 2
 
-#: Rows of activations have a multiple of this many elements, so that they load as vectors. A tile has
-#: at least twice as many features, so that `gate_up` leaves none of a row unwritten.
+#: Rows of activations have a multiple of this many elements, so that they load as vectors. A tile
+#: has at least twice as many features, so that `gate_up` leaves none of a row unwritten.
 ALIGNMENT = 16
 #: The most tokens for each matrix at which the small tile is used, and the middle one.
 TILE_LIMITS = 12, 64

@@ -6,6 +6,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 import functools
 import importlib
+import signal
 
 import pytest
 import torch
@@ -22,6 +23,7 @@ _THREADS = 1 if "PYTEST_XDIST_WORKER" in os.environ else torch.get_num_threads()
 def _session_defaults():
     """The same defaults for fixtures of a wider scope, which are set up before `_isolated`."""
     os.environ.pop("VERIKERN_BACKEND", None)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
     torch.set_num_threads(_THREADS)
 
 

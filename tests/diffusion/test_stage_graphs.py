@@ -97,9 +97,10 @@ def test_a_new_ip_adapter_scale_is_used(saved):
     pipeline = stage.pipeline
     add_ip_adapter(pipeline.transformer)
     embeds = torch.randn(1, 1, TEXT_WIDTH, generator=torch.Generator().manual_seed(0))
+    images = {"ip_adapter_image_embeds": [embeds], "negative_ip_adapter_image_embeds": [embeds]}
     for scale, misses in [(1.0, 1), (1.0, 0), (0.25, 1)]:
         pipeline.set_ip_adapter_scale(scale)
-        assert check(stage, "flux", ip_adapter_image_embeds=[embeds]) == (misses, STEPS - misses)
+        assert check(stage, "flux", **images) == (misses, STEPS - misses)
     assert vk.notices() == []
 
 

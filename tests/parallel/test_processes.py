@@ -91,8 +91,10 @@ def test_a_killed_rank_is_an_error(tiny):
     stream = llm.stream("a", vk.SamplingParams(max_tokens=400, ignore_eos=True))
     next(stream)
     worker_of(llm).kill()
+    killed = time.monotonic()
     with pytest.raises(RankError, match="rank 1 was ended by SIGKILL"):
         list(stream)
+    assert time.monotonic() - killed < PATIENCE  # and not a collective's timeout
     with pytest.raises(RankError, match="must be loaded again"):
         tokens(llm)
 

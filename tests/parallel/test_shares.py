@@ -5,10 +5,12 @@ import threading
 from dataclasses import replace
 
 import pytest
+import torch
 from ready_models import READY
 from tiny_models import TIERS, build, generate, random_ids
 
 import verikern as vk
+from verikern.accelerated.cpu.panels import Panels
 from verikern.bench.quality import logits
 from verikern.engine import checkpoint, model
 from verikern.engine.config import read_config
@@ -18,6 +20,8 @@ from verikern.engine.parallel.place import Place
 from verikern.engine.parallel.split import share_of
 
 TOKENS = random_ids(48)
+#: Where activations are rounded, a near tie may fall the other way and move every later position.
+SHORT_PROMPTS = [TOKENS[start : start + 4] for start in range(0, len(TOKENS), 4)]
 EXACT = {"backend": "reference", "dtype": "float32", "max_model_len": 64}
 
 
@@ -44,12 +48,10 @@ def _ranks_are_threads(monkeypatch, tmp_path_factory):
     monkeypatch.setattr(join, "Workers", Threads)
 
 
-def error(folder, ranks, **options):
+def error(folder, ranks, prompts=(TOKENS,), **options):
     """Of each position's logits, as a share of their length."""
-    whole, split = (
-        logits(vk.LLM(folder, tensor_parallel_size=n, **EXACT | options)._engine, TOKENS)
-        for n in (1, ranks)
-    )
+    llms = (vk.LLM(folder, tensor_parallel_size=n, **EXACT | options) for n in (1, ranks))
+    whole, split = (torch.cat([logits(llm._engine, ids) for ids in prompts]) for llm in llms)
     return (split - whole).norm(dim=1) / whole.norm(dim=1)
 
 
@@ -75,12 +77,12 @@ def test_a_ready_checkpoint_is_cut_as_it_is(ready, name, monkeypatch):
     folder, _ = ready(name)
     # int8 rounds activations in blocks of 128, which these small shares cut in two.
     limit = 0.04 if "int8" in READY[name][2] else 1e-5
-    assert error(folder, 2).median() < limit
+    assert error(folder, 2, SHORT_PROMPTS).median() < limit
 
 
 @pytest.mark.parametrize("quantization", ["int4", "mxfp4"])
 def test_a_conversion_that_is_cut_between_groups_rounds_as_the_whole_does(plain, quantization):
-    assert error(plain("mixtral"), 2, quantization=quantization).median() < 1e-5
+    assert error(plain("mixtral"), 2, SHORT_PROMPTS, quantization=quantization).median() < 1e-5
 
 
 @pytest.mark.parametrize("kv_cache_dtype", ["fp8", "turboquant_k8v4"])
@@ -109,6 +111,18 @@ def test_selection_and_memory_see_the_share(plain):
     assert shapes == {(256, 128), (64, 256), (256, 5), (256, 150)}
     assert half.kv.block_bytes * 2 == whole.kv.block_bytes
     assert 0.5 < half.weight_bytes / whole.weight_bytes < 0.51
+
+
+def test_a_rank_holds_only_its_share_of_the_packed_weights(plain):
+    def held(ranks):
+        decoder = vk.LLM(
+            plain("mixtral"), backend=TIERS[-1], tensor_parallel_size=ranks
+        )._engine.decoder
+        kernels = [k for layer in decoder.layers for k in (layer.experts, *layer.linears.values())]
+        parts = [part for kernel in kernels for part in vars(kernel).values()]
+        return sum(part.data.nbytes for part in parts if isinstance(part, Panels))
+
+    assert 0.5 <= held(2) / held(1) < 0.53
 
 
 def test_every_rank_gets_the_smallest_cache(tiny, monkeypatch):

@@ -90,7 +90,7 @@ def _image_flags(sub: ArgumentParser) -> None:
     flag("-o", "--output", default="out.png", metavar="FILE", help="default %(default)s")
     flag("--seed", type=int, metavar="N", help="default: a random one, which is printed")
     flag("--device", default="auto", help="auto, cpu, cuda or cuda:N")
-    flag("--dtype", default="auto", choices=("auto", "bfloat16", "float16", "float32"))
+    flag("--dtype", default="auto", help="auto, bfloat16, float16 or float32")
     flag(
         "--cache-dit",
         action=BooleanOptionalAction,

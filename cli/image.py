@@ -3,7 +3,6 @@
 import inspect
 import io
 import math
-import re
 import secrets
 import sys
 from argparse import Namespace
@@ -17,6 +16,7 @@ import torch
 from ..diffusion import DenoisingStage, step_cache
 from ..diffusion.extra import require
 from ..diffusion.saved import SavedPipeline
+from ..engine.options import Options
 from ..registry import UnsupportedError, thread_count, warn_once
 from .shared import print_json
 
@@ -39,7 +39,8 @@ def run(args: Namespace) -> None:
         require("cache-dit")
     output = Path(args.output).expanduser()
     image_format = _check_output(output)
-    device = _device(args.device)
+    options = Options(device=args.device, dtype=args.dtype)
+    device, dtype = _device(args.device), options.resolve_dtype(None)
     seed = secrets.randbits(32) if args.seed is None else args.seed
     if not 0 <= seed < 2**64:
         raise ValueError(f"--seed must be from 0 to 2**64 - 1, not {seed}")
@@ -47,7 +48,7 @@ def run(args: Namespace) -> None:
     request = _condition(args.prompt, saved) | _flags(args, saved)
 
     torch.set_num_threads(thread_count())
-    pipeline = saved.load(device, None if args.dtype == "auto" else getattr(torch, args.dtype))
+    pipeline = saved.load(device, None if args.dtype == "auto" else dtype)
     pipeline.set_progress_bar_config(desc="Denoising", unit="step")
     if cached:  # one cache for each prompt, where cache-dit would go by the model's family
         cache_dit = step_cache.config_for(True, len(saved.family.blocks(pipeline.transformer)))
@@ -104,8 +105,6 @@ def _check_output(path: Path) -> str:
 def _device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
-    if not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]?))?", name):
-        raise ValueError(f"unknown device {name!r}; use auto, cpu, cuda or cuda:N")
     device = torch.device(name)
     if device.type == "cuda" and (device.index or 0) >= (gpus := torch.cuda.device_count()):
         raise UnsupportedError(f"there is no {name} here: torch sees {gpus} GPUs")

@@ -1,14 +1,13 @@
 """A saved pipeline: checked from its index, then loaded with no pickle and none of its code."""
 
-import json
 import os
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub as hub
 import torch
 from safetensors import SafetensorError, safe_open
 
+from ..engine.source import download_first, read_json
 from ..registry import UnsupportedError
 from .extra import require
 from .families import family_named
@@ -27,10 +26,10 @@ class SavedPipeline:
         self._folder = Path(os.path.expanduser(model))
         self._local = bool(model) and self._folder.exists()
         if not self._local:
-            self._folder = self._download_index().parent
+            self._folder = download_first(model, _INDEX).parent
         if not (self._folder / _INDEX).is_file():
             raise FileNotFoundError(f"{model} has no {_INDEX}, so it is not a diffusers pipeline")
-        self.index = _read_json(self._folder / _INDEX)
+        self.index = read_json(self._folder / _INDEX)
         self.family = family_named(self.index.get("_class_name"))
         #: Each component's library.
         self._components = {
@@ -81,7 +80,7 @@ class SavedPipeline:
         shards = [
             str(shard)
             for index in component.glob("*.safetensors.index.json")
-            for shard in _read_json(index).get("weight_map", {}).values()
+            for shard in read_json(index).get("weight_map", {}).values()
         ]
         pickled = any(component.glob("*.bin")) and not files
         if pickled or not all(shard.endswith(".safetensors") for shard in shards):
@@ -97,15 +96,6 @@ class SavedPipeline:
             "are used, and a checkpoint's own code is never run"
         )
 
-    def _download_index(self) -> Path:
-        try:
-            return Path(hub.hf_hub_download(self.name, _INDEX))
-        except Exception as error:  # the client raises its transport's own types
-            raise FileNotFoundError(
-                f"model {self.name!r} is not a folder, and its {_INDEX} could not be fetched "
-                f"from the Hub: {' '.join(str(error).split()):.300}"
-            ) from None
-
 
 def _matrix_dtype(file: Path) -> torch.dtype | None:
     try:
@@ -116,13 +106,3 @@ def _matrix_dtype(file: Path) -> torch.dtype | None:
             )
     except SafetensorError as error:
         raise ValueError(f"{file} is cut off or not safetensors: {error}") from None
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{path} is cut off or not JSON: {error}") from None
-    if not isinstance(content, dict):
-        raise ValueError(f"{path} must hold a JSON object")
-    return content

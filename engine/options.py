@@ -49,7 +49,7 @@ class Options:
     enable_mfu_metrics: bool = False
 
     def __post_init__(self) -> None:
-        if not re.fullmatch(r"auto|cpu(:0)?|cuda(:[0-9]{1,3})?", str(self.device)):
+        if not re.fullmatch(r"auto|cpu(:0)?|cuda(:(0|[1-9][0-9]?))?", str(self.device)):
             if str(self.device).partition(":")[0] not in ("xpu", "mps"):
                 raise ValueError(f"unknown device {self.device!r}; {_DEVICES}")
             raise UnsupportedError(f"the engine does not run on {self.device}; {_DEVICES}")

@@ -20,7 +20,7 @@ class Source:
         if self.folder.is_file():
             raise ValueError(f"{self.name} is a file; give the folder that holds config.json")
         if not self.folder.is_dir():
-            self.folder = self._download_config().parent
+            self.folder = download_first(self.name, "config.json").parent
             self._revision = self.folder.name
 
     def find(self, name: str) -> Path | None:
@@ -59,24 +59,30 @@ class Source:
         return f"{name} is missing from {self.name}"
 
     def read_json(self, name: str) -> dict[str, Any]:
-        try:
-            content = json.loads(self.require(name).read_bytes())
-        except ValueError as error:
-            raise ValueError(f"{name} of {self.name} is cut off or not JSON: {error}") from None
-        if not isinstance(content, dict):
-            raise ValueError(f"{name} of {self.name} must hold a JSON object")
-        return content
+        return read_json(self.require(name), f"{name} of {self.name}")
 
-    def _download_config(self) -> Path:
-        try:
-            return Path(hub.hf_hub_download(self.name, "config.json"))
-        except errors.HFValidationError:
-            raise FileNotFoundError(f"model {self.name!r} is not a folder or a Hub name") from None
-        except Exception as error:
-            raise FileNotFoundError(
-                f"model {self.name!r} is not a folder, and its config.json could not be fetched "
-                f"from the Hub: {_headline(error)}"
-            ) from None
+
+def download_first(model: str, name: str) -> Path:
+    """The file that shows `model`, which is no folder, to be on the Hub."""
+    try:
+        return Path(hub.hf_hub_download(model, name))
+    except errors.HFValidationError:
+        raise FileNotFoundError(f"model {model!r} is not a folder or a Hub name") from None
+    except Exception as error:
+        raise FileNotFoundError(
+            f"model {model!r} is not a folder, and its {name} could not be fetched "
+            f"from the Hub: {_headline(error)}"
+        ) from None
+
+
+def read_json(path: Path, label: str | None = None) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{label or path} is cut off or not JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise ValueError(f"{label or path} must hold a JSON object")
+    return content
 
 
 def _headline(error: Exception) -> str:

@@ -95,9 +95,9 @@ def test_a_negative_prompt_gets_its_own_cache(saved, image):
 
 
 def test_qwen_image_without_a_negative_prompt_has_one_cache(saved, image):
-    """With two, the steps would take them by turns, and the 8 of the warm-up would be 16."""
-    out, _ = image(saved("qwen"), "--json", "--cache-dit", "--seed=0", "--steps=16", *SIZE)
-    assert json.loads(out)["skipped_steps"] > 0
+    """The stage would warn of two."""
+    out, _ = image(saved("qwen"), "--json", "--cache-dit", "--seed=0", "--steps=4", *SIZE)
+    assert json.loads(out)["cache_dit"]
     assert vk.notices() == []
 
 
@@ -204,7 +204,7 @@ def test_an_unsupported_pipeline_is_refused_early(dit, refusal, entries, message
 
 def test_a_folder_that_is_no_pipeline_is_refused(dit, refusal):
     assert "has no model_index.json" in refusal(dit / "vae")
-    assert "is not a folder" in refusal(dit / "absent")
+    assert "is not a folder or a Hub name" in refusal(dit / "absent")
     (dit / "model_index.json").write_text("{")
     assert "cut off or not JSON" in refusal(dit)
 

@@ -114,10 +114,6 @@ def _described(kernel: Kernel) -> Device:
     return as_seen_by(kernel.backend, describe(device_for(kernel)))
 
 
-def check_kernel(kernel: Kernel, guard_bytes: int = GUARD_BYTES) -> Iterator[Result]:
-    return (check(kernel, case, guard_bytes) for case in RECORDS[kernel.op].cases())
-
-
 def check(kernel: Kernel, case: Case, guard_bytes: int = GUARD_BYTES) -> Result:
     """Runs one case. Without guards, a sanitizer's own lie right against each tensor."""
     return ask(kernel, Question(kernel.op, case), guard_bytes)

@@ -133,6 +133,7 @@ def _same(checkpoint: Checkpoint, one: str, other: str) -> bool:
     return all(torch.equal(a, b) for (_, a), (_, b) in slabs)
 
 
-def _listed(names: list[str], shown: int = 4) -> str:
+def _listed(names: list[str]) -> str:
+    shown = 4
     more = f" and {len(names) - shown} more" if len(names) > shown else ""
     return f"the tensor{'s' * (len(names) > 1)} {', '.join(names[:shown])}{more}"

@@ -135,19 +135,3 @@ PROCESSORS = (
     Processor(("top_p",), lambda row: row.params.top_p < 1 and not row.params.greedy, _top_p),
     Processor(("temperature",), lambda row: row.params.temperature not in (0, 1), _temperature),
 )
-
-#: The fields that make no processor active. Every other field must belong to a processor.
-INERT_FIELDS = (
-    "n",
-    "max_tokens",
-    "seed",
-    "stop",
-    "stop_token_ids",
-    "ignore_eos",
-    "logprobs",
-    "prompt_logprobs",
-    "logprobs_mode",
-    "skip_special_tokens",
-    "include_stop_str_in_output",
-    "detokenize",
-)

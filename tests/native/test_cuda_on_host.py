@@ -18,7 +18,7 @@ from verikern.conformance.kv_blocks import BlocksCase
 from verikern.conformance.layouts import quantized
 from verikern.conformance.records import RECORDS
 from verikern.conformance.records.kv_write import KvWriteCase
-from verikern.conformance.runner import check, check_kernel
+from verikern.conformance.runner import check
 from verikern.ops import selfcheck
 from verikern.ops.catalog import CPU
 
@@ -65,7 +65,7 @@ def outputs_of(op, case, inputs):
 
 def test_every_body_conforms_and_passes_its_self_check():
     for op, kernel in HOSTED.items():
-        require_passes(check_kernel(kernel))
+        require_passes(check(kernel, case) for case in RECORDS[kernel.op].cases())
         assert selfcheck.failure(kernel, RECORDS[op].spec(BlocksCase(LAYOUT, 1)), CPU) is None
 
 

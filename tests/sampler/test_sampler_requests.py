@@ -9,7 +9,7 @@ import torch
 
 from verikern.ops.sample import Sampler, SampleRow, sample
 from verikern.reference import sample as reference_op
-from verikern.reference.processors import INERT_FIELDS, PROCESSORS, process
+from verikern.reference.processors import PROCESSORS, process
 from verikern.reference.sampling_params import SamplingParams
 
 FIELDS = [field.name for field in dataclasses.fields(SamplingParams)]
@@ -36,6 +36,21 @@ REFUSED = {
     "logprobs_mode": ["raw_logits"],
 }
 
+#: The fields that make no processor active. Every other field must belong to a processor.
+INERT_FIELDS = (
+    "n",
+    "max_tokens",
+    "seed",
+    "stop",
+    "stop_token_ids",
+    "ignore_eos",
+    "logprobs",
+    "prompt_logprobs",
+    "logprobs_mode",
+    "skip_special_tokens",
+    "include_stop_str_in_output",
+    "detokenize",
+)
 #: For each field that belongs to a processor, a value that changes the distribution.
 ACTIVE = {
     "allowed_token_ids": [1],

@@ -1,7 +1,7 @@
 """The project's checks. Plain `nox` is the quick tier; `nox -s full` adds the slow tests.
 
 Sessions run in the environment that nox was started from, so torch is installed once:
-`pip install -e ".[dev]"`. Arguments after `--` go to pytest, or to `verikern conform`.
+`pip install -e ".[dev,gpu]"`. Arguments after `--` go to pytest, or to `verikern conform`.
 """
 
 import runpy

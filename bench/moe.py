@@ -41,7 +41,7 @@ def run(options: Options) -> list[dict[str, Any]]:
         for model, (spec, top_k) in LAYERS.items()
         for weights in ([CONVERSIONS[name]] if name else [None, *CONVERSIONS.values()])
     ]
-    progress = tqdm(layers, leave=False)
+    progress = tqdm(layers, leave=False, disable=None)
     rows = [row for layer in progress for row in _rows(*layer, options.backend, device)]
     return _beside_a_copy(rows, device) if _on_gpu(device) else rows
 

@@ -64,7 +64,7 @@ def windows(tokenizer: Tokenizer, text: Path) -> list[list[int]]:
 
 def predictions(engine: Engine, cut: list[list[int]]) -> Iterator[Tensor]:
     """For each window, the logits that predict its second half."""
-    for window in tqdm(cut, "Scoring", unit=" windows", leave=False):
+    for window in tqdm(cut, "Scoring", unit=" windows", leave=False, disable=None):
         yield logits(engine, window[:-1], first=len(window) // 2 - 1)
 
 

@@ -11,9 +11,9 @@ def run(args: Namespace) -> None:
     model = Model(args.model, shared.options(args))
     model.prompts().chat([*shared.opening(args), {"role": "user", "content": "?"}])
     engine = model.load()
-    print("Ctrl-C stops an answer, /clear starts afresh, and Ctrl-D leaves.", file=sys.stderr)
+    print("Ctrl-C stops an answer, /clear starts afresh, and /exit leaves.", file=sys.stderr)
     history = shared.opening(args)
-    while (line := _ask()) is not None:
+    while (line := _ask()) is not None and line.strip() != "/exit":
         if line.strip() == "/clear":
             history = shared.opening(args)
         elif line.strip():

@@ -38,11 +38,12 @@ def run(args: Namespace) -> None:
     for feature, why in blocked.items():
         print(f"  not {feature}: {why}")
     print(f"Default backend: {data['default_backend']}\n")
+    width = max(len(row["name"]) for row in data["kernels"])
     for row in data["kernels"]:
         state = f"unavailable: {row['unavailable']}" if row["unavailable"] else "available"
-        print(f"{row['name']:<12} {state}")
+        print(f"{row['name']:<{width}} {state}")
         if row["ops"]:
-            print(f"{'':<12} {', '.join(row['ops'])} (evidence: {row['evidence']})")
+            print(f"{'':<{width}} {', '.join(row['ops'])} (evidence: {row['evidence']})")
 
 
 def _rows(backend: str) -> list[dict[str, Any]]:

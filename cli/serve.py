@@ -4,9 +4,10 @@ import os
 import signal
 from argparse import Namespace
 
+from ..engine.defaults import DEFAULT_MODEL
 from ..engine.model import Model
 from ..engine.parallel.place import place_for
-from ..registry import UnsupportedError
+from ..registry import UnsupportedError, warn_once
 from ..server.settings import Settings
 from . import shared
 
@@ -19,6 +20,8 @@ def run(args: Namespace) -> None:
             f"the server needs {error.name}; install it with: pip install 'verikern[serve]'"
         ) from None
     name = getattr(args, "model_tag", args.model)
+    if args.model not in (name, DEFAULT_MODEL):
+        warn_once(f"--model {args.model} has no effect, as {name} was named too.")
     defaults = {"served_model_name": name, "api_key": os.environ.get("VERIKERN_API_KEY")}
     settings, options = Settings(**defaults | shared.given(args, Settings)), shared.options(args)
     if place_for(options.tensor_parallel_size).rank:  # the address is on rank 0's machine

@@ -28,14 +28,14 @@ def load_weights(decoder: Decoder, checkpoint: Checkpoint, kernels: Kernels) -> 
     pairs = zip(weights_of(config.whole, present), weights_of(config, present), strict=True)
     weights = {whole: own.first for whole, own in pairs}
     total = sum(math.prod(weight.shape) for weight in weights)
-    # Shown only when it takes a while.
+    # Shown only on a terminal, and when it takes a while.
     with tqdm(
         desc="Loading",
         total=total,
         unit=" weights",
         unit_scale=True,
         delay=0.5,
-        disable=bool(config.share and config.share.rank),
+        disable=True if config.share and config.share.rank else None,
     ) as progress:
         for weight, first in weights.items():
             loader.load(weight, first)

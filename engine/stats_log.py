@@ -87,7 +87,8 @@ class StatsLog:
 
     def _mfu_line(self, cost: Cost, per_second: float) -> str:
         flops, nbytes = cost.flops * per_second, (cost.read_bytes + cost.written_bytes) * per_second
-        line = f"MFU: {flops / 1e12:.1f} TF/s/device {nbytes / 1e9:.1f} GB/s/device"
+        digits = 3 if 0 < flops < 1e11 else 1  # a few cores would otherwise show 0.0
+        line = f"MFU: {flops / 1e12:.{digits}f} TF/s/device {nbytes / 1e9:.1f} GB/s/device"
         if self._peak is None:
             return line
         most_bytes, most_flops = self._peak

@@ -65,7 +65,7 @@ def describe(device: Device) -> Device:
         reason = "triton is not installed; install verikern[gpu]"
         missing = dict.fromkeys(("triton", INTERPRETER), reason)
         return replace(device, unavailable={**device.unavailable, **missing})
-    reason = "without a GPU, Triton runs only under TRITON_INTERPRET=1 and backend='triton'"
+    reason = "that is on only under TRITON_INTERPRET=1 and backend='triton'"
     return replace(device, blocked={**device.blocked, INTERPRETER: reason})
 
 

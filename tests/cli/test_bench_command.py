@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 from tiny_models import VOCAB, copy
 
+import verikern as vk
 from verikern.bench import ceilings, moe, quality, speed
 from verikern.cli.main import main
 from verikern.engine.model import Model
@@ -84,6 +85,14 @@ def test_moe_counts_the_bytes_of_each_format(monkeypatch, capsys):
     assert bits == {"bfloat16": 16, "int8": 8.125, "fp8": 8.125, "mxfp4": 4.25, "int4": 4.5}
     assert len(moe.format(rows).splitlines()) == 1 + 5 * len(moe.CALLS)
     assert {row["weights"] for row in moe.run(Options(quantization="fp8"))} == {"fp8"}
+
+
+def test_a_flag_that_is_not_read_is_warned_of(monkeypatch):
+    monkeypatch.setattr(moe, "LAYERS", {"small": (moe.ExpertsSpec(2, 128, 128, torch.bfloat16), 2)})
+    assert main(["bench", "moe", "--quantization=int8", "--repeats=1", "--max-num-seqs=2"]) == 0
+    assert vk.notices() == [
+        f"--{flag} has no effect on `bench moe`." for flag in ("repeats", "max-num-seqs")
+    ]
 
 
 def test_moe_on_a_gpu_has_a_target_for_decoding(monkeypatch):

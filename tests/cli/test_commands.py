@@ -104,7 +104,7 @@ def test_an_output_that_cannot_encode_the_answer(run, monkeypatch):
 
 
 def test_chat_remembers_until_cleared_and_survives_a_long_line(run, llm, asked):
-    lines = ["one", "", "z" * 600, "two", "/clear", "three"]
+    lines = ["one", "", "z" * 600, "two", "/clear", "three", "/exit", "four"]
     out, err = run("chat", *SHORT, stdin=codecs.BOM_UTF8 + "\r\n".join(lines).encode())
     assert asked[0] == "<s>[user]one\n[assistant]"
     first = answer(llm, "one")
@@ -169,6 +169,7 @@ def test_info(run):
         (["explain", "--kv-cache-dtype-skip-layers", 0, -1], "layers 0 to 1"),
         (["explain", "--op-backends", "experts"], "OP=BACKEND"),
         (["bench", "--repeats", 0], "repeats"),
+        (["bench", "kv", "--device", "meta"], "unknown device"),
         (["bench", "quality", "--text", "absent.txt"], "absent.txt"),
     ],
     ids=lambda value: str(value)[:40],
@@ -227,8 +228,6 @@ def test_a_real_process_ends_cleanly_in_the_middle_of_an_answer(tiny, tmp_path, 
         [*COMMAND, "generate", "hi", "--model", folder, *flags],
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
-        # A shell's background job inherits an ignored SIGINT.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         try:
             assert process.stdout.read(1)

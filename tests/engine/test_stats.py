@@ -69,6 +69,11 @@ def test_a_zero_length_interval(caplog):
     assert caplog.messages[2] == "MFU: 0.0 TF/s/device 0.0 GB/s/device"
 
 
+def test_a_few_cores_do_not_round_to_no_flops(caplog):
+    StatsLog(EVERY_LINE, "cpu").record(StepStats(0, 10, 1, 9, cost=Cost(2e11, 1e11)))
+    assert caplog.messages[2] == "MFU: 0.020 TF/s/device 10.0 GB/s/device"
+
+
 def test_idle_time_is_neither_logged_nor_averaged_over(caplog):
     log = StatsLog(Options(disable_log_stats=False), "cpu")
     log.pace(10)

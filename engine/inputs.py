@@ -68,22 +68,20 @@ class Inputs:
 
     def write(self, batch: Mapping[S, int]) -> Extent:
         """Each sequence's next tokens become rows, in the batch's order."""
-        host, token_ids, blocks = self.host, [], 0
-        positions: list[int] = []
+        host, tokens, blocks = self.host, 0, 0
         for index, (seq, count) in enumerate(batch.items()):
-            token_ids += seq.tokens[seq.computed : seq.computed + count]
-            positions += range(seq.computed, seq.computed + count)
-            host.block_tables[:, index, : len(seq.tables[0])] = seq.tables
+            start, end = seq.computed, seq.computed + count
+            positions, rows = range(start, end), slice(tokens, tokens := tokens + count)
+            host.token_ids[rows] = seq.tokens[start:end]
+            host.positions[rows] = positions
+            host.query_lens[index], host.seq_lens[index] = count, end
+            for group, table in enumerate(seq.tables):
+                host.block_tables[group, index, : len(table)] = table
+                host.slots[group, rows] = [
+                    table[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in positions
+                ]
             blocks = max(blocks, len(seq.tables[0]))
-        tokens, seqs, counts = len(positions), len(batch), list(batch.values())
-        host.token_ids[:tokens] = token_ids
-        host.positions[:tokens] = positions
-        host.query_lens[:seqs] = counts
-        host.seq_lens[:seqs] = [seq.computed + count for seq, count in batch.items()]
-        entries, offsets = np.divmod(positions, BLOCK_SIZE)
-        pages = host.block_tables[:, np.arange(seqs).repeat(counts), entries].astype(np.int64)
-        host.slots[:, :tokens] = pages * BLOCK_SIZE + offsets
-        return Extent(tokens, seqs, blocks)
+        return Extent(tokens, len(batch), blocks)
 
     def pad(self, extent: Extent, size: int) -> Extent:
         """Fills a batch of one token a sequence with rows that write nothing to the cache."""

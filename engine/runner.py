@@ -55,8 +55,10 @@ class Runner:
             return joined(calls) if tokens <= _JOINED_TOKENS else list(calls)
 
         @functools.lru_cache(_BOUND_SHAPES)
-        def head(rows: int) -> Bound:
-            return decoder.bind_head(buffers.last_hidden[:rows], buffers.logits[:rows])
+        def head(rows: int, gathered: bool) -> tuple[Bound, Tensor]:
+            hidden = buffers.last_hidden if gathered else buffers.normed
+            logits = buffers.logits[:rows]
+            return decoder.bind_head(hidden[:rows], logits), logits
 
         self._forward, self._head = forward, head
         #: The rows of each call of the LM head since the last forward pass.
@@ -93,20 +95,24 @@ class Runner:
     def logits(self, rows: list[int]) -> Tensor:
         """The fp32 logits of these rows of the last forward pass: at most `seqs` of them."""
         b, count = self.buffers, len(rows)
-        indices = upload(self._rows[:count], torch.tensor(rows, device="cpu"))
-        torch.index_select(b.normed, 0, indices, out=b.last_hidden[:count])
-        _run(self.decoder.device, self._head(count))
+        if gathered := rows != list(range(count)):  # a decode step's are already in place
+            indices = upload(self._rows[:count], torch.tensor(rows, device="cpu"))
+            torch.index_select(b.normed, 0, indices, out=b.last_hidden[:count])
+        head, logits = self._head(count, gathered)
+        _run(self.decoder.device, head)
         self.head_rows.append(count)
-        return b.logits[:count]
+        return logits
 
     def check(self) -> None:
         """Raises if its results can no longer be trusted."""
 
 
 def _run(device: torch.device, *calls: Bound) -> None:
-    current = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
-    # The caller's autocast would change the reference's dtypes.
-    with current, torch.autocast(device.type, enabled=False):
+    with contextlib.ExitStack() as stack:
+        if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))
+        if torch.is_autocast_enabled(device.type):  # it would change the reference's dtypes
+            stack.enter_context(torch.autocast(device.type, enabled=False))
         for call in calls:
             call()
 

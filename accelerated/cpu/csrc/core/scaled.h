@@ -185,6 +185,7 @@ struct ScaledMicro {
         ahead.step<C>();
         Step::step(tiles[b], x[b * kBlockChunks].values[0] + k, codes[b], column);
         codes[b] += kStepBytes;
+        if constexpr (B > 1) for_tile<R, C>([&](int r, int c) { settle(tiles[b][r][c]); });
       }
     };
     do {

@@ -78,7 +78,7 @@ struct Mxfp4Step : WidenedStep<Mxfp4Step, 4> {
   static VK_INLINE f32v decode(const char* w, int k, int64_t column, int c) {
     alignas(kCacheLine) static constexpr float kValues[16] = {0,    0.5,  1,  1.5,  2,  3,  4,  6,
                                                               -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
-    return look_up<4>(kValues, load_lanes(w, column + c * kLanes) >> 4 * k);
+    return look_up<4>(kValues, in_register(load_lanes(w, column + c * kLanes)) >> 4 * k);
   }
 };
 

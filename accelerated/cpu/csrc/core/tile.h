@@ -125,6 +125,23 @@ struct Tiled {
   }
 };
 
+// Or GCC folds a load into each of its uses, and a panel's vectors may straddle cache lines.
+template <class V>
+VK_INLINE V in_register(V v) {
+#ifdef __AVX2__
+  asm("" : "+v"(v));
+#endif
+  return v;
+}
+
+// Has `v` computed by here. GCC would otherwise bunch the prefetches ahead of all the arithmetic.
+template <class V>
+VK_INLINE void settle([[maybe_unused]] V& v) {
+#ifdef __AVX2__
+  asm volatile("" : "+v"(v)::"memory");
+#endif
+}
+
 // Calls body(r, c) for each sum of a tile, unrolled.
 template <int R, int C, class Body>
 VK_INLINE void for_tile(Body body) {

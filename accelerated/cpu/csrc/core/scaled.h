@@ -89,16 +89,14 @@ struct BlockCursor {
     left = piece.shape.group - into_group;
   }
 
-  // Call before each block, and move `codes` over it. Returns whether it passed a header.
-  VK_INLINE bool enter(const PanelShape& shape, int64_t block_depth) {
-    const bool new_group = !left;
-    if (new_group) {
+  // Call before each block, and move `codes` over it.
+  VK_INLINE void enter(const PanelShape& shape, int64_t block_depth) {
+    if (!left) {
       header = codes;
       codes += shape.header_bytes;
       left = shape.group;
     }
     left -= block_depth;
-    return new_group;
   }
 };
 
@@ -141,7 +139,6 @@ struct ScaledMicro {
     // A lone row of MXFP4 would wait on each addition, so it sums two blocks side by side.
     constexpr int kPair = Step::kBits == 4 && !kInteger && R * C == 2 ? 2 : 1;
     const PanelShape shape = piece.shape;
-    const int64_t header_pace = shape.header_bytes * C / kPanelVectors * ahead.pace / kCacheLine;
     sums += column;
     if (!piece.begin) for_tile<R, C>([&](int r, int c) { store(sum_at(sums, r, c), f32v{}); });
     BlockCursor w(piece);
@@ -150,7 +147,7 @@ struct ScaledMicro {
       const char *headers[B], *codes[B];
       VK_UNROLL
       for (int b = 0; b < B; ++b) {
-        if (w.enter(shape, kBlockDepth)) ahead.skip(header_pace);
+        w.enter(shape, kBlockDepth);
         headers[b] = w.header;
         codes[b] = w.codes;
         w.codes += kBlockDepth / kStepDepth * kStepBytes;

@@ -14,7 +14,7 @@ constexpr int64_t kStepBytes = kPanelWidth * 4;
 
 // Of a panel, one piece stays in L1 while a block's tiles pass it.
 constexpr int64_t kPieceDepth = 256;
-constexpr int64_t kStreamBytes = 4096;  // the piece of a lone tile, which is bound by memory
+constexpr int64_t kStreamBytes = 16384;  // the piece of a lone tile, which is bound by memory
 
 // The layout of every panel of a matrix, as abi.h describes it.
 struct PanelShape {
@@ -38,28 +38,27 @@ struct PanelShape {
 };
 
 // Weights that will be needed next, fetched a little at each step so that memory stays busy while
-// the arithmetic runs. `pace` is the bytes to move on for each cache line that a step consumes.
-struct Lookahead {
-  const char* at;
-  int64_t pace;
+// the arithmetic runs. Their four quarters are fetched side by side: a core's own prefetcher
+// follows each page apart, and with one page at a time it keeps too few reads in flight.
+class Lookahead {
+ public:
+  // Covers `bytes` in `steps` steps over whole panels.
+  Lookahead(const char* first, uint32_t bytes, uint32_t steps)
+      : at_(first), quarter_(bytes / 4), hop_(quarter_), pace_((bytes / 2 + steps - 1) / steps) {}
 
-  // For a header, which is a line or two.
-  VK_INLINE void skip(int64_t bytes) {
-    __builtin_prefetch(at, 0, 3);
-    if (bytes > kCacheLine) __builtin_prefetch(at + kCacheLine, 0, 3);
-    at += bytes;
-  }
-
-  // For a step over C vectors of output features.
+  // For a step over C vectors of output features. Such steps come in pairs.
   template <int C>
   VK_INLINE void step() {
-    constexpr int kLines = ceil_div(kStepBytes * C / kPanelVectors, kCacheLine);
-    VK_UNROLL
-    for (int line = 0; line < kLines; ++line) {
-      __builtin_prefetch(at, 0, 3);
-      at += pace;
-    }
+    __builtin_prefetch(at_, 0, 3);
+    __builtin_prefetch(at_ + 2 * quarter_, 0, 3);
+    at_ += hop_;
+    hop_ ^= quarter_ ^ (ceil_div(pace_ * C, kPanelVectors) - quarter_);  // the other of two hops
   }
+
+ private:
+  const char* at_;
+  int64_t quarter_, hop_;
+  int64_t pace_;  // how far each quarter moves on in two steps
 };
 
 // Depths begin..end of one panel.
@@ -91,16 +90,15 @@ struct Tiled {
   static void multiply(const char* block, int64_t rows, const Piece& slab, float* sums,
                        const char* after) {
     const PanelShape& shape = slab.shape;
-    const uint32_t tiles = ceil_div(rows, kTileRows), pace = uint32_t{kCacheLine - 1} / tiles + 1;
-    constexpr int64_t kStreamDepth = kStreamBytes / kStepBytes * Micro::kStepDepth;
-    const int64_t depth = tiles > 1 ? kPieceDepth : kStreamDepth;
-    // What reads each weight once needs no pieces, but for a last one that looks ahead to `after`.
-    const bool one_pass = rows <= kTileRows && columns_for(rows) == kPanelVectors;
-    const int64_t last = (slab.end - 1) / kStreamDepth * kStreamDepth;
-    for (int64_t k = slab.begin, end; k < slab.end; k = end) {
-      end = one_pass && k < last ? last : min(slab.end, k + depth);
+    const uint32_t tiles = ceil_div(rows, kTileRows);
+    const int64_t depth = tiles > 1 ? kPieceDepth : stream_depth(slab.end - slab.begin);
+    for (int64_t k = slab.begin, at = shape.offset(k), end, next; k < slab.end;
+         k = end, at = next) {
+      end = min(slab.end, k + depth);
+      next = shape.offset(end);
       const Piece piece{shape, slab.panel, k, end};
-      Lookahead ahead{end < slab.end ? slab.panel + shape.offset(k + depth) : after, pace};
+      Lookahead ahead(end < slab.end ? slab.panel + next : after, next - at,
+                      (end - k) / Micro::kStepDepth * tiles);
       const Chunk* x = reinterpret_cast<const Chunk*>(block) + k / kChunk;
       for (int64_t row = 0; row < rows; row += kTileRows, x += shape.depth / kChunk)
         with_constant<kTileRows>(rows - row, [&](auto r) {
@@ -110,6 +108,13 @@ struct Tiled {
   }
 
  private:
+  // Pieces are near equal, as each fetches as many bytes ahead as it has.
+  static int64_t stream_depth(uint32_t depth) {
+    constexpr int64_t kMost = kStreamBytes / kStepBytes * Micro::kStepDepth;
+    const uint32_t pieces = ceil_div(depth, kMost);
+    return round_up((depth + pieces - 1) / pieces, kPieceDepth / 2);
+  }
+
   // Few rows take more columns at once, to hide the latency of each sum.
   static constexpr int columns_for(int64_t rows) { return rows <= 2 ? min(4, kPanelVectors) : 2; }
 

@@ -6,13 +6,16 @@
 
 namespace vk::VK_TIER {
 
+// With the matrix kernels' own prefetching.
 inline uint32_t read_stream(const char* data, int64_t bytes) {
-  constexpr int64_t kAhead = 4096;
   u32v seen = {};
-  for (int64_t line = 0; line + kCacheLine <= bytes; line += kCacheLine) {
-    __builtin_prefetch(data + line + kAhead);
-    VK_UNROLL
-    for (int64_t i = 0; i < kCacheLine; i += kLanes * 4) seen ^= read<u32v>(data + line + i);
+  for (const char* end = data + bytes; end - data >= kStreamBytes;) {
+    Lookahead ahead(data + kStreamBytes, kStreamBytes, kStreamBytes / kStepBytes);
+    for (int64_t step = 0; step < kStreamBytes / kStepBytes; ++step, data += kStepBytes) {
+      ahead.step<kPanelVectors>();
+      VK_UNROLL
+      for (int c = 0; c < kPanelVectors; ++c) seen ^= load_lanes(data, c * kLanes);
+    }
   }
   uint32_t checksum = 0;
   for (int i = 0; i < kLanes; ++i) checksum ^= seen[i];

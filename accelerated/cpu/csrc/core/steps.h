@@ -14,6 +14,10 @@ namespace vk::VK_TIER {
 
 VK_INLINE u32v load_lanes(const char* w, int64_t column) { return read<u32v>(w + column * 4); }
 
+VK_INLINE f32v from_bf16_pair(u32v pairs, int which) {
+  return (f32v)(which == 0 ? pairs << 16 : pairs & 0xFFFF0000);
+}
+
 // sums[r][c] = add(x[r], weights[c], sums[r][c]), where x[r] is the 32 bits at the start of row r.
 template <class Sum, int R, int C, class Staged, class Vector, class Add>
 VK_INLINE void outer_product(Sum (&sums)[R][C], const Staged* x, const Vector (&weights)[C],
@@ -57,8 +61,7 @@ struct Fp16Step : WidenedStep<Fp16Step, 16> {
 
 struct Bf16Step : WidenedStep<Bf16Step, 16> {
   static VK_INLINE f32v decode(const char* w, int k, int64_t column, int c) {
-    const u32v pairs = load_lanes(w, column + c * kLanes);
-    return (f32v)(k == 0 ? pairs << 16 : pairs & 0xFFFF0000);
+    return from_bf16_pair(load_lanes(w, column + c * kLanes), k);
   }
 };
 
@@ -80,6 +83,32 @@ struct Mxfp4Step : WidenedStep<Mxfp4Step, 4> {
                                                               -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
     return look_up<4>(kValues, in_register(load_lanes(w, column + c * kLanes)) >> 4 * k);
   }
+
+#if VK_LANES == 8
+  // AVX2 looks up 32 bytes faster than 8 floats, so its codes become bf16 first, four at a time.
+  template <int R, int C>
+  static VK_INLINE void step(f32v (&sums)[R][C], const float* x, const char* w, int64_t column) {
+    static constexpr uint8_t kBytes[2][16] = {
+        {0, 0, 0x80, 0xC0, 0, 0x40, 0x80, 0xC0, 0, 0, 0x80, 0xC0, 0, 0x40, 0x80, 0xC0},
+        {0, 0x3F, 0x3F, 0x3F, 0x40, 0x40, 0x40, 0x40, 0x80, 0xBF, 0xBF, 0xBF, 0xC0, 0xC0, 0xC0,
+         0xC0}};
+    VK_UNROLL
+    for (int odd = 0; odd < 2; ++odd) {
+      u32v pairs[C][2];
+      VK_UNROLL
+      for (int c = 0; c < C; ++c)
+        look_up_nibbles(pairs[c], kBytes, load_lanes(w, column + c * kLanes), odd);
+      VK_UNROLL
+      for (int byte = 0; byte < 4; ++byte) {
+        f32v weights[C];
+        VK_UNROLL
+        for (int c = 0; c < C; ++c) weights[c] = from_bf16_pair(pairs[c][byte / 2], byte % 2);
+        outer_product(sums, x + 2 * byte + odd, weights,
+                      [](f32v a, f32v b, f32v s) { return fma(a, b, s); });
+      }
+    }
+  }
+#endif
 };
 
 // Unsigned codes times activations from -127 to 127. A block's sum stays below 2^24, so fp32 gives

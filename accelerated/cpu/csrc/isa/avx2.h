@@ -51,4 +51,18 @@ VK_INLINE f32v look_up(const float* table, u32v index) {
   return _mm256_blendv_ps(low, high, (f32v)(index << 28));
 }
 
+// Looks up the low or the high nibble of every byte in a table of 16 words, which is given as its
+// low bytes and its high bytes. words[half] has, in each lane, those for that half of the lane.
+VK_INLINE void look_up_nibbles(u32v (&words)[2], const uint8_t (&table)[2][16], u32v codes,
+                               bool high) {
+  static constexpr uint8_t kByHalves[16] = {0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15};
+  const auto twice = [](const uint8_t* p) { return _mm256_broadcastsi128_si256(read<__m128i>(p)); };
+  const u32v sorted = (u32v)_mm256_shuffle_epi8((__m256i)codes, twice(kByHalves));
+  const __m256i index = (__m256i)(sorted >> 4 * high & 0x0F0F0F0F);
+  const __m256i bottom = _mm256_shuffle_epi8(twice(table[0]), index);
+  const __m256i top = _mm256_shuffle_epi8(twice(table[1]), index);
+  words[0] = (u32v)_mm256_unpacklo_epi8(bottom, top);
+  words[1] = (u32v)_mm256_unpackhi_epi8(bottom, top);
+}
+
 }  // namespace vk::VK_TIER

@@ -14,10 +14,6 @@ namespace vk::VK_TIER {
 
 VK_INLINE u32v load_lanes(const char* w, int64_t column) { return read<u32v>(w + column * 4); }
 
-VK_INLINE f32v from_bf16_pair(u32v pairs, int which) {
-  return (f32v)(which == 0 ? pairs << 16 : pairs & 0xFFFF0000);
-}
-
 // sums[r][c] = add(x[r], weights[c], sums[r][c]), where x[r] is the 32 bits at the start of row r.
 template <class Sum, int R, int C, class Staged, class Vector, class Add>
 VK_INLINE void outer_product(Sum (&sums)[R][C], const Staged* x, const Vector (&weights)[C],

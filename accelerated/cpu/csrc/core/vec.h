@@ -26,6 +26,10 @@ constexpr int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
+VK_INLINE f32v from_bf16_pair(u32v pairs, int which) {
+  return (f32v)(which == 0 ? pairs << 16 : pairs & 0xFFFF0000);
+}
+
 VK_INLINE f32v load(const float* p) { return read<f32v>(p); }
 VK_INLINE f32v load(const Bf16* p) { return (f32v)(widen(read<u16v>(p)) << 16); }
 VK_INLINE f32v load(const Fp16* p) { return from_fp16(read<u16v>(p)); }

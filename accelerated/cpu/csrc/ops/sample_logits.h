@@ -193,8 +193,8 @@ class LogitRow {
     VK_UNROLL
     for (int i = 0; i < kSampleBlock; i += 2 * kLanes) {
       const u32v pairs = read<u32v>(block + i);
-      even = max((f32v)(pairs << 16), even);
-      odd = max((f32v)(pairs & 0xFFFF0000u), odd);
+      even = max(from_bf16_pair(pairs, 0), even);
+      odd = max(from_bf16_pair(pairs, 1), odd);
     }
     return max(even, odd);
   }

@@ -35,15 +35,17 @@ struct PlainMicro {
                                  Lookahead& ahead) {
     const auto at = [&](int r, int c) { return sums + r * kPanelWidth + column + c * kLanes; };
     const char* w = piece.panel + piece.begin / kStepDepth * kStepBytes;
-    f32v tile[R][C];
-    for_tile<R, C>([&](int r, int c) { tile[r][c] = piece.begin ? load(at(r, c)) : f32v{}; });
-    for (const Chunk* end = x + (piece.end - piece.begin) / kChunk; x < end; ++x) {
+    f32v tile[R][C] = {};
+    if (piece.begin) for_tile<R, C>([&](int r, int c) { tile[r][c] = load(at(r, c)); });
+    // No piece is empty. Allowing for one can have GCC 12 spill sums on AVX2, which is slow.
+    const Chunk* end = x + (piece.end - piece.begin) / kChunk;
+    do {
 #pragma GCC unroll 1
       for (int k = 0; k < kChunk; k += kStepDepth, w += kStepBytes) {
         ahead.step<C>();
         Step::step(tile, x->values[0] + k, w, column);
       }
-    }
+    } while (++x < end);
     for_tile<R, C>([&](int r, int c) { store(at(r, c), tile[r][c]); });
   }
 };

@@ -91,7 +91,7 @@ struct Tiled {
                        const char* after) {
     const PanelShape& shape = slab.shape;
     const uint32_t tiles = ceil_div(rows, kTileRows);
-    const int64_t depth = tiles > 1 ? kPieceDepth : stream_depth(slab.end - slab.begin);
+    const int64_t depth = tiles > 1 ? kSharedDepth : stream_depth(slab.end - slab.begin);
     for (int64_t k = slab.begin, at = shape.offset(k), end, next; k < slab.end;
          k = end, at = next) {
       end = min(slab.end, k + depth);
@@ -108,6 +108,9 @@ struct Tiled {
   }
 
  private:
+  // A piece that several tiles share. With 4-bit codes, twice the depth fits.
+  static constexpr int64_t kSharedDepth = Micro::kStepDepth == 8 ? 2 * kPieceDepth : kPieceDepth;
+
   // Pieces are near equal, as each fetches as many bytes ahead as it has.
   static int64_t stream_depth(uint32_t depth) {
     constexpr int64_t kMost = kStreamBytes / kStepBytes * Micro::kStepDepth;

@@ -66,11 +66,27 @@ struct Bf16Step : WidenedStep<Bf16Step, 16> {
 struct Fp8Step : WidenedStep<Fp8Step, 8> {
   static constexpr float kGain = 256;
 
-  static VK_INLINE f32v decode(const char* w, int k, int64_t column, int c) {
-    const i16w pairs = read<i16w>(w + (k / 2 * kPanelWidth + column + c / 2 * 2 * kLanes) * 2);
-    const i16w top = k % 2 ? pairs : pairs << 8;
-    return from_fp16(half_of(top >> 1 & static_cast<int16_t>(0xBF80), c % 2));
+  static VK_INLINE i16w as_fp16(const char* w, int k, int64_t column) {
+    const i16w pairs = read<i16w>(w + (k / 2 * kPanelWidth + column) * 2);
+    return (k % 2 ? pairs : pairs << 8) >> 1 & static_cast<int16_t>(0xBF80);
   }
+
+  static VK_INLINE f32v decode(const char* w, int k, int64_t column, int c) {
+    return from_fp16(half_of(as_fp16(w, k, column + c / 2 * 2 * kLanes), c % 2));
+  }
+
+#if VK_LANES == 8
+  // Writes the step's weights out as a panel of fp16.
+  template <int R, int C>
+  static VK_INLINE void step(f32v (&sums)[R][C], const float* x, const char* w, int64_t column) {
+    i16w panel[kStepDepth][kPanelVectors / 2];
+    for_tile<kStepDepth, C / 2>(
+        [&](int k, int c) { in_memory(panel[k][c] = as_fp16(w, k, column + c * 2 * kLanes)); });
+    VK_UNROLL
+    for (int k = 0; k < kStepDepth; k += Fp16Step::kStepDepth)
+      Fp16Step::step(sums, x + k, reinterpret_cast<const char*>(panel[k]), 0);
+  }
+#endif
 };
 
 struct Mxfp4Step : WidenedStep<Mxfp4Step, 4> {
@@ -179,8 +195,10 @@ struct IntegerStep {
     for (int odd = 0; odd < kStepDepth / kFields; ++odd) {
       u32v codes[C];
       VK_UNROLL
-      for (int c = 0; c < C; ++c)
-        codes[c] = load_lanes(w, column + c * kLanes) >> odd * kBits & kMask;
+      for (int c = 0; c < C; ++c) {
+        const u32v lanes = load_lanes(w, column + c * kLanes);
+        codes[c] = odd && kBits == 8 ? (u32v)((u16w)lanes >> 8) : lanes >> odd * kBits & kMask;
+      }
       outer_product(sums, x + odd * kFields, codes,
                     [](u32v a, u32v b, Sum s) { return Self::add(a, b, s); });
     }

@@ -23,6 +23,13 @@ VK_INLINE u16v half_of(i16w x, int half) {
                      : _mm256_castsi256_si128((__m256i)x));
 }
 
+// Has `x` stored, and read back by its next uses. Zen 3 widens fp16 from memory at three times the
+// rate that it splits and widens a register.
+template <class T>
+VK_INLINE void in_memory(T& x) {
+  asm("" : "+m"(x));
+}
+
 VK_INLINE f32v from_fp16(u16v x) { return _mm256_cvtph_ps((__m128i)x); }
 VK_INLINE u16v to_fp16(f32v x) { return (u16v)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
 
@@ -36,6 +43,10 @@ VK_INLINE void store_bytes(void* p, u32v x) {
 
 VK_INLINE u16v load_signed_bytes(const uint8_t* p) {
   return (u16v)_mm_cvtepi8_epi16(_mm_cvtsi64_si128(read<int64_t>(p)));
+}
+
+VK_INLINE u16w load_signed_bytes_as_words(const void* p) {
+  return (u16w)_mm256_cvtepi8_epi16(read<__m128i>(p));
 }
 
 template <int kBits>

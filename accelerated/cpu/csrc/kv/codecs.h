@@ -2,7 +2,8 @@
 //
 // Keys are read across tokens: fetch() takes kGroup dimensions of kLanes tokens from kRows rows of
 // the transposed page, and pick() decodes one of those dimensions. Values are read along one token.
-// What either returns is still to be multiplied by kGain and the layer's scale.
+// What either returns is still to be multiplied by kGain and the layer's scale. A codec with
+// kPaired is faster through decode_pair(), which reads two consecutive vectors.
 #pragma once
 
 #include "kv/page.h"
@@ -19,6 +20,7 @@ template <class Self, int kWidth>
 struct ElementCodec {
   static constexpr int kBits = kWidth, kParameters = 0, kGroup = 1, kRows = 1;
   static constexpr float kGain = 1;
+  static constexpr bool kPaired = false;
   static VK_INLINE f32v fetch(const uint8_t* at, int64_t) { return Self::decode(at); }
   static VK_INLINE f32v pick(f32v group, int, const float*) { return group; }
   static VK_INLINE f32v along(const uint8_t* codes, int64_t first) {
@@ -31,22 +33,46 @@ struct Plain : ElementCodec<Plain<T>, 16> {
   static VK_INLINE f32v decode(const uint8_t* p) { return load(reinterpret_cast<const T*>(p)); }
 };
 
-struct E5M2 : ElementCodec<E5M2, 8> {
-  static constexpr int kMantissa = 2, kBias = 15;
-  static constexpr float kLargest = 57344;
-  static VK_INLINE f32v decode(const uint8_t* p) { return from_fp16(load_signed_bytes(p) << 8); }
+// Self::as_fp16 takes codes that are sign-extended to words.
+template <class Self>
+struct Fp8Codec : ElementCodec<Self, 8> {
+  static VK_INLINE f32v decode(const uint8_t* p) {
+    return from_fp16(Self::as_fp16(load_signed_bytes(p)));
+  }
+
+#if VK_LANES == 8
+  static constexpr bool kPaired = true;
+
+  static VK_INLINE void decode_pair(f32v* pair, const uint8_t* p) {
+    u16w halves = Self::as_fp16(load_signed_bytes_as_words(p));
+    in_memory(halves);
+    pair[0] = load(reinterpret_cast<const Fp16*>(&halves));
+    pair[1] = load(reinterpret_cast<const Fp16*>(&halves) + kLanes);
+  }
+#endif
 };
 
-struct E4M3 : ElementCodec<E4M3, 8> {
+struct E5M2 : Fp8Codec<E5M2> {
+  static constexpr int kMantissa = 2, kBias = 15;
+  static constexpr float kLargest = 57344;
+
+  template <class Words>
+  static VK_INLINE Words as_fp16(Words codes) {
+    return codes << 8;
+  }
+};
+
+struct E4M3 : Fp8Codec<E4M3> {
   static constexpr int kMantissa = 3, kBias = 7;
   static constexpr float kLargest = 448;
   static constexpr float kGain = 256;  // a code is read as fp16, whose exponent bias is 8 more
 
   // The shift leaves a copy of the sign in fp16's top exponent bit. Adding one to the code carries
   // into that bit only for NaN, so the XOR clears it for numbers and sets it for NaN.
-  static VK_INLINE f32v decode(const uint8_t* p) {
-    const u16v half = load_signed_bytes(p) << 7;
-    return from_fp16(half ^ ((half + 0x80) & 0x4000));
+  template <class Words>
+  static VK_INLINE Words as_fp16(Words codes) {
+    const Words half = codes << 7;
+    return half ^ ((half + 0x80) & 0x4000);
   }
 };
 
@@ -56,6 +82,7 @@ struct Rotated {
   static constexpr int kBits = kWidth, kParameters = 1;
   static constexpr int kGroup = kBits == 4 ? 2 : 8, kRows = kGroup * kBits / 8;
   static constexpr float kGain = 1;
+  static constexpr bool kPaired = false;
 
   static VK_INLINE u32v fetch(const uint8_t* at, int64_t stride) {
     u32v codes = {};
@@ -74,6 +101,7 @@ template <int kWidth>
 struct Uniform {
   static constexpr int kBits = kWidth, kParameters = 2;
   static constexpr float kGain = 1;
+  static constexpr bool kPaired = false;
 
   static VK_INLINE f32v along(const uint8_t* codes, int64_t first) {
     const u32v code = load_codes<kBits>(codes, first) & ((1 << kBits) - 1);

@@ -71,7 +71,12 @@ VK_OUTLINE void score_keys(const float* queries, int64_t padded, const Segment& 
         const int64_t d = pass + done;
         decltype(K::fetch(nullptr, 0)) group[C];
         VK_UNROLL
-        for (int c = 0; c < C; ++c) group[c] = K::fetch(keys[c] + at, stride);
+        for (int c = 0; c < C; ++c) {
+          if constexpr (!K::kPaired)
+            group[c] = K::fetch(keys[c] + at, stride);
+          else if (c % 2 == 0)
+            K::decode_pair(group + c, keys[c] + at);
+        }
         VK_UNROLL
         for (int i = 0; i < K::kGroup; ++i) {
           f32v key[C];
@@ -139,7 +144,10 @@ VK_OUTLINE void add_values(const float* weights, const Segment& s, Span span, fl
         for (int c = 0; c < C; ++c) {
           if (c * kLanes % kPerLine == 0)
             __builtin_prefetch(ahead + c * kLanes / kPerLine * kCacheLine, 0, 3);
-          value[c] = V::along(values, column + c * kLanes);
+          if constexpr (!V::kPaired || C == 1)
+            value[c] = V::along(values, column + c * kLanes);
+          else if (c % 2 == 0)
+            V::decode_pair(value + c, values + column + c * kLanes);
           if (V::kParameters)
             value[c] =
                 fma(value[c], splat(read_bf16(step)), splat(read_bf16(step + s.parameter_stride)));

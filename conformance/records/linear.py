@@ -38,6 +38,7 @@ from ..values import (
 
 _PANEL = 32  # output features
 _DEPTHS = (32, 64, 256, 1024)  # a chunk, the two sizes of piece, and a slab
+_STREAMED = 27 * _PANEL + 5  # two threads read some of these panels four at a time, some three
 _WIDENED_AT_ONCE = 1 << 18  # weights; a real LM head would take gigabytes in fp64
 _EXTREME_BYTES = {INT8: (0x7F, 0x80), FP8: (0x7E, 0xFE, 0x01, 0x87)}  # FP8's subnormals too
 
@@ -81,6 +82,7 @@ class LinearRecord(Record[LinearCase]):
             for n in around(4 * _PANEL)[1:]:  # deep products take four panels at a time
                 yield case(50, n, 1100, bias=True, scale=0.125)
             yield case(1, 200, 2100, fp32_out=True)
+            yield from (case(m, _STREAMED, 70, bias=True) for m in (1, 2))
             yield case(9, 70, 67, lookup=True)
             yield case(14, 45, 100, extreme=True)
             yield case(14, 45, 100, scale=-30.0, extreme=True, strided=True)  # overflows fp16
@@ -143,11 +145,13 @@ def _quantized_cases(
     case = partial(LinearCase, dtype, weights=format)
     yield case(31, 31, 128)
     yield case(1, 70, 2100, fp32_out=True)
+    yield case(1, _STREAMED, 300, fp32_out=True)
     yield case(50, 33, 1100, bias=True, scale=0.125, strided=True)
     yield case(14, 45, 300, fp32_out=True, extreme=True)
     yield case(19, 33, 256, saturated=True)
     if thorough:
         yield case(9, 70, 300, lookup=True)
+        yield case(2, _STREAMED, 170, bias=True)
         for m in (0, 2, 3, 4, 8, 9, 10, 97, *around(*ROW_TILES)):
             yield case(m, 37, 170, fp32_out=m % 2 == 0, strided=m % 3 == 0)
         for n in around(_PANEL):

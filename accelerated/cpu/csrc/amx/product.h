@@ -34,7 +34,7 @@ class TileProduct {
   static_assert(kSlabDepth % kDecodedDepth == 0 && kDecodedDepth % Weights::kBlockDepth == 0);
 
  public:
-  static constexpr int64_t kRowStep = 2 * kTileHeight, kBlockRows = 4 * kRowStep;
+  static constexpr int64_t kRowStep = 2 * kTileHeight, kBlockRows = 4 * kRowStep, kStreamRows = 0;
 
   // Activations are staged as [row / kTileHeight][depth / kStepDepth] of Step.
   static int64_t staged_bytes(int64_t depth) {

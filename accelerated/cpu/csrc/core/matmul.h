@@ -10,7 +10,7 @@ namespace vk::VK_TIER {
 
 // A block's staged rows, kSlabDepth deep, stay in L2 while panels stream past them.
 constexpr int64_t kSlabDepth = 1024;
-constexpr int64_t kPanelsPerSlab = 4;
+constexpr int64_t kPanelsPerTask = kStreams;  // at most
 
 struct Matrices {
   const char* data;
@@ -52,6 +52,8 @@ int64_t cut_rows(RowBlock* blocks, int64_t matrix, int64_t first, int64_t rows) 
 template <int kFewRows, class Few, class Many>
 struct ByRows {
   static constexpr int64_t kRowStep = Many::kRowStep, kBlockRows = Many::kBlockRows;
+  static constexpr int64_t kStreamRows = min(kFewRows, Few::kStreamRows);
+  static constexpr auto stream = Few::stream;
 
   static int64_t staged_bytes(int64_t depth) {
     return max(Few::staged_bytes(depth), Many::staged_bytes(depth));
@@ -86,16 +88,17 @@ class Matmul {
   // Call before going parallel.
   void plan(const RowBlock* blocks, int64_t count) {
     constexpr int64_t kRowsWorthAStream = 4;  // fewer rows than this wait for memory anyway
-    constexpr int64_t kTasksPerThread = 16;   // so that none is left long with the last one
     blocks_ = blocks;
     count_ = count;
     int64_t tallest = 0;
     for (int64_t b = 0; b < count; ++b) tallest = max(tallest, blocks[b].rows);
     const bool tall = tallest > Product::kRowStep;
-    const bool plenty = count * w_.panels >= kTasksPerThread * kPanelsPerSlab * threads_;
     slab_ = tall ? kSlabDepth : w_.shape.depth;
-    group_ = (tall ? w_.shape.depth > kSlabDepth : plenty) ? kPanelsPerSlab : 1;
-    parts_ = ceil_div(w_.panels, group_);
+    // Each thread gets several tasks, so that none is left long with the last one.
+    const int64_t tasks = (tallest <= Product::kStreamRows ? 4 : 16) * threads_;
+    parts_ = ceil_div(w_.panels, kPanelsPerTask);
+    if (slab_ >= w_.shape.depth)
+      parts_ = max(parts_, min(w_.panels, ceil_div(tasks, max(count, 1))));
     queue_.fill(count, parts_, [&](int64_t b) { return max(blocks[b].rows, kRowsWorthAStream); });
   }
 
@@ -103,9 +106,8 @@ class Matmul {
   // block's finished sums[rows][kPanelWidth] for one panel.
   template <class Input, class Finish>
   void run(int thread, Input input, Finish finish) {
-    alignas(kCacheLine) float sums[kPanelsPerSlab][Product::kBlockRows * kPanelWidth];
+    alignas(kCacheLine) Sums sums;
     Product product;
-    const PanelShape& shape = w_.shape;
     const RowBlock* staged = nullptr;
     char* const x = staged_[thread];
     queue_.drain(thread, [&](int64_t task) {
@@ -113,24 +115,51 @@ class Matmul {
       for (int64_t r = 0; staged != &block && r < block.rows; ++r)
         for_rows(product, block.rows, [&](auto& own) { stage(own, x, r, input(block.first + r)); });
       staged = &block;
-      const int64_t first = task % parts_ * group_, panels = min(group_, w_.panels - first);
-      for (int64_t k = 0; k < shape.depth; k += slab_) {
-        const int64_t end = min(shape.depth, k + slab_);
-        for (int64_t p = 0; p < panels; ++p) {
-          const char* panel = w_.at(block.matrix, first + p);
-          const char* after = p + 1 < panels      ? panel + shape.bytes + shape.offset(k)
-                              : end < shape.depth ? w_.at(block.matrix, first) + shape.offset(end)
-                                                  : start_of(block, first + panels);
-          for_rows(product, block.rows, [&](auto& own) {
-            own.multiply(x, block.rows, {shape, panel, k, end}, sums[p], after);
-          });
-        }
-      }
-      for (int64_t p = 0; p < panels; ++p) finish(block, first + p, sums[p]);
+      if constexpr (Product::kStreamRows > 0)
+        if (block.rows <= Product::kStreamRows)
+          return stream(x, block, task % parts_, sums, finish);
+      multiply(product, x, block, task % parts_, sums, finish);
     });
   }
 
  private:
+  using Sums = float[kPanelsPerTask][Product::kBlockRows * kPanelWidth];
+
+  // Takes every parts_-th panel, so that each stream runs on into the next task's.
+  template <class Finish>
+  void stream(const char* x, const RowBlock& block, int64_t part, Sums& sums, Finish finish) const {
+    Streams streams{};
+    for (int s = 0; s < kStreams; ++s) {
+      if (part + s * parts_ < w_.panels) streams.count = s + 1;
+      streams.panels[s] = w_.at(block.matrix, part + (streams.count - 1) * parts_);
+      streams.sums[s] = sums[s];
+    }
+    Product::stream(x, block.rows, w_.shape, streams);
+    for (int s = 0; s < streams.count; ++s) finish(block, part + s * parts_, sums[s]);
+  }
+
+  // Takes consecutive panels, a slab at a time.
+  template <class Finish>
+  void multiply(Product& product, const char* x, const RowBlock& block, int64_t part, Sums& sums,
+                Finish finish) const {
+    const PanelShape& shape = w_.shape;
+    const int64_t first = w_.panels * part / parts_;
+    const int64_t panels = w_.panels * (part + 1) / parts_ - first;
+    for (int64_t k = 0; k < shape.depth; k += slab_) {
+      const int64_t end = min(shape.depth, k + slab_);
+      for (int64_t p = 0; p < panels; ++p) {
+        const char* panel = w_.at(block.matrix, first + p);
+        const char* after = p + 1 < panels      ? panel + shape.bytes + shape.offset(k)
+                            : end < shape.depth ? w_.at(block.matrix, first) + shape.offset(end)
+                                                : start_of(block, first + panels);
+        for_rows(product, block.rows, [&](auto& own) {
+          own.multiply(x, block.rows, {shape, panel, k, end}, sums[p], after);
+        });
+      }
+    }
+    for (int64_t p = 0; p < panels; ++p) finish(block, first + p, sums[p]);
+  }
+
   template <class Own>
   VK_OUTLINE void stage(const Own&, char* block, int64_t row, const void* x) const {
     with_half_type(dtype_, [&](auto t) {
@@ -151,7 +180,7 @@ class Matmul {
   TaskQueue queue_;
   PerThread<char> staged_;
   const RowBlock* blocks_ = nullptr;
-  int64_t count_ = 0, slab_ = 0, group_ = 1, parts_ = 0;
+  int64_t count_ = 0, slab_ = 0, parts_ = 0;
 };
 
 }  // namespace vk::VK_TIER

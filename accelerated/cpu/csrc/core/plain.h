@@ -33,7 +33,7 @@ struct PlainMicro {
   template <int R, int C>
   static VK_INLINE void multiply(const Chunk* x, const Piece& piece, int64_t column, float* sums,
                                  Lookahead& ahead) {
-    const auto at = [&](int r, int c) { return sums + r * kPanelWidth + column + c * kLanes; };
+    const auto at = [&](int r, int c) { return sum_at(sums + column, r, c); };
     const char* w = piece.panel + piece.begin / kStepDepth * kStepBytes;
     f32v tile[R][C] = {};
     if (piece.begin) for_tile<R, C>([&](int r, int c) { tile[r][c] = load(at(r, c)); });
@@ -47,6 +47,30 @@ struct PlainMicro {
       }
     } while (++x < end);
     for_tile<R, C>([&](int r, int c) { store(at(r, c), tile[r][c]); });
+  }
+
+  // Adds whole panels' products to their sums.
+  template <int R, int C>
+  static VK_OUTLINE void stream(const Chunk* x, const PanelShape& shape, const Streams& streams) {
+    const int64_t lead = streams.lead();
+    for (uint64_t k = 0, depth = shape.depth; k < depth; k += kTurnSteps * kStepDepth) {
+      const auto* values = x[k / kChunk].values[0] + k % kChunk;
+      for (int s = 0; s < streams.count; ++s) {
+#pragma GCC unroll 1
+        for (int64_t column = 0; column < kPanelWidth; column += C * kLanes) {
+          const char* w = streams.panels[s] + k / kStepDepth * kStepBytes;
+          float* const sums = streams.sums[s] + column;
+          f32v tile[R][C];
+          for_tile<R, C>([&](int r, int c) { tile[r][c] = load(sum_at(sums, r, c)); });
+#pragma GCC unroll 1
+          for (int step = 0; step < kTurnSteps; ++step, w += kStepBytes) {
+            prefetch_step<C>(w + column * 4 + lead);
+            Step::step(tile, values + step * kStepDepth, w, column);
+          }
+          for_tile<R, C>([&](int r, int c) { store(sum_at(sums, r, c), tile[r][c]); });
+        }
+      }
+    }
   }
 };
 

@@ -136,68 +136,102 @@ struct ScaledMicro {
   template <int R, int C>
   static VK_INLINE void multiply(const Chunk* x, const Piece& piece, int64_t column, float* sums,
                                  Lookahead& ahead) {
-    // A lone row of MXFP4 would wait on each addition, so it sums two blocks side by side.
-    constexpr int kPair = Step::kBits == 4 && !kInteger && R * C == 2 ? 2 : 1;
     const PanelShape shape = piece.shape;
     sums += column;
     if (!piece.begin) for_tile<R, C>([&](int r, int c) { store(sum_at(sums, r, c), f32v{}); });
     BlockCursor w(piece);
-    const auto blocks = [&](auto count, int64_t chunks) __attribute__((always_inline)) {
-      constexpr int B = decltype(count)::value;
-      const char *headers[B], *codes[B];
-      VK_UNROLL
-      for (int b = 0; b < B; ++b) {
-        w.enter(shape, kBlockDepth);
-        headers[b] = w.header;
-        codes[b] = w.codes;
-        w.codes += kBlockDepth / kStepDepth * kStepBytes;
+    for (int64_t left = (piece.end - piece.begin) / kChunk; left > 0;
+         left -= kBlockChunks, x += kBlockChunks) {
+      w.enter(shape, kBlockDepth);
+      Sum tile[R][C] = {};
+      const Chunk *chunk = x, *end = x + min(left, kBlockChunks);
+      do {
+        for_steps<kChunk / kStepDepth>([&](int step) __attribute__((always_inline)) {
+          ahead.step<C>();
+          Step::step(tile, chunk->values[0] + step * kStepDepth, w.codes, column);
+          w.codes += kStepBytes;
+        });
+      } while (kBlockChunks > 1 && ++chunk < end);
+      add_block(sums, tile, *x, w.header, shape, column);
+    }
+  }
+
+  // Adds whole panels' products to their sums.
+  template <int R, int C>
+  static VK_OUTLINE void stream(const Chunk* x, const PanelShape& whole, const Streams& streams) {
+    // Two lone sums would wait on each float addition, so two streams take their turns together.
+    constexpr int S = !kInteger && R * C == 2 ? 2 : 1;
+    constexpr int kParts = kPanelVectors / C;
+    const PanelShape shape = whole;
+    const char* const first = streams.panels[0];
+    const int64_t lead = streams.lead();
+    BlockCursor cursor({shape, first, 0, shape.depth});
+    for (int64_t left = shape.depth; left > 0; left -= kBlockDepth, x += kBlockChunks) {
+      cursor.enter(shape, kBlockDepth);
+      const uint64_t depth = kBlockChunks == 1 ? kChunk : min(left, kBlockDepth);
+      Sum parked[kStreams][kParts][R][C];
+      for (uint64_t k = 0; k < depth; k += kTurnDepth, cursor.codes += kTurnBytes) {
+        const auto* values = x[k / kChunk].values[0] + k % kChunk;
+        for (int s = 0; s < streams.count; s += S) {
+#pragma GCC unroll 1
+          for (int part = 0; part < kParts; ++part) {
+            const int64_t column = part * C * kLanes;
+            const char* panels[S];
+            Sum tiles[S][R][C] = {};
+            VK_UNROLL
+            for (int i = 0; i < S; ++i) {
+              panels[i] = streams.panels[s + i];
+              if (k) copy(tiles[i], parked[s + i][part]);
+              // With a header in every turn, the steps' own prefetches would leave lines out.
+              if (kBlockChunks == 1)
+                __builtin_prefetch(panels[i] + (cursor.codes - first) + lead - kCacheLine, 0, 3);
+            }
+            for_steps<kTurnSteps>([&](int step) __attribute__((always_inline)) {
+              VK_UNROLL
+              for (int i = 0; i < S; ++i) {
+                const char* w = panels[i] + (cursor.codes - first) + step * kStepBytes;
+                prefetch_step<C>(w + column * 4 + lead);
+                Step::step(tiles[i], values + step * kStepDepth, w, column);
+                if constexpr (S > 1) for_tile<R, C>([&](int r, int c) { settle(tiles[i][r][c]); });
+              }
+            });
+            VK_UNROLL
+            for (int i = 0; i < S; ++i) {
+              if (k + kTurnDepth < depth) {
+                copy(parked[s + i][part], tiles[i]);
+              } else {
+                add_block(streams.sums[s + i] + column, tiles[i], *x,
+                          panels[i] + (cursor.header - first), shape, column);
+              }
+            }
+          }
+        }
       }
-      typename Step::Sum tiles[B][R][C] = {};
-      sum_blocks(tiles, x, codes, chunks, column, ahead);
-      VK_UNROLL
-      for (int b = 0; b < B; ++b, x += kBlockChunks)
-        add_block(sums, tiles[b], *x, headers[b], shape, column);
-    };
-    int64_t left = (piece.end - piece.begin) / kChunk;
-    if constexpr (kPair > 1)
-      for (; left >= kPair * kBlockChunks; left -= kPair * kBlockChunks)
-        blocks(Constant<kPair>{}, kBlockChunks);
-    for (; left > 0; left -= kBlockChunks) blocks(Constant<1>{}, min(left, kBlockChunks));
+    }
   }
 
  private:
-  static constexpr int kBlockChunks = kBlockDepth / kChunk;
+  using Sum = typename Step::Sum;
+  static constexpr int kBlockChunks = kBlockDepth / kChunk, kTurnDepth = kTurnSteps * kStepDepth;
 
-  static VK_INLINE float* sum_at(float* sums, int r, int c) {
-    return sums + r * kPanelWidth + c * kLanes;
-  }
-
-  // Sums `chunks` chunks of each of B consecutive blocks.
-  template <class Sum, int B, int R, int C>
-  static VK_INLINE void sum_blocks(Sum (&tiles)[B][R][C], const Chunk* x, const char* (&codes)[B],
-                                   int64_t chunks, int64_t column, Lookahead& ahead) {
-    const auto step = [&](int k) __attribute__((always_inline)) {
+  // Only the short steps of int4 gain from unrolling.
+  template <int kSteps, class Body>
+  static VK_INLINE void for_steps(Body body) {
+    if constexpr (kInteger && kBlockChunks == 1) {
       VK_UNROLL
-      for (int b = 0; b < B; ++b) {
-        ahead.step<C>();
-        Step::step(tiles[b], x[b * kBlockChunks].values[0] + k, codes[b], column);
-        codes[b] += kStepBytes;
-        if constexpr (B > 1) for_tile<R, C>([&](int r, int c) { settle(tiles[b][r][c]); });
-      }
-    };
-    do {
-      if constexpr (kInteger && kBlockChunks == 1) {
-        VK_UNROLL
-        for (int k = 0; k < kChunk; k += kStepDepth) step(k);
-      } else {
+      for (int step = 0; step < kSteps; ++step) body(step);
+    } else {
 #pragma GCC unroll 1
-        for (int k = 0; k < kChunk; k += kStepDepth) step(k);
-      }
-      ++x;
-    } while (kBlockChunks > 1 && --chunks);
+      for (int step = 0; step < kSteps; ++step) body(step);
+    }
   }
 
-  template <class Sum, int R, int C>
+  template <int R, int C>
+  static VK_INLINE void copy(Sum (&to)[R][C], const Sum (&from)[R][C]) {
+    for_tile<R, C>([&](int r, int c) { to[r][c] = from[r][c]; });
+  }
+
+  template <int R, int C>
   static VK_INLINE void add_block(float* sums, const Sum (&tile)[R][C], const Chunk& x,
                                   const char* header, const PanelShape& shape, int64_t column) {
     if (R > 2) asm("" ::: "memory");  // or GCC keeps a second copy of the running sums

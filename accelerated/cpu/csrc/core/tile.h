@@ -1,20 +1,16 @@
 // What the matrix microkernels share: the shape of a panel, and the walk of row tiles over it.
 #pragma once
 
-#include "core/vec.h"
-#include "runtime.h"
+#include "core/streams.h"
 
 namespace vk::VK_TIER {
 
 constexpr int kTileRows = kAccumulators / 2;
 constexpr int kPanelVectors = kPanelWidth / kLanes;
 
-// A step of a microkernel reads one 32-bit lane for each output feature.
-constexpr int64_t kStepBytes = kPanelWidth * 4;
-
 // Of a panel, one piece stays in L1 while a block's tiles pass it.
 constexpr int64_t kPieceDepth = 256;
-constexpr int64_t kStreamBytes = 16384;  // the piece of a lone tile, which is bound by memory
+constexpr int64_t kLoneBytes = 16384;  // the piece of a lone tile
 
 // The layout of every panel of a matrix, as abi.h describes it.
 struct PanelShape {
@@ -68,12 +64,25 @@ struct Piece {
   int64_t begin, end;
 };
 
+// Calls body(r, c) for each sum of a tile, unrolled.
+template <int R, int C, class Body>
+VK_INLINE void for_tile(Body body) {
+  VK_UNROLL
+  for (int r = 0; r < R; ++r) {
+    VK_UNROLL
+    for (int c = 0; c < C; ++c) body(r, c);
+  }
+}
+
+// Vector c of row r, in sums[rows][kPanelWidth].
+VK_INLINE float* sum_at(float* sums, int r, int c) { return sums + r * kPanelWidth + c * kLanes; }
+
 // A product in vector registers, for Matmul. Activations are staged as [tile][depth / kChunk] of
 // Micro::Chunk, so that the microkernel reads one stream at constant offsets.
 template <class Micro>
 struct Tiled {
   using Chunk = typename Micro::Chunk;
-  static constexpr int64_t kRowStep = kTileRows, kBlockRows = 48;
+  static constexpr int64_t kRowStep = kTileRows, kBlockRows = 48, kStreamRows = 2;
 
   static int64_t staged_bytes(int64_t depth) {
     return kBlockRows / kTileRows * depth / kChunk * sizeof(Chunk);
@@ -91,7 +100,7 @@ struct Tiled {
                        const char* after) {
     const PanelShape& shape = slab.shape;
     const uint32_t tiles = ceil_div(rows, kTileRows);
-    const int64_t depth = tiles > 1 ? kSharedDepth : stream_depth(slab.end - slab.begin);
+    const int64_t depth = tiles > 1 ? kSharedDepth : lone_depth(slab.end - slab.begin);
     for (int64_t k = slab.begin, at = shape.offset(k), end, next; k < slab.end;
          k = end, at = next) {
       end = min(slab.end, k + depth);
@@ -107,13 +116,25 @@ struct Tiled {
     }
   }
 
+  // Sets each stream's sums to the products of its whole panel, with the bits of multiply().
+  static void stream(const char* block, int64_t rows, const PanelShape& shape,
+                     const Streams& streams) {
+    with_constant<kStreamRows>(rows, [&](auto r) {
+      constexpr int R = decltype(r)::value;
+      for (float* sums : streams.sums)
+        for_tile<R, kPanelVectors>([&](int r, int c) { store(sum_at(sums, r, c), f32v{}); });
+      Micro::template stream<R, columns_for(R)>(reinterpret_cast<const Chunk*>(block), shape,
+                                                streams);
+    });
+  }
+
  private:
   // A piece that several tiles share. With 4-bit codes, twice the depth fits.
   static constexpr int64_t kSharedDepth = Micro::kStepDepth == 8 ? 2 * kPieceDepth : kPieceDepth;
 
   // Pieces are near equal, as each fetches as many bytes ahead as it has.
-  static int64_t stream_depth(uint32_t depth) {
-    constexpr int64_t kMost = kStreamBytes / kStepBytes * Micro::kStepDepth;
+  static int64_t lone_depth(uint32_t depth) {
+    constexpr int64_t kMost = kLoneBytes / kStepBytes * Micro::kStepDepth;
     const uint32_t pieces = ceil_div(depth, kMost);
     return round_up((depth + pieces - 1) / pieces, kPieceDepth / 2);
   }
@@ -148,16 +169,6 @@ VK_INLINE void settle([[maybe_unused]] V& v) {
 #ifdef __AVX2__
   asm volatile("" : "+v"(v)::"memory");
 #endif
-}
-
-// Calls body(r, c) for each sum of a tile, unrolled.
-template <int R, int C, class Body>
-VK_INLINE void for_tile(Body body) {
-  VK_UNROLL
-  for (int r = 0; r < R; ++r) {
-    VK_UNROLL
-    for (int c = 0; c < C; ++c) body(r, c);
-  }
 }
 
 }  // namespace vk::VK_TIER

@@ -6,15 +6,18 @@
 
 namespace vk::VK_TIER {
 
-// With the matrix kernels' own prefetching.
-inline uint32_t read_stream(const char* data, int64_t bytes) {
+// In turns, as the matrix kernels read. Less than a turn of each stream may be left over.
+inline uint32_t read_streams(const char* data, int64_t bytes) {
+  const int64_t length = bytes / kStreams / kTurnBytes * kTurnBytes;
   u32v seen = {};
-  for (const char* end = data + bytes; end - data >= kStreamBytes;) {
-    Lookahead ahead(data + kStreamBytes, kStreamBytes, kStreamBytes / kStepBytes);
-    for (int64_t step = 0; step < kStreamBytes / kStepBytes; ++step, data += kStepBytes) {
-      ahead.step<kPanelVectors>();
-      VK_UNROLL
-      for (int c = 0; c < kPanelVectors; ++c) seen ^= load_lanes(data, c * kLanes);
+  for (int64_t at = 0; at < length; at += kTurnBytes) {
+    for (int s = 0; s < kStreams; ++s) {
+      const char* w = data + s * length + at;
+      for (int step = 0; step < kTurnSteps; ++step, w += kStepBytes) {
+        prefetch_step<kPanelVectors>(w + kLeadBytes / kStreams);
+        VK_UNROLL
+        for (int c = 0; c < kPanelVectors; ++c) seen ^= load_lanes(w, c * kLanes);
+      }
     }
   }
   uint32_t checksum = 0;
@@ -67,7 +70,7 @@ inline int64_t ceiling(const CeilingArgs& a, int threads) {
 #pragma omp parallel for num_threads(threads) reduction(+ : flops, checksum)
   for (int t = 0; t < threads; ++t) {
     const int64_t part = a.bytes / threads / kCacheLine * kCacheLine;
-    checksum += read_stream(static_cast<const char*>(a.data) + t * part, part);
+    checksum += read_streams(static_cast<const char*>(a.data) + t * part, part);
     const Work work = work_of(a.code, a.rounds, 1.0f / (t + 2));
     checksum += work.checksum;
     flops += 2.0 * a.rounds * kAccumulators * kLanes * work.products_per_lane;

@@ -12,9 +12,19 @@ constexpr int64_t kSegment = 256;
 constexpr int64_t kStrip = 16;
 constexpr int64_t kStrips = kSegment / kStrip;
 
-// How many strips ahead codes are prefetched: near enough that they stay in L1. A line that waited
-// in L2 would take a second turn in the queue that bounds a core's bandwidth.
-constexpr int64_t kLead = 4;
+// A core reads several streams faster than one. So while attention reads two bands of strips, it
+// prefetches the next two: their even strips side by side, then their odd ones. Neighbours would
+// not do, as they often share a page of memory.
+constexpr int64_t kBandStrips = 4, kBand = kBandStrips * kStrip, kLead = 2 * kBandStrips;
+
+struct StripsAhead {
+  const uint8_t* const* strips;
+
+  VK_INLINE void prefetch(int64_t offset) const {
+    VK_UNROLL
+    for (int i = 0; i < kLead; i += 2) __builtin_prefetch(strips[i] + offset, 0, 3);
+  }
+};
 
 struct Span {
   int64_t begin, end;
@@ -32,15 +42,20 @@ struct Segment {
   const uint8_t* keys[kStrips];        // rows key_stride apart, with a token in each column
   const uint8_t* values[kStrips];      // tokens value_stride apart
   const uint8_t* parameters[kStrips];  // rows parameter_stride apart, with a token in each column
-  // The codes of the strips in the order they are read: keys, values, and the next segment's keys.
+  // The codes of the strips in the order they are read: keys, values, and the next segment's first.
   const uint8_t* reads[2 * kStrips + kLead];
-  int64_t first, count;  // of the strips in use
+  Span listed;  // the strips in use, widened to whole bands
   int64_t key_stride, value_stride, parameter_stride;
   int64_t value_parameters;  // where the values' own start, after the keys'
 
-  // What to prefetch while reading a strip.
-  const uint8_t* after_keys(int64_t strip) const { return reads[strip - first + kLead]; }
-  const uint8_t* after_values(int64_t strip) const { return after_keys(strip + count); }
+  int64_t count() const { return listed.end - listed.begin; }
+
+  // What to prefetch while reading position t.
+  StripsAhead after_keys(uint64_t t) const {
+    const uint64_t n = t / kStrip - listed.begin;
+    return {reads + (n / kLead + 1) * kLead + n / kBandStrips % 2};
+  }
+  StripsAhead after_values(uint64_t t) const { return after_keys(t + count() * kStrip); }
 };
 
 class Pages {
@@ -65,31 +80,36 @@ class Pages {
     s.value_stride = read_.value_bytes;
     s.parameter_stride = read_.size * kParameterBytes;
     s.value_parameters = key_.parameters * s.parameter_stride;
-    s.first = span.begin / kStrip;
-    s.count = ceil_div(span.end, kStrip) - s.first;
+    s.listed = in_bands(span);
+    for (int64_t n = 0; n < 2 * s.count() + kLead; ++n) s.reads[n] = a_.pages;  // any will do
     const int64_t start = segment * kSegment;
-    for (int64_t n = 0, i = s.first; n < s.count; ++n, ++i) {
+    for (int64_t i = span.begin / kStrip; i * kStrip < span.end; ++i) {
       const int64_t position = start + i * kStrip;
       const Span held{max(position, start + span.begin), min(position + kStrip, start + span.end)};
       const Place at = in_place_ ? place(seq, head, position)
                                  : copy_strip(copy + i * read_.bytes(), seq, head, held);
       const Token first = read_.get(at.page, at.token);
       s.keys[i] = first.key;
-      s.reads[n] = key_share(at);
-      s.reads[s.count + n] = s.values[i] = first.value;
+      s.reads[i - s.listed.begin] = key_share(at);
+      s.reads[i - s.listed.begin + s.count()] = s.values[i] = first.value;
       s.parameters[i] = first.parameters;
       for (int64_t p = 0; p < read_.parameters; ++p)
         __builtin_prefetch(first.parameters + p * s.parameter_stride, 0, 3);
     }
-    for (int64_t n = 0; n < kLead; ++n) s.reads[2 * s.count + n] = s.reads[0];
   }
 
-  // Aims the last prefetches of `s` at the keys of another segment.
+  // Aims the last prefetches of `s` at what is read first of another segment.
   void look_ahead(Segment& s, int64_t seq, int64_t head, int64_t segment, Span positions) const {
     if (!in_place_) return;
-    const Span span = clip(positions, segment);
-    for (int64_t n = 0, i = span.begin / kStrip; n < kLead && i * kStrip < span.end; ++n, ++i)
-      s.reads[2 * s.count + n] = key_share(place(seq, head, segment * kSegment + i * kStrip));
+    const Span span = clip(positions, segment), listed = in_bands(span);
+    const int64_t count = listed.end - listed.begin;
+    const int64_t end = min(ceil_div(span.end, kStrip), listed.begin + kLead);
+    for (int64_t i = span.begin / kStrip; i < end; ++i) {
+      const Place at = place(seq, head, segment * kSegment + i * kStrip);
+      const uint8_t** read = s.reads + 2 * s.count() + (i - listed.begin);
+      *read = key_share(at);
+      if (count < kLead) read[count] = at.page + read_.value(at.token);
+    }
   }
 
  private:
@@ -97,6 +117,10 @@ class Pages {
     const uint8_t* page;
     int64_t token;
   };
+
+  static Span in_bands(Span span) {
+    return {span.begin / kBand * kBandStrips, ceil_div(span.end, kBand) * kBandStrips};
+  }
 
   // Positions fit in 32 bits, where division is several times faster on older CPUs.
   Place place(int64_t seq, int64_t head, uint32_t position) const {

@@ -48,24 +48,24 @@ VK_OUTLINE void score_keys(const float* queries, int64_t padded, const Segment& 
                            const float* centroids, float* scores) {
   constexpr int C = vectors_for(R);
   const int64_t last = (span.end - 1) / kLanes * kLanes;
-  // A pass takes about a cache line of each strip, and prefetches one.
+  // A pass takes about a cache line of each of the tile's strips, and kTurn passes a band's worth.
+  constexpr int kTurn = kBand / (C * kLanes);
   constexpr int kBytesPerDim = kStrip * K::kBits / 8;
   constexpr int kDims = K::kBits < 8 ? 8 : kCacheLine / kBytesPerDim;
   const int64_t stride = s.key_stride;
   for (int64_t first = span.begin / kStrip * kStrip; first < span.end; first += C * kLanes) {
-    const uint8_t *keys[C], *ahead[C], *factors[C];
+    const uint8_t *keys[C], *factors[C];
     VK_UNROLL
     for (int c = 0; c < C; ++c) {
       const int64_t t = min(first + c * kLanes, last);
       keys[c] = s.keys[t / kStrip] + t % kStrip * unit_bytes(K::kBits);
-      ahead[c] = s.after_keys(t / kStrip);
       factors[c] = s.parameters[t / kStrip] + t % kStrip * kParameterBytes;
     }
+    const StripsAhead ahead = s.after_keys(first);
+    const int64_t fetched = first % kBand * padded * kBytesPerDim / kBand;
     f32v tile[R][C] = {};
-    for (int64_t pass = 0, at = 0; pass < padded; pass += kDims) {
-      VK_UNROLL
-      for (int c = 0; c < C; ++c)
-        if (c * kLanes % kStrip == 0) __builtin_prefetch(ahead[c] + pass * kBytesPerDim, 0, 3);
+    for (uint64_t pass = 0, at = 0; pass < static_cast<uint64_t>(padded); pass += kDims) {
+      if (pass % (kTurn * kDims) == 0) ahead.prefetch(fetched + pass * kBytesPerDim / kTurn);
       VK_UNROLL
       for (int done = 0; done < kDims; done += K::kGroup, at += K::kRows * stride) {
         const int64_t d = pass + done;
@@ -119,12 +119,15 @@ VK_OUTLINE inline void weigh_scores(float* scores, Span span, const Partial& par
   partial.total() = sum_lanes(totals);
 }
 
-// Adds weights[r][t] * value[t] over `span` to R consecutive partials, from `column` on.
+// Adds weights[r][t] * value[t] to R consecutive partials, from `column` on. `span` is in one band.
 template <class V, int R, int C = vectors_for(R)>
 VK_OUTLINE void add_values(const float* weights, const Segment& s, Span span, float* partials,
                            int64_t padded, int64_t column) {
-  constexpr int kPerLine = kCacheLine / unit_bytes(V::kBits);
+  constexpr int kBytes = C * kLanes * V::kBits / 8;  // that a pass takes of each token
+  // The tokens that are worth at least a line of each strip ahead.
+  constexpr int kTurn = kBandStrips * (kBytes > 32 ? 1 : kBytes > 16 ? 2 : 4);
   const int64_t row_stride = Partial::size(padded), stride = s.value_stride;
+  const StripsAhead ahead = s.after_values(span.begin);
   for (; column + C * kLanes <= padded; column += C * kLanes) {
     f32v tile[R][C];
     VK_UNROLL
@@ -133,17 +136,20 @@ VK_OUTLINE void add_values(const float* weights, const Segment& s, Span span, fl
       for (int c = 0; c < C; ++c)
         tile[r][c] = load(partials + r * row_stride + column + c * kLanes);
     }
+    int64_t fetched = column * kStrip * V::kBits / 8;
     for (int64_t t = span.begin; t < span.end;) {
       const int64_t strip = t / kStrip, end = min(span.end, (strip + 1) * kStrip);
       const uint8_t* values = s.values[strip] + t % kStrip * stride;
       const uint8_t* step = s.parameters[strip] + s.value_parameters + t % kStrip * kParameterBytes;
-      const uint8_t* ahead = s.after_values(strip) + t % kStrip * stride + column * V::kBits / 8;
-      for (; t < end; ++t, values += stride, step += kParameterBytes, ahead += stride) {
+      for (; t < end; ++t, values += stride, step += kParameterBytes) {
+        if (t % kTurn == 0) {
+          VK_UNROLL
+          for (int line = 0; line < kBytes; line += kCacheLine) ahead.prefetch(fetched + line);
+          fetched += kBytes * kTurn / kBandStrips;
+        }
         f32v value[C];
         VK_UNROLL
         for (int c = 0; c < C; ++c) {
-          if (c * kLanes % kPerLine == 0)
-            __builtin_prefetch(ahead + c * kLanes / kPerLine * kCacheLine, 0, 3);
           if constexpr (!V::kPaired || C == 1)
             value[c] = V::along(values, column + c * kLanes);
           else if (c % 2 == 0)
@@ -195,10 +201,12 @@ inline void attend_tile(const TileKernels& kernels, int rows, const float* queri
   alignas(kCacheLine) float scores[kQueryRows * kScoreStride];
   const int last = rows - 1;
   kernels.score[last](queries, padded, s, {spans[0].begin, spans[last].end}, centroids, scores);
-  const auto add_for_row = [&](int r, Span span) {
-    if (span.empty()) return;
-    kernels.add[0](scores + r * kScoreStride, s, span, partials + r * Partial::size(padded), padded,
-                   0);
+  const auto add = [&](int r, int count, Span span) {
+    for (int64_t t = span.begin, end; t < span.end; t = end) {
+      end = min(span.end, round_up(t + 1, kBand));
+      kernels.add[count - 1](scores + r * kScoreStride, s, {t, end},
+                             partials + r * Partial::size(padded), padded, 0);
+    }
   };
   const Span shared{spans[last].begin, spans[0].end};
   for (int r = 0; r < rows; ++r) {
@@ -206,11 +214,11 @@ inline void attend_tile(const TileKernels& kernels, int rows, const float* queri
     partial.clear();
     if (spans[r].empty()) continue;
     weigh_scores(scores + r * kScoreStride, spans[r], partial);
-    add_for_row(r, shared.empty() ? spans[r] : Span{spans[r].begin, shared.begin});
+    add(r, 1, shared.empty() ? spans[r] : Span{spans[r].begin, shared.begin});
   }
   if (shared.empty()) return;
-  kernels.add[last](scores, s, shared, partials, padded, 0);
-  for (int r = 0; r < rows; ++r) add_for_row(r, {shared.end, spans[r].end});
+  add(0, rows, shared);
+  for (int r = 0; r < rows; ++r) add(r, 1, {shared.end, spans[r].end});
 }
 
 }  // namespace vk::VK_TIER

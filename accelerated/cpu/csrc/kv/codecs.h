@@ -10,11 +10,6 @@
 
 namespace vk::VK_TIER {
 
-VK_INLINE float read_bf16(const uint8_t* p) {
-  const uint32_t bits = uint32_t{read<uint16_t>(p)} << 16;
-  return read<float>(&bits);
-}
-
 // Codes of whole bytes, which Self::decode reads from consecutive addresses.
 template <class Self, int kWidth>
 struct ElementCodec {

@@ -140,8 +140,14 @@ VK_OUTLINE void add_values(const float* weights, const Segment& s, Span span, fl
     for (int64_t t = span.begin; t < span.end;) {
       const int64_t strip = t / kStrip, end = min(span.end, (strip + 1) * kStrip);
       const uint8_t* values = s.values[strip] + t % kStrip * stride;
-      const uint8_t* step = s.parameters[strip] + s.value_parameters + t % kStrip * kParameterBytes;
-      for (; t < end; ++t, values += stride, step += kParameterBytes) {
+      float steps[kStrip], lows[kStrip];
+      VK_UNROLL
+      for (int i = 0; V::kParameters && i < kStrip; i += kLanes) {
+        const uint8_t* step = s.parameters[strip] + s.value_parameters + i * kParameterBytes;
+        store(steps + i, Plain<Bf16>::decode(step));
+        store(lows + i, Plain<Bf16>::decode(step + s.parameter_stride));
+      }
+      for (int64_t i = t % kStrip; t < end; ++t, ++i, values += stride) {
         if (t % kTurn == 0) {
           VK_UNROLL
           for (int line = 0; line < kBytes; line += kCacheLine) ahead.prefetch(fetched + line);
@@ -154,9 +160,7 @@ VK_OUTLINE void add_values(const float* weights, const Segment& s, Span span, fl
             value[c] = V::along(values, column + c * kLanes);
           else if (c % 2 == 0)
             V::decode_pair(value + c, values + column + c * kLanes);
-          if (V::kParameters)
-            value[c] =
-                fma(value[c], splat(read_bf16(step)), splat(read_bf16(step + s.parameter_stride)));
+          if (V::kParameters) value[c] = fma(value[c], splat(steps[i]), splat(lows[i]));
         }
         VK_UNROLL
         for (int r = 0; r < R; ++r) {

@@ -19,6 +19,7 @@ void stage_values(Chunk* chunks, int64_t row, int64_t depth, const T* x, int64_t
 template <class Step>
 struct PlainMicro {
   static constexpr int kStepDepth = Step::kStepDepth;
+  static constexpr int64_t kDecodedDepth = 0;
 
   struct Chunk {
     typename Step::Staged values[kTileRows][kChunk];
@@ -30,7 +31,7 @@ struct PlainMicro {
   }
 
   // Adds a piece's products to sums[R][kPanelWidth], for C vectors from `column` on.
-  template <int R, int C>
+  template <int R, int C, bool>
   static VK_INLINE void multiply(const Chunk* x, const Piece& piece, int64_t column, float* sums,
                                  Lookahead& ahead) {
     const auto at = [&](int r, int c) { return sum_at(sums + column, r, c); };

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core/plain.h"
+#include "core/steps.h"
 
 namespace vk::VK_TIER {
 
@@ -104,6 +105,12 @@ template <class Step, bool kInteger>
 struct ScaledMicro {
   static constexpr int kStepDepth = Step::kStepDepth, kBlockDepth = block_depth(Step::kBits);
 
+  // Widening codes is much of the work of a tile with few rows, so several such tiles share it.
+  using Decoded = DecodedStep<Step>;
+  static constexpr int64_t kDecodedDepth =
+      kTileRows <= 6 && Step::kPasses > 2 ? kDecodedBytes / Decoded::kBytes * kStepDepth : 0;
+  static_assert(kDecodedDepth % kBlockDepth == 0);
+
   // An integer block's factors are in its first chunk.
   struct alignas(kCacheLine) Chunk {
     typename Step::Staged values[kTileRows][kChunk];
@@ -132,14 +139,26 @@ struct ScaledMicro {
     }
   }
 
+  static VK_OUTLINE void decode(char* to, const Piece& piece) {
+    const PanelShape shape = piece.shape;
+    BlockCursor w(piece);
+    for (int64_t left = piece.end - piece.begin; left > 0; left -= kBlockDepth) {
+      w.enter(shape, kBlockDepth);
+      const char* end = w.codes + min(left, kBlockDepth) / kStepDepth * kStepBytes;
+      for (; w.codes < end; w.codes += kStepBytes, to += Decoded::kBytes)
+        Decoded::fill(to, w.codes);
+    }
+  }
+
   // Adds a piece's products to sums[R][kPanelWidth], for C vectors from `column` on.
-  template <int R, int C>
+  template <int R, int C, bool kDecoded>
   static VK_INLINE void multiply(const Chunk* x, const Piece& piece, int64_t column, float* sums,
                                  Lookahead& ahead) {
     const PanelShape shape = piece.shape;
     sums += column;
     if (!piece.begin) for_tile<R, C>([&](int r, int c) { store(sum_at(sums, r, c), f32v{}); });
     BlockCursor w(piece);
+    const char* decoded = piece.decoded;
     for (int64_t left = (piece.end - piece.begin) / kChunk; left > 0;
          left -= kBlockChunks, x += kBlockChunks) {
       w.enter(shape, kBlockDepth);
@@ -148,7 +167,13 @@ struct ScaledMicro {
       do {
         for_steps<kChunk / kStepDepth>([&](int step) __attribute__((always_inline)) {
           ahead.step<C>();
-          Step::step(tile, chunk->values[0] + step * kStepDepth, w.codes, column);
+          const auto* values = chunk->values[0] + step * kStepDepth;
+          if constexpr (kDecoded) {
+            Decoded::step(tile, values, decoded, column);
+            decoded += Decoded::kBytes;
+          } else {
+            Step::step(tile, values, w.codes, column);
+          }
           w.codes += kStepBytes;
         });
       } while (kBlockChunks > 1 && ++chunk < end);

@@ -14,39 +14,87 @@ namespace vk::VK_TIER {
 
 VK_INLINE u32v load_lanes(const char* w, int64_t column) { return read<u32v>(w + column * 4); }
 
-// sums[r][c] = add(x[r], weights[c], sums[r][c]), where x[r] is the 32 bits at the start of row r.
-template <class Sum, int R, int C, class Staged, class Vector, class Add>
-VK_INLINE void outer_product(Sum (&sums)[R][C], const Staged* x, const Vector (&weights)[C],
-                             Add add) {
-  VK_UNROLL
-  for (int r = 0; r < R; ++r) {
-    const Vector activation = broadcast<Vector>(x + r * kChunk);
-    VK_UNROLL
-    for (int c = 0; c < C; ++c) sums[r][c] = add(activation, weights[c], sums[r][c]);
-  }
-}
-
-// Widens weights to fp32 in registers and multiplies them by fp32 activations.
-template <class Self, int kWidth>
-struct WidenedStep {
-  using Staged = float;
-  using Sum = f32v;
+// A step is Self::kPasses passes. Pass i multiplies one decoded vector of weights for each column
+// by the 32 bits at Self::place(i) in each row of activations.
+template <class Self, int kWidth, class Element>
+struct BasicStep {
+  using Staged = Element;
   static constexpr int kBits = kWidth, kStepDepth = 32 / kBits;
+  static constexpr int kFields = 4 / sizeof(Staged), kPasses = kStepDepth / kFields;
   static constexpr bool kByFields = false;
   static constexpr float kGain = 1;  // what a decoded weight is still to be multiplied by
 
-  static VK_INLINE f32v total(f32v sum) { return sum; }
+  static constexpr int64_t place(int pass) { return pass * kFields; }
 
-  template <int R, int C>
-  static VK_INLINE void step(f32v (&sums)[R][C], const float* x, const char* w, int64_t column) {
+  // Calls use(pass, weights[C]) for each pass in order.
+  template <int C, class Use>
+  static VK_INLINE void decode_all(const char* w, int64_t column, Use use) {
     VK_UNROLL
-    for (int k = 0; k < kStepDepth; ++k) {
-      f32v weights[C];
+    for (int pass = 0; pass < kPasses; ++pass) {
+      typename Self::Vector weights[C];
       VK_UNROLL
-      for (int c = 0; c < C; ++c) weights[c] = Self::decode(w, k, column, c);
-      outer_product(sums, x + k, weights, [](f32v a, f32v b, f32v s) { return fma(a, b, s); });
+      for (int c = 0; c < C; ++c) weights[c] = Self::decode(w, pass, column, c);
+      use(pass, weights);
     }
   }
+
+  template <class Sum, int R, int C>
+  static VK_INLINE void step(Sum (&sums)[R][C], const Staged* x, const char* w, int64_t column) {
+    using Vector = typename Self::Vector;
+    const auto multiply = [&](int pass, const Vector(&weights)[C]) __attribute__((always_inline)) {
+      VK_UNROLL
+      for (int r = 0; r < R; ++r) {
+        const Vector activation = broadcast<Vector>(x + r * kChunk + Self::place(pass));
+        VK_UNROLL
+        for (int c = 0; c < C; ++c) sums[r][c] = Self::add(activation, weights[c], sums[r][c]);
+      }
+    };
+    Self::template decode_all<C>(w, column, multiply);
+  }
+};
+
+// The same step, from weights that were decoded beforehand for several tiles to share.
+template <class Step>
+struct DecodedStep : BasicStep<DecodedStep<Step>, Step::kBits, typename Step::Staged> {
+  using Vector = typename Step::Vector;
+  static constexpr int64_t kBytes = Step::kPasses * kStepBytes;
+
+  static constexpr int64_t place(int pass) { return Step::place(pass); }
+
+  template <class Sum>
+  static VK_INLINE Sum add(Vector x, Vector weights, Sum sum) {
+    return Step::add(x, weights, sum);
+  }
+
+  template <int C, class Use>
+  static VK_INLINE void decode_all(const char* w, int64_t column, Use use) {
+#pragma GCC unroll 1  // or GCC 12 spills sums
+    for (int pass = 0; pass < Step::kPasses; ++pass, w += kStepBytes) {
+      Vector weights[C];
+      VK_UNROLL
+      for (int c = 0; c < C; ++c) weights[c] = (Vector)load_lanes(w, column + c * kLanes);
+      use(pass, weights);
+    }
+  }
+
+  // Decodes one step of a panel into kBytes.
+  static VK_INLINE void fill(char* to, const char* w) {
+    Step::template decode_all<kPanelVectors>(
+        w, 0, [&](int pass, const auto& weights) __attribute__((always_inline)) {
+          VK_UNROLL
+          for (int c = 0; c < kPanelVectors; ++c)
+            write(to + pass * kStepBytes + c * kLanes * 4, weights[c]);
+        });
+  }
+};
+
+// Widens weights to fp32 in registers and multiplies them by fp32 activations.
+template <class Self, int kWidth>
+struct WidenedStep : BasicStep<Self, kWidth, float> {
+  using Vector = f32v;
+  using Sum = f32v;
+  static VK_INLINE f32v add(f32v x, f32v weights, f32v sum) { return fma(x, weights, sum); }
+  static VK_INLINE f32v total(f32v sum) { return sum; }
 };
 
 struct Fp16Step : WidenedStep<Fp16Step, 16> {
@@ -77,14 +125,19 @@ struct Fp8Step : WidenedStep<Fp8Step, 8> {
 
 #if VK_LANES == 8
   // Writes the step's weights out as a panel of fp16.
-  template <int R, int C>
-  static VK_INLINE void step(f32v (&sums)[R][C], const float* x, const char* w, int64_t column) {
+  template <int C, class Use>
+  static VK_INLINE void decode_all(const char* w, int64_t column, Use use) {
     i16w panel[kStepDepth][kPanelVectors / 2];
     for_tile<kStepDepth, C / 2>(
         [&](int k, int c) { in_memory(panel[k][c] = as_fp16(w, k, column + c * 2 * kLanes)); });
     VK_UNROLL
-    for (int k = 0; k < kStepDepth; k += Fp16Step::kStepDepth)
-      Fp16Step::step(sums, x + k, reinterpret_cast<const char*>(panel[k]), 0);
+    for (int k = 0; k < kStepDepth; ++k) {
+      f32v weights[C];
+      VK_UNROLL
+      for (int c = 0; c < C; ++c)
+        weights[c] = Fp16Step::decode(reinterpret_cast<const char*>(panel), k, 0, c);
+      use(k, weights);
+    }
   }
 #endif
 };
@@ -98,8 +151,11 @@ struct Mxfp4Step : WidenedStep<Mxfp4Step, 4> {
 
 #if VK_LANES == 8
   // AVX2 looks up 32 bytes faster than 8 floats, so its codes become bf16 first, four at a time.
-  template <int R, int C>
-  static VK_INLINE void step(f32v (&sums)[R][C], const float* x, const char* w, int64_t column) {
+  static constexpr int64_t kPlaces[] = {0, 2, 4, 6, 1, 3, 5, 7};
+  static constexpr int64_t place(int pass) { return kPlaces[pass]; }
+
+  template <int C, class Use>
+  static VK_INLINE void decode_all(const char* w, int64_t column, Use use) {
     static constexpr uint8_t kBytes[2][16] = {
         {0, 0, 0x80, 0xC0, 0, 0x40, 0x80, 0xC0, 0, 0, 0x80, 0xC0, 0, 0x40, 0x80, 0xC0},
         {0, 0x3F, 0x3F, 0x3F, 0x40, 0x40, 0x40, 0x40, 0x80, 0xBF, 0xBF, 0xBF, 0xC0, 0xC0, 0xC0,
@@ -115,8 +171,7 @@ struct Mxfp4Step : WidenedStep<Mxfp4Step, 4> {
         f32v weights[C];
         VK_UNROLL
         for (int c = 0; c < C; ++c) weights[c] = from_bf16_pair(pairs[c][byte / 2], byte % 2);
-        outer_product(sums, x + 2 * byte + odd, weights,
-                      [](f32v a, f32v b, f32v s) { return fma(a, b, s); });
+        use(4 * odd + byte, weights);
       }
     }
   }
@@ -136,72 +191,48 @@ struct IntegersAsFloatsStep : WidenedStep<IntegersAsFloatsStep<kWidth>, kWidth> 
 #ifdef VK_BF16_DOT
 // Decodes weights to pairs of bf16, exactly, and multiplies them by pairs of bf16 activations.
 template <class Self, int kWidth>
-struct PairStep {
-  using Staged = Bf16;
+struct PairStep : BasicStep<Self, kWidth, Bf16> {
+  using Vector = u32v;
   using Sum = f32v;
-  static constexpr int kBits = kWidth, kStepDepth = 32 / kBits;
-  static constexpr bool kByFields = kBits == 4;
-  static constexpr float kGain = 1;
-
+  static constexpr bool kByFields = kWidth == 4;
+  static VK_INLINE f32v add(u32v x, u32v weights, f32v sum) { return dot_bf16(weights, x, sum); }
   static VK_INLINE f32v total(f32v sum) { return sum; }
-
-  template <int R, int C>
-  static VK_INLINE void step(f32v (&sums)[R][C], const Bf16* x, const char* w, int64_t column) {
-    VK_UNROLL
-    for (int pair = 0; pair < kStepDepth / 2; ++pair) {
-      u32v weights[C];
-      VK_UNROLL
-      for (int c = 0; c < C; ++c) weights[c] = Self::decode(w, pair, column + c * kLanes);
-      outer_product(sums, x + 2 * pair, weights,
-                    [](u32v a, u32v b, f32v s) { return dot_bf16(b, a, s); });
-    }
-  }
 };
 
 struct Bf16PairStep : PairStep<Bf16PairStep, 16> {
-  static VK_INLINE u32v decode(const char* w, int, int64_t column) { return load_lanes(w, column); }
+  static VK_INLINE u32v decode(const char* w, int, int64_t column, int c) {
+    return load_lanes(w, column + c * kLanes);
+  }
 };
 
 struct Fp8PairStep : PairStep<Fp8PairStep, 8> {
-  static VK_INLINE u32v decode(const char* w, int pair, int64_t column) {
-    return load_e4m3_as_bf16(w + (pair * kPanelWidth + column) * 2);
+  static VK_INLINE u32v decode(const char* w, int pair, int64_t column, int c) {
+    return load_e4m3_as_bf16(w + (pair * kPanelWidth + column + c * kLanes) * 2);
   }
 };
 
 // The table is there twice, as an index has a fifth bit: the lowest of the next code.
 struct Mxfp4PairStep : PairStep<Mxfp4PairStep, 4> {
-  static VK_INLINE u32v decode(const char* w, int pair, int64_t column) {
+  static VK_INLINE u32v decode(const char* w, int pair, int64_t column, int c) {
     constexpr u16w kValues = {0x0000, 0x3F00, 0x3F80, 0x3FC0, 0x4000, 0x4040, 0x4080, 0x40C0,
                               0x8000, 0xBF00, 0xBF80, 0xBFC0, 0xC000, 0xC040, 0xC080, 0xC0C0,
                               0x0000, 0x3F00, 0x3F80, 0x3FC0, 0x4000, 0x4040, 0x4080, 0x40C0,
                               0x8000, 0xBF00, 0xBF80, 0xBFC0, 0xC000, 0xC040, 0xC080, 0xC0C0};
-    return (u32v)look_up_words(kValues, (u16w)(load_lanes(w, column) >> 4 * pair));
+    return (u32v)look_up_words(kValues, (u16w)(load_lanes(w, column + c * kLanes) >> 4 * pair));
   }
 };
 #endif
 
 // A field holds one code or two.
 template <class Self, int kWidth, class Field>
-struct IntegerStep {
-  using Staged = Field;
-  static constexpr int kBits = kWidth, kStepDepth = 32 / kBits, kFields = 4 / sizeof(Field);
-  static constexpr bool kByFields = kFields < kStepDepth;
-  static constexpr float kGain = 1;
+struct IntegerStep : BasicStep<Self, kWidth, Field> {
+  using Vector = u32v;
+  static constexpr bool kByFields = kWidth < 8 * sizeof(Field);
 
-  template <class Sum, int R, int C>
-  static VK_INLINE void step(Sum (&sums)[R][C], const Field* x, const char* w, int64_t column) {
-    constexpr uint32_t kMask = !kByFields ? ~0u : kBits == 4 ? 0x0F0F0F0F : 0x00FF00FF;
-    VK_UNROLL
-    for (int odd = 0; odd < kStepDepth / kFields; ++odd) {
-      u32v codes[C];
-      VK_UNROLL
-      for (int c = 0; c < C; ++c) {
-        const u32v lanes = load_lanes(w, column + c * kLanes);
-        codes[c] = odd && kBits == 8 ? (u32v)((u16w)lanes >> 8) : lanes >> odd * kBits & kMask;
-      }
-      outer_product(sums, x + odd * kFields, codes,
-                    [](u32v a, u32v b, Sum s) { return Self::add(a, b, s); });
-    }
+  static VK_INLINE u32v decode(const char* w, int odd, int64_t column, int c) {
+    constexpr uint32_t kMask = !kByFields ? ~0u : kWidth == 4 ? 0x0F0F0F0F : 0x00FF00FF;
+    const u32v lanes = load_lanes(w, column + c * kLanes);
+    return odd && kWidth == 8 ? (u32v)((u16w)lanes >> 8) : lanes >> odd * kWidth & kMask;
   }
 };
 

@@ -10,7 +10,8 @@ constexpr int kPanelVectors = kPanelWidth / kLanes;
 
 // Of a panel, one piece stays in L1 while a block's tiles pass it.
 constexpr int64_t kPieceDepth = 256;
-constexpr int64_t kLoneBytes = 16384;  // the piece of a lone tile
+constexpr int64_t kDecodedBytes = 16384;  // a piece that is decoded once for all its tiles
+constexpr int64_t kLoneBytes = 16384;     // the piece of a lone tile
 
 // The layout of every panel of a matrix, as abi.h describes it.
 struct PanelShape {
@@ -62,6 +63,7 @@ struct Piece {
   const PanelShape& shape;
   const char* panel;
   int64_t begin, end;
+  const char* decoded = nullptr;
 };
 
 // Calls body(r, c) for each sum of a tile, unrolled.
@@ -98,22 +100,9 @@ struct Tiled {
   // what this thread will probably read next.
   static void multiply(const char* block, int64_t rows, const Piece& slab, float* sums,
                        const char* after) {
-    const PanelShape& shape = slab.shape;
-    const uint32_t tiles = ceil_div(rows, kTileRows);
-    const int64_t depth = tiles > 1 ? kSharedDepth : lone_depth(slab.end - slab.begin);
-    for (int64_t k = slab.begin, at = shape.offset(k), end, next; k < slab.end;
-         k = end, at = next) {
-      end = min(slab.end, k + depth);
-      next = shape.offset(end);
-      const Piece piece{shape, slab.panel, k, end};
-      Lookahead ahead(end < slab.end ? slab.panel + next : after, next - at,
-                      (end - k) / Micro::kStepDepth * tiles);
-      const Chunk* x = reinterpret_cast<const Chunk*>(block) + k / kChunk;
-      for (int64_t row = 0; row < rows; row += kTileRows, x += shape.depth / kChunk)
-        with_constant<kTileRows>(rows - row, [&](auto r) {
-          multiply_tile<decltype(r)::value>(x, piece, sums + row * kPanelWidth, ahead);
-        });
-    }
+    if constexpr (Micro::kDecodedDepth > 0)
+      if (rows > 2 * kTileRows) return walk<true>(block, rows, slab, sums, after);
+    walk<false>(block, rows, slab, sums, after);
   }
 
   // Sets each stream's sums to the products of its whole panel, with the bits of multiply().
@@ -139,25 +128,55 @@ struct Tiled {
     return round_up((depth + pieces - 1) / pieces, kPieceDepth / 2);
   }
 
+  template <bool kDecoded>
+  static void walk(const char* block, int64_t rows, const Piece& slab, float* sums,
+                   const char* after) {
+    alignas(kCacheLine) char decoded[kDecoded ? kDecodedBytes : 1];
+    const PanelShape& shape = slab.shape;
+    const uint32_t tiles = ceil_div(rows, kTileRows);
+    const int64_t depth = kDecoded    ? Micro::kDecodedDepth
+                          : tiles > 1 ? kSharedDepth
+                                      : lone_depth(slab.end - slab.begin);
+    for (int64_t k = slab.begin, at = shape.offset(k), end, next; k < slab.end;
+         k = end, at = next) {
+      end = min(slab.end, k + depth);
+      next = shape.offset(end);
+      const Piece piece{shape, slab.panel, k, end, decoded};
+      if constexpr (kDecoded) Micro::decode(decoded, piece);
+      Lookahead ahead(end < slab.end ? slab.panel + next : after, next - at,
+                      (end - k) / Micro::kStepDepth * tiles);
+      const Chunk* x = reinterpret_cast<const Chunk*>(block) + k / kChunk;
+      for (int64_t row = 0; row < rows; row += kTileRows, x += shape.depth / kChunk)
+        with_constant<kTileRows>(rows - row, [&](auto r) {
+          multiply_tile<decltype(r)::value, kDecoded>(x, piece, sums + row * kPanelWidth, ahead);
+        });
+    }
+  }
+
   // Few rows take more columns at once, to hide the latency of each sum.
   static constexpr int columns_for(int64_t rows) { return rows <= 2 ? min(4, kPanelVectors) : 2; }
 
-  template <int R>
+  template <int R, bool kDecoded>
   static VK_OUTLINE void multiply_tile(const Chunk* x, const Piece& piece, float* sums,
                                        Lookahead& ahead) {
     constexpr int C = columns_for(R);
     Lookahead local = ahead;
 #pragma GCC unroll 1
     for (int64_t column = 0; column < kPanelWidth; column += C * kLanes)
-      Micro::template multiply<R, C>(x, piece, column, sums, local);
+      Micro::template multiply<R, C, kDecoded>(x, piece, column, sums, local);
     ahead = local;
   }
 };
 
+// Whether a vector is one x86 register. It is not where tests build 16 lanes for AVX2.
+#if defined(__AVX512F__) || (defined(__AVX2__) && VK_LANES == 8)
+#define VK_IN_REGISTERS
+#endif
+
 // Or GCC folds a load into each of its uses, and a panel's vectors may straddle cache lines.
 template <class V>
 VK_INLINE V in_register(V v) {
-#ifdef __AVX2__
+#ifdef VK_IN_REGISTERS
   asm("" : "+v"(v));
 #endif
   return v;
@@ -166,7 +185,7 @@ VK_INLINE V in_register(V v) {
 // Has `v` computed by here. GCC would otherwise bunch the prefetches ahead of all the arithmetic.
 template <class V>
 VK_INLINE void settle([[maybe_unused]] V& v) {
-#ifdef __AVX2__
+#ifdef VK_IN_REGISTERS
   asm volatile("" : "+v"(v)::"memory");
 #endif
 }

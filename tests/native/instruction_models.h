@@ -7,11 +7,7 @@
 #include <cstdlib>
 #include <cstring>
 
-#pragma GCC diagnostic push
-#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
-#pragma GCC diagnostic ignored "-Wuninitialized"
-#include <immintrin.h>
-#pragma GCC diagnostic pop
+#include "avx512_model.h"
 
 namespace model {
 
@@ -46,7 +42,7 @@ inline void vpdpbusd(void* sums, const void* unsigned_bytes, const void* signed_
     *static_cast<Lanes*>(sums) += (a >> bit & 0xFF) * (Lanes)((Signed)(b << (24 - bit)) >> 24);
 }
 
-#ifdef __AVX512F__
+#if defined(__AVX512F__) || VK_LANES == 16
 typedef uint32_t Row __attribute__((vector_size(64)));
 
 inline __m512 flushed(Row bits) {

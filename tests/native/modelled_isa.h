@@ -1,5 +1,5 @@
 // Takes the place of a tier's header in csrc/isa/, with VNNI, AVX512-BF16 and AMX done in software.
-// So the kernels that use them run on any CPU with plain AVX2 or AVX-512.
+// So the kernels that use them run on any CPU with plain AVX2.
 #pragma once
 
 #include "instruction_models.h"

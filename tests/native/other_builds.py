@@ -47,8 +47,12 @@ def kernels_of(*names):
     return {kernel.id for kernel in KERNELS if kernel.name in names}
 
 
+def why_not(name):
+    return why_not_here(next(kernel for kernel in KERNELS if kernel.name == name))
+
+
 def require_tier(name):
-    if why := why_not_here(next(kernel for kernel in KERNELS if kernel.name == name)):
+    if why := why_not(name):
         pytest.skip(f"{name}: {why}")
 
 
@@ -56,8 +60,11 @@ def runnable(name):
     """The tier as this host can run it, with any instructions beyond its base in software."""
     base = MODELLED.get(name, name)
     require_tier(base)
-    if base == name:
-        return TIERS[name]
+    return TIERS[name] if base == name else modelled(name, base)
+
+
+def modelled(name, base):
+    """The tier, built for the instructions of `base` alone."""
     return TIERS[name]._replace(header=str(HERE / "modelled_isa.h"), features=TIERS[base].features)
 
 

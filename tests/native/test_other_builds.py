@@ -13,9 +13,12 @@ from other_builds import (
     SAMPLE,
     TIERS,
     kernels_of,
+    modelled,
     require_conformance,
+    require_tier,
     run,
     runnable,
+    why_not,
 )
 
 from verikern.accelerated.cpu import build
@@ -29,6 +32,15 @@ pytestmark = pytest.mark.slow
 def test_a_tier_conforms_on_a_model_of_its_instructions(name, tmp_path):
     build.build(tmp_path, [runnable(name)])
     require_conformance(tmp_path, [name], *["--slow"] * name.startswith("amx"))
+
+
+@pytest.mark.parametrize("name", [name for name, tier in TIERS.items() if tier.lanes == 16])
+def test_a_wide_tier_conforms_on_a_model_of_avx512(name, tmp_path):
+    require_tier("avx2")
+    if not why_not("avx512"):
+        pytest.skip("this CPU runs AVX-512 itself")
+    build.build(tmp_path, [modelled(name, "avx2")], ("-O1", "-w"))
+    require_conformance(tmp_path, [name])
 
 
 @pytest.mark.parametrize("name", TIERS)

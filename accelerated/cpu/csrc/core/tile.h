@@ -63,7 +63,7 @@ struct Piece {
   const PanelShape& shape;
   const char* panel;
   int64_t begin, end;
-  const char* decoded = nullptr;
+  const char* decoded = nullptr;  // its weights, where tiles share their decoding
 };
 
 // Calls body(r, c) for each sum of a tile, unrolled.

@@ -1,0 +1,85 @@
+// Blocks of quantized weights and activations: where their scales lie, and how they are applied.
+#pragma once
+
+#include "core/tile.h"
+
+namespace vk::VK_TIER {
+
+constexpr int block_depth(int bits) { return bits == 8 ? 128 : 32; }
+
+// The scales of kLanes output features, from a group's header.
+VK_INLINE f32v load_scales(const char* header, int64_t dtype, int64_t column) {
+  if (dtype == kBf16) return load(reinterpret_cast<const Bf16*>(header) + column);
+  if (dtype == kFp16) return load(reinterpret_cast<const Fp16*>(header) + column);
+  if (dtype == kFp32) return load(reinterpret_cast<const float*>(header) + column);
+  return (f32v)(load_bytes(reinterpret_cast<const uint8_t*>(header) + column) << 23);
+}
+
+// The codes that stand for zero.
+template <int kBits>
+VK_INLINE f32v load_zero_points(const char* header, const PanelShape& shape, int64_t column) {
+  if (kBits == 8 || !shape.zero_points) return splat(1 << (kBits - 1));
+  const char* zeros = header + shape.header_bytes - kPanelWidth;
+  return to_float((i32v)load_bytes(reinterpret_cast<const uint8_t*>(zeros) + column));
+}
+
+// Adds a block's exact sum of unsigned codes times integer activations to an output's running sum.
+// `negated_sum` is of the block's activations. Every integer kernel ends a block with this, so all
+// that have fused multiply-adds give the same bits.
+VK_INLINE f32v add_integer_block(f32v running, f32v dot, f32v zero_points, float negated_sum,
+                                 f32v weight_scales, float activation_scale) {
+  const f32v exact = fma(zero_points, splat(negated_sum), dot);
+  return fma(exact, weight_scales * activation_scale, running);
+}
+
+// One block of a row of activations, as integers from -127 to 127 and their scale.
+// reference/weight_formats.py defines the rounding.
+template <int kDepth>
+struct IntegerBlock {
+  i32v codes[kDepth / kLanes];
+  float scale, negated_sum;
+
+  template <class T>
+  VK_INLINE IntegerBlock(const T* x, int64_t width) {
+    f32v values[kDepth / kLanes];
+    i32v largest = {};  // as integers, magnitudes order as they do as floats, with NaN on top
+    for (int v = 0; v < kDepth / kLanes; ++v) {
+      values[v] = load(x + v * kLanes, width - v * kLanes);
+      largest = max((i32v)values[v] & 0x7FFFFFFF, largest);
+    }
+    const i32v bits = fold_lanes(largest, [](i32v a, i32v b) { return max(a, b); });
+    const float top = ((f32v)bits)[0];
+    const bool usable = top >= kNegligible && top < kInfinity;
+    const float inverse = usable ? 127 / top : 0;
+    scale = usable ? top / 127 : top - top;
+    u32v sum = {};  // may wrap, as a NaN's code is arbitrary
+    for (int v = 0; v < kDepth / kLanes; ++v)
+      sum += (u32v)(codes[v] = nearest_int(values[v] * inverse));
+    negated_sum = static_cast<int32_t>(fold_lanes(-sum, [](u32v a, u32v b) { return a + b; })[0]);
+  }
+};
+
+// Walks a panel's blocks from a multiple of the block depth on.
+struct BlockCursor {
+  const char *header, *codes;
+  int64_t left;  // the depths that `header` is still good for
+
+  VK_INLINE BlockCursor(const Piece& piece) {
+    const uint32_t into_group = static_cast<uint32_t>(piece.begin) % piece.shape.group;
+    header = piece.panel + piece.shape.offset(piece.begin - into_group);
+    codes = header + piece.shape.header_bytes + into_group * piece.shape.depth_bytes;
+    left = piece.shape.group - into_group;
+  }
+
+  // Call before each block, and move `codes` over it.
+  VK_INLINE void enter(const PanelShape& shape, int64_t block_depth) {
+    if (!left) {
+      header = codes;
+      codes += shape.header_bytes;
+      left = shape.group;
+    }
+    left -= block_depth;
+  }
+};
+
+}  // namespace vk::VK_TIER

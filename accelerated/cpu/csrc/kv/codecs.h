@@ -91,7 +91,7 @@ struct Rotated {
   }
 };
 
-// For values, which are code * step + low.
+// For values, which are code * step + low. This reads the codes alone.
 template <int kWidth>
 struct Uniform {
   static constexpr int kBits = kWidth, kParameters = 2;

@@ -119,6 +119,24 @@ VK_OUTLINE inline void weigh_scores(float* scores, Span span, const Partial& par
   partial.total() = sum_lanes(totals);
 }
 
+// For values that are code * step + low. Multiplies one row's weights by the steps, so that only
+// the codes are left to add, and starts its sums from the weighted lows.
+VK_OUTLINE inline void fold_parameters(float* weights, const Segment& s, Span span,
+                                       const Partial& partial) {
+  const int32_t begin = span.begin, end = span.end;
+  f32v lows = {};
+  for (int32_t t = begin / kLanes * kLanes; t < end; t += kLanes) {
+    const uint8_t* step =
+        s.parameters[t / kStrip] + s.value_parameters + t % kStrip * kParameterBytes;
+    const i32v at = lane_indices() + t, seen = (at >= begin) & (at < end);  // others may be NaN
+    const f32v weight = load(weights + t), low = Plain<Bf16>::decode(step + s.parameter_stride);
+    lows = fma(weight, (f32v)((i32v)low & seen), lows);
+    store(weights + t, weight * Plain<Bf16>::decode(step));
+  }
+  const f32v total = splat(sum_lanes(lows));
+  for (int64_t i = 0; i < partial.dim; i += kLanes) store(partial.sums + i, total);
+}
+
 // Adds weights[r][t] * value[t] to R consecutive partials, from `column` on. `span` is in one band.
 template <class V, int R, int C = vectors_for(R)>
 VK_OUTLINE void add_values(const float* weights, const Segment& s, Span span, float* partials,
@@ -140,14 +158,7 @@ VK_OUTLINE void add_values(const float* weights, const Segment& s, Span span, fl
     for (int64_t t = span.begin; t < span.end;) {
       const int64_t strip = t / kStrip, end = min(span.end, (strip + 1) * kStrip);
       const uint8_t* values = s.values[strip] + t % kStrip * stride;
-      float steps[kStrip], lows[kStrip];
-      VK_UNROLL
-      for (int i = 0; V::kParameters && i < kStrip; i += kLanes) {
-        const uint8_t* step = s.parameters[strip] + s.value_parameters + i * kParameterBytes;
-        store(steps + i, Plain<Bf16>::decode(step));
-        store(lows + i, Plain<Bf16>::decode(step + s.parameter_stride));
-      }
-      for (int64_t i = t % kStrip; t < end; ++t, ++i, values += stride) {
+      for (; t < end; ++t, values += stride) {
         if (t % kTurn == 0) {
           VK_UNROLL
           for (int line = 0; line < kBytes; line += kCacheLine) ahead.prefetch(fetched + line);
@@ -160,7 +171,6 @@ VK_OUTLINE void add_values(const float* weights, const Segment& s, Span span, fl
             value[c] = V::along(values, column + c * kLanes);
           else if (c % 2 == 0)
             V::decode_pair(value + c, values + column + c * kLanes);
-          if (V::kParameters) value[c] = fma(value[c], splat(steps[i]), splat(lows[i]));
         }
         VK_UNROLL
         for (int r = 0; r < R; ++r) {
@@ -185,8 +195,9 @@ VK_OUTLINE void add_values(const float* weights, const Segment& s, Span span, fl
 struct TileKernels {
   decltype(&score_keys<E4M3, 1>) score[kQueryRows];
   decltype(&add_values<E4M3, 1>) add[kQueryRows];
+  bool values_have_parameters;
 
-  explicit TileKernels(const CacheArgs& a) {
+  explicit TileKernels(const CacheArgs& a) : values_have_parameters(value_shape(a).parameters) {
     for (int i = 0; i < kQueryRows; ++i) {
       with_constant<kQueryRows>(i + 1, [&](auto rows) {
         constexpr int R = decltype(rows)::value;
@@ -218,6 +229,8 @@ inline void attend_tile(const TileKernels& kernels, int rows, const float* queri
     partial.clear();
     if (spans[r].empty()) continue;
     weigh_scores(scores + r * kScoreStride, spans[r], partial);
+    if (kernels.values_have_parameters)
+      fold_parameters(scores + r * kScoreStride, s, spans[r], partial);
     add(r, 1, shared.empty() ? spans[r] : Span{spans[r].begin, shared.begin});
   }
   if (shared.empty()) return;

@@ -3,7 +3,7 @@
 // Keys are read across tokens: fetch() takes kGroup dimensions of kLanes tokens from kRows rows of
 // the transposed page, and pick() decodes one of those dimensions. Values are read along one token.
 // What either returns is still to be multiplied by kGain and the layer's scale. A codec with
-// kPaired is faster through decode_pair(), which reads two consecutive vectors.
+// kPaired is faster through decode_pairs(), which reads two consecutive vectors at a time.
 #pragma once
 
 #include "kv/page.h"
@@ -38,11 +38,34 @@ struct Fp8Codec : ElementCodec<Self, 8> {
 #if VK_LANES == 8
   static constexpr bool kPaired = true;
 
-  static VK_INLINE void decode_pair(f32v* pair, const uint8_t* p) {
-    u16w halves = Self::as_fp16(load_signed_bytes_as_words(p));
-    in_memory(halves);
-    pair[0] = load(reinterpret_cast<const Fp16*>(&halves));
-    pair[1] = load(reinterpret_cast<const Fp16*>(&halves) + kLanes);
+  // Calls use(i, vectors[C]) for i in begin..end; codes(i)(c) is where vectors c and c + 1 lie.
+  // They pass through memory as fp16, written several turns early so that no turn waits for that.
+  template <int C, class Codes, class Use>
+  static VK_INLINE void decode_pairs(uint64_t begin, uint64_t end, Codes codes, Use use) {
+    constexpr uint64_t kLag = 4, kRing = 2 * kLag;
+    u16w ring[kRing][C / 2];
+    const auto put = [&](uint64_t i) __attribute__((always_inline)) {
+      const auto at = codes(i);
+      VK_UNROLL
+      for (int c = 0; c < C; c += 2)
+        ring[i % kRing][c / 2] = Self::as_fp16(load_signed_bytes_as_words(at(c)));
+    };
+    const auto take = [&](uint64_t i) __attribute__((always_inline)) {
+      in_memory(ring);
+      f32v vectors[C];
+      VK_UNROLL
+      for (int c = 0; c < C; ++c)
+        vectors[c] = load(reinterpret_cast<const Fp16*>(ring[i % kRing]) + c * kLanes);
+      use(i, vectors);
+    };
+    uint64_t i = begin;
+    const uint64_t ready = min(begin + kLag, end);
+#pragma GCC unroll 1
+    for (uint64_t early = begin; early < ready; ++early) put(early);
+#pragma GCC unroll 1
+    for (; i + kLag < end; ++i) put(i + kLag), take(i);
+#pragma GCC unroll 1
+    for (; i < end; ++i) take(i);
   }
 #endif
 };

@@ -42,6 +42,18 @@ struct Partial {
   }
 };
 
+// tile[r][c] += factors[r * stride] * vectors[c]
+template <int R, int C>
+VK_INLINE void add_products(f32v (&tile)[R][C], const float* factors, int64_t stride,
+                            const f32v (&vectors)[C]) {
+  VK_UNROLL
+  for (int r = 0; r < R; ++r) {
+    const f32v factor = splat(factors[r * stride]);
+    VK_UNROLL
+    for (int c = 0; c < C; ++c) tile[r][c] = fma(factor, vectors[c], tile[r][c]);
+  }
+}
+
 // scores[r][t] = queries[r] . key[t], for at least the positions in `span`.
 template <class K, int R>
 VK_OUTLINE void score_keys(const float* queries, int64_t padded, const Segment& s, Span span,
@@ -64,29 +76,31 @@ VK_OUTLINE void score_keys(const float* queries, int64_t padded, const Segment& 
     const StripsAhead ahead = s.after_keys(first);
     const int64_t fetched = first % kBand * padded * kBytesPerDim / kBand;
     f32v tile[R][C] = {};
-    for (uint64_t pass = 0, at = 0; pass < static_cast<uint64_t>(padded); pass += kDims) {
-      if (pass % (kTurn * kDims) == 0) ahead.prefetch(fetched + pass * kBytesPerDim / kTurn);
-      VK_UNROLL
-      for (int done = 0; done < kDims; done += K::kGroup, at += K::kRows * stride) {
-        const int64_t d = pass + done;
-        decltype(K::fetch(nullptr, 0)) group[C];
+    const auto prefetch = [&](uint64_t d) __attribute__((always_inline)) {
+      if (d % (kTurn * kDims) == 0) ahead.prefetch(fetched + d * kBytesPerDim / kTurn);
+    };
+    if constexpr (K::kPaired) {
+      K::template decode_pairs<C>(
+          0, padded,
+          [&](uint64_t d) { return [&keys, at = d * stride](int c) { return keys[c] + at; }; },
+          [&](uint64_t d, const auto& key) __attribute__((always_inline)) {
+            prefetch(d);
+            add_products(tile, queries + d, padded, key);
+          });
+    } else {
+      for (int64_t pass = 0, at = 0; pass < padded; pass += kDims) {
+        prefetch(pass);
         VK_UNROLL
-        for (int c = 0; c < C; ++c) {
-          if constexpr (!K::kPaired)
-            group[c] = K::fetch(keys[c] + at, stride);
-          else if (c % 2 == 0)
-            K::decode_pair(group + c, keys[c] + at);
-        }
-        VK_UNROLL
-        for (int i = 0; i < K::kGroup; ++i) {
-          f32v key[C];
+        for (int done = 0; done < kDims; done += K::kGroup, at += K::kRows * stride) {
+          decltype(K::fetch(nullptr, 0)) group[C];
           VK_UNROLL
-          for (int c = 0; c < C; ++c) key[c] = K::pick(group[c], i, centroids);
+          for (int c = 0; c < C; ++c) group[c] = K::fetch(keys[c] + at, stride);
           VK_UNROLL
-          for (int r = 0; r < R; ++r) {
-            const f32v query = splat(queries[r * padded + d + i]);
+          for (int i = 0; i < K::kGroup; ++i) {
+            f32v key[C];
             VK_UNROLL
-            for (int c = 0; c < C; ++c) tile[r][c] = fma(query, key[c], tile[r][c]);
+            for (int c = 0; c < C; ++c) key[c] = K::pick(group[c], i, centroids);
+            add_products(tile, queries + pass + done + i, padded, key);
           }
         }
       }
@@ -155,28 +169,30 @@ VK_OUTLINE void add_values(const float* weights, const Segment& s, Span span, fl
         tile[r][c] = load(partials + r * row_stride + column + c * kLanes);
     }
     int64_t fetched = column * kStrip * V::kBits / 8;
-    for (int64_t t = span.begin; t < span.end;) {
-      const int64_t strip = t / kStrip, end = min(span.end, (strip + 1) * kStrip);
-      const uint8_t* values = s.values[strip] + t % kStrip * stride;
-      for (; t < end; ++t, values += stride) {
-        if (t % kTurn == 0) {
-          VK_UNROLL
-          for (int line = 0; line < kBytes; line += kCacheLine) ahead.prefetch(fetched + line);
-          fetched += kBytes * kTurn / kBandStrips;
-        }
-        f32v value[C];
+    const auto add = [&](uint64_t t, const auto& value) __attribute__((always_inline)) {
+      if (t % kTurn == 0) {
         VK_UNROLL
-        for (int c = 0; c < C; ++c) {
-          if constexpr (!V::kPaired || C == 1)
-            value[c] = V::along(values, column + c * kLanes);
-          else if (c % 2 == 0)
-            V::decode_pair(value + c, values + column + c * kLanes);
-        }
-        VK_UNROLL
-        for (int r = 0; r < R; ++r) {
-          const f32v weight = splat(weights[r * kScoreStride + t]);
+        for (int line = 0; line < kBytes; line += kCacheLine) ahead.prefetch(fetched + line);
+        fetched += kBytes * kTurn / kBandStrips;
+      }
+      add_products(tile, weights + t, kScoreStride, value);
+    };
+    const auto token = [&](uint64_t t) { return s.values[t / kStrip] + t % kStrip * stride; };
+    if constexpr (V::kPaired && C > 1) {
+      const auto codes = [&s, stride, column,
+                          next = token(span.begin) + column](uint64_t t) mutable {
+        if (__builtin_expect(t % kStrip == 0, 0)) next = s.values[t / kStrip] + column;
+        return [at = (next += stride) - stride](int c) { return at + c * kLanes; };
+      };
+      V::template decode_pairs<C>(span.begin, span.end, codes, add);
+    } else {
+      for (int64_t t = span.begin; t < span.end;) {
+        const int64_t end = min(span.end, round_up(t + 1, kStrip));
+        for (const uint8_t* values = token(t); t < end; ++t, values += stride) {
+          f32v value[C];
           VK_UNROLL
-          for (int c = 0; c < C; ++c) tile[r][c] = fma(weight, value[c], tile[r][c]);
+          for (int c = 0; c < C; ++c) value[c] = V::along(values, column + c * kLanes);
+          add(t, value);
         }
       }
     }

@@ -38,7 +38,7 @@ from ..values import (
 
 _PANEL = 32  # output features
 _DEPTHS = (32, 64, 256, 1024)  # a chunk, the two sizes of piece, and a slab
-_STREAMED = 27 * _PANEL + 5  # two threads read some of these panels four at a time, some three
+_STREAMED = 27 * _PANEL + 5  # these panels are read two to four at a time, by the number of threads
 _WIDENED_AT_ONCE = 1 << 18  # weights; a real LM head would take gigabytes in fp64
 _EXTREME_BYTES = {INT8: (0x7F, 0x80), FP8: (0x7E, 0xFE, 0x01, 0x87)}  # FP8's subnormals too
 
@@ -79,7 +79,7 @@ class LinearRecord(Record[LinearCase]):
                 yield case(7, n, 40, bias=True, strided=True)
             for k in (2, *around(*_DEPTHS)):
                 yield case(13, 33, k, fp32_out=k % 2 == 0, strided=True)
-            for n in around(4 * _PANEL)[1:]:  # deep products take four panels at a time
+            for n in around(4 * _PANEL)[1:]:  # deep products take up to four panels at a time
                 yield case(50, n, 1100, bias=True, scale=0.125)
             yield case(1, 200, 2100, fp32_out=True)
             yield from (case(m, _STREAMED, 70, bias=True) for m in (1, 2))

@@ -158,6 +158,17 @@ def test_no_scale_or_norm_overflows_or_vanishes(name, size, backend):
         assert relative_error(read, x) < 0.25
 
 
+@pytest.mark.parametrize("size", [1e-30, 3e36])
+@pytest.mark.parametrize("name", ["turboquant_k8v4", "turboquant_3bit_nc"])
+def test_evenly_weighted_values_neither_overflow_nor_vanish(name, size):
+    value = (normal(256, 1, 64) * size).bfloat16()
+    zeros = torch.zeros_like(value)
+    cache = filled(name, zeros, value)
+    assert (
+        relative_error(prefill(zeros, cache), exact_prefill(zeros, *cache.read(range(256)))) < 2**-6
+    )
+
+
 @every_backend
 @pytest.mark.parametrize("name", KV_FORMATS)
 def test_zeros_and_unwritten_slots_read_as_zeros(name, backend):

@@ -87,7 +87,7 @@ class Matmul {
 
   // Call before going parallel.
   void plan(const RowBlock* blocks, int64_t count) {
-    constexpr int64_t kRowsWorthAStream = 4;  // fewer rows than this wait for memory anyway
+    constexpr int64_t kLeastCost = 4;  // fewer rows than this wait for memory anyway
     blocks_ = blocks;
     count_ = count;
     int64_t tallest = 0;
@@ -99,7 +99,7 @@ class Matmul {
     parts_ = ceil_div(w_.panels, kPanelsPerTask);
     if (slab_ >= w_.shape.depth)
       parts_ = max(parts_, min(w_.panels, ceil_div(tasks, max(count, 1))));
-    queue_.fill(count, parts_, [&](int64_t b) { return max(blocks[b].rows, kRowsWorthAStream); });
+    queue_.fill(count, parts_, [&](int64_t b) { return max(blocks[b].rows, kLeastCost); });
   }
 
   // input(row) points at that row's 16-bit activations. finish(block, panel, sums) receives the

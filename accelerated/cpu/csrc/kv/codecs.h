@@ -114,11 +114,15 @@ struct Rotated {
   }
 };
 
+// Sums of uniform values are kept this much smaller. Their steps and lows are summed apart, where
+// nothing cancels, and would overflow long before the values do.
+constexpr float kUniformGain = 256;
+
 // For values, which are code * step + low. This reads the codes alone.
 template <int kWidth>
 struct Uniform {
   static constexpr int kBits = kWidth, kParameters = 2;
-  static constexpr float kGain = 1;
+  static constexpr float kGain = kUniformGain;
   static constexpr bool kPaired = false;
 
   static VK_INLINE f32v along(const uint8_t* codes, int64_t first) {

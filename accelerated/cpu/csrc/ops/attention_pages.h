@@ -72,7 +72,7 @@ class Pages {
   // pages of one strip each.
   int64_t copy_bytes() const { return in_place_ ? 0 : kStrips * read_.bytes(); }
 
-  // Points at the strips that hold `positions`; the other entries are left as they were.
+  // Points at the strips that hold `positions`. Only prefetches may use the others.
   void open(Segment& s, int64_t seq, int64_t head, int64_t segment, Span positions,
             uint8_t* copy) const {
     const Span span = clip(positions, segment);

@@ -1,8 +1,8 @@
 // The arithmetic of attention: a few query rows against one segment, and the merging of segments.
 //
 // A score sums over the head dimension in ascending order, and an output over positions in
-// ascending order, whichever rows share the tile. Positions that a row may not see never enter its
-// sums, so stale or NaN slots do no harm.
+// ascending order (after the lows of uniform values), whichever rows share the tile. Positions that
+// a row may not see never enter its sums, so stale or NaN slots do no harm.
 #pragma once
 
 #include "ops/attention_pages.h"
@@ -143,7 +143,8 @@ VK_OUTLINE inline void fold_parameters(float* weights, const Segment& s, Span sp
     const uint8_t* step =
         s.parameters[t / kStrip] + s.value_parameters + t % kStrip * kParameterBytes;
     const i32v at = lane_indices() + t, seen = (at >= begin) & (at < end);  // others may be NaN
-    const f32v weight = load(weights + t), low = Plain<Bf16>::decode(step + s.parameter_stride);
+    const f32v weight = load(weights + t) * (1 / kUniformGain);
+    const f32v low = Plain<Bf16>::decode(step + s.parameter_stride);
     lows = fma(weight, (f32v)((i32v)low & seen), lows);
     store(weights + t, weight * Plain<Bf16>::decode(step));
   }

@@ -28,10 +28,12 @@ def sampled(record: Record[Any]) -> list[Case]:
 
 
 def _spread(cases: list[Case]) -> list[Case]:
-    """The first, the last, and some at even steps between."""
+    """The first, the last, some at even steps between, and one without work if there is any."""
     if len(cases) <= _SPREAD:
         return cases
-    return [cases[i * (len(cases) - 1) // (_SPREAD - 1)] for i in range(_SPREAD)]
+    chosen = [cases[i * (len(cases) - 1) // (_SPREAD - 1)] for i in range(_SPREAD)]
+    empty = [case for case in cases if not _has_work(case)]
+    return chosen + empty[:1] if all(map(_has_work, chosen)) else chosen
 
 
 def _completed(record: Record[Any], chosen: list[Case], cases: list[Case]) -> list[Case]:

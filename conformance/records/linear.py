@@ -82,11 +82,11 @@ class LinearRecord(Record[LinearCase]):
             for n in around(4 * _PANEL)[1:]:  # deep products take up to four panels at a time
                 yield case(50, n, 1100, bias=True, scale=0.125)
             yield case(1, 200, 2100, fp32_out=True)
-            yield from (case(m, _STREAMED, 70, bias=True) for m in (1, 2))
             yield case(9, 70, 67, lookup=True)
             yield case(14, 45, 100, extreme=True)
             yield case(14, 45, 100, scale=-30.0, extreme=True, strided=True)  # overflows fp16
             yield case(14, 45, 100, bias=True, scale=1 / 6, fp32_out=True, extreme=True)
+            yield from (case(m, _STREAMED, 70, bias=True) for m in (2, 1))
         for format in WEIGHT_FORMATS:
             yield from _quantized_cases(format, torch.bfloat16, format in CONVERSIONS.values())
             yield from _quantized_cases(format, torch.float16, thorough=False)
@@ -145,7 +145,6 @@ def _quantized_cases(
     case = partial(LinearCase, dtype, weights=format)
     yield case(31, 31, 128)
     yield case(1, 70, 2100, fp32_out=True)
-    yield case(1, _STREAMED, 300, fp32_out=True)
     yield case(50, 33, 1100, bias=True, scale=0.125, strided=True)
     yield case(14, 45, 300, fp32_out=True, extreme=True)
     yield case(19, 33, 256, saturated=True)
@@ -158,6 +157,7 @@ def _quantized_cases(
             yield case(7, n, 40, bias=True, strided=True)
         for k in (2, *around(128, *_DEPTHS)):
             yield case(13, 33, k, fp32_out=True, strided=True)
+    yield case(1, _STREAMED, 300, fp32_out=True)  # the last case is always sampled
 
 
 def affine(

@@ -119,6 +119,14 @@ def test_the_sample_has_every_option_in_a_case_that_is_not_empty(op):
     assert options(sampled(RECORDS[op])) == options(RECORDS[op].cases())
 
 
+def test_each_format_of_linear_is_sampled_with_one_wide_row_and_with_no_rows():
+    cases = sampled(RECORDS["linear"])
+    wide = {(c.dtype, c.weights) for c in cases if c.m == 1 and c.n > 800}
+    assert wide == {(c.dtype, c.weights) for c in cases}
+    empty = {(c.dtype, c.weights) for c in cases if c.m == 0}
+    assert empty == {(c.dtype, c.weights) for c in RECORDS["linear"].cases() if c.m == 0}
+
+
 def test_no_shape_of_router_is_sampled_only_without_tokens():
     record = RECORDS["route"]
     cases = sampled(record)

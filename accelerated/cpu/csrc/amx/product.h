@@ -42,9 +42,10 @@ class TileProduct {
   }
 
   template <class T>
-  static void stage(char* block, int64_t row, int64_t depth, const T* x, int64_t width) {
-    Step* steps = reinterpret_cast<Step*>(block) + row / kTileHeight * ceil_div(depth, kStepDepth);
-    Input::stage(steps, row % kTileHeight, depth, x, width);
+  static void stage(char* block, StagedRow row, int64_t depth, const T* x, int64_t width) {
+    Step* steps =
+        reinterpret_cast<Step*>(block) + row.index / kTileHeight * ceil_div(depth, kStepDepth);
+    Input::stage(steps, row.index % kTileHeight, depth, x, width);
   }
 
   // As Tiled::multiply. A tile load cannot take its data from a store that is still under way, so a

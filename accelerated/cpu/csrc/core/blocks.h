@@ -32,8 +32,25 @@ VK_INLINE f32v add_integer_block(f32v running, f32v dot, f32v zero_points, float
   return fma(exact, weight_scales * activation_scale, running);
 }
 
-// One block of a row of activations, as integers from -127 to 127 and their scale.
-// reference/weight_formats.py defines the rounding.
+// One block of a row of activations.
+template <int kDepth>
+struct Block {
+  f32v values[kDepth / kLanes];
+  float top;  // the largest magnitude, or NaN
+
+  template <class T>
+  VK_INLINE Block(const T* x, int64_t width) {
+    i32v largest = {};  // as integers, magnitudes order as they do as floats, with NaN on top
+    for (int v = 0; v < kDepth / kLanes; ++v) {
+      values[v] = load(x + v * kLanes, width - v * kLanes);
+      largest = max((i32v)values[v] & 0x7FFFFFFF, largest);
+    }
+    top = ((f32v)fold_lanes(largest, [](i32v a, i32v b) { return max(a, b); }))[0];
+  }
+};
+
+// A block as integers from -127 to 127 and their scale. reference/weight_formats.py defines the
+// rounding.
 template <int kDepth>
 struct IntegerBlock {
   i32v codes[kDepth / kLanes];
@@ -41,14 +58,7 @@ struct IntegerBlock {
 
   template <class T>
   VK_INLINE IntegerBlock(const T* x, int64_t width) {
-    f32v values[kDepth / kLanes];
-    i32v largest = {};  // as integers, magnitudes order as they do as floats, with NaN on top
-    for (int v = 0; v < kDepth / kLanes; ++v) {
-      values[v] = load(x + v * kLanes, width - v * kLanes);
-      largest = max((i32v)values[v] & 0x7FFFFFFF, largest);
-    }
-    const i32v bits = fold_lanes(largest, [](i32v a, i32v b) { return max(a, b); });
-    const float top = ((f32v)bits)[0];
+    const auto [values, top] = Block<kDepth>(x, width);
     const bool usable = top >= kNegligible && top < kInfinity;
     const float inverse = usable ? 127 / top : 0;
     scale = usable ? top / 127 : top - top;

@@ -53,7 +53,6 @@ template <int kFewRows, class Few, class Many>
 struct ByRows {
   static constexpr int64_t kRowStep = Many::kRowStep, kBlockRows = Many::kBlockRows;
   static constexpr int64_t kStreamRows = min(kFewRows, Few::kStreamRows);
-  static constexpr auto stream = Few::stream;
 
   static int64_t staged_bytes(int64_t depth) {
     return max(Few::staged_bytes(depth), Many::staged_bytes(depth));
@@ -92,10 +91,11 @@ class Matmul {
     count_ = count;
     int64_t tallest = 0;
     for (int64_t b = 0; b < count; ++b) tallest = max(tallest, blocks[b].rows);
-    const bool tall = tallest > Product::kRowStep;
+    const bool tall = tallest > max(Product::kRowStep, Product::kStreamRows);
     slab_ = tall ? kSlabDepth : w_.shape.depth;
     // Each thread gets several tasks, so that none is left long with the last one.
-    const int64_t tasks = (tallest <= Product::kStreamRows ? 4 : 16) * threads_;
+    const int64_t tasks =
+        (tallest <= min(Product::kStreamRows, Product::kRowStep) ? 4 : 16) * threads_;
     parts_ = ceil_div(w_.panels, kPanelsPerTask);
     if (slab_ >= w_.shape.depth)
       parts_ = max(parts_, min(w_.panels, ceil_div(tasks, max(count, 1))));
@@ -112,21 +112,37 @@ class Matmul {
     char* const x = staged_[thread];
     queue_.drain(thread, [&](int64_t task) {
       const RowBlock& block = blocks_[task / parts_];
-      for (int64_t r = 0; staged != &block && r < block.rows; ++r)
-        for_rows(product, block.rows, [&](auto& own) { stage(own, x, r, input(block.first + r)); });
+      const bool ready = staged == &block || (staged && same_rows(*staged, block, input));
       staged = &block;
-      if constexpr (Product::kStreamRows > 0)
-        if (block.rows <= Product::kStreamRows)
-          return stream(x, block, task % parts_, sums, finish);
-      multiply(product, x, block, task % parts_, sums, finish);
+      for_rows(product, block.rows, [&](auto& own) {
+        for (int64_t r = 0; !ready && r < block.rows; ++r)
+          stage(own, x, {r, block.rows}, input(block.first + r));
+        take_part(own, x, block, task % parts_, sums, finish);
+      });
     });
   }
 
  private:
   using Sums = float[kPanelsPerTask][Product::kBlockRows * kPanelWidth];
 
+  // As those of one token's experts are.
+  template <class Input>
+  static bool same_rows(const RowBlock& a, const RowBlock& b, Input input) {
+    bool same = a.rows == b.rows;
+    for (int64_t r = 0; same && r < a.rows; ++r) same = input(a.first + r) == input(b.first + r);
+    return same;
+  }
+
+  template <class Own, class Finish>
+  void take_part(Own& own, const char* x, const RowBlock& block, int64_t part, Sums& sums,
+                 Finish finish) const {
+    if constexpr (Own::kStreamRows > 0)
+      if (block.rows <= Own::kStreamRows) return stream<Own>(x, block, part, sums, finish);
+    if constexpr (Own::kStreamRows < Own::kBlockRows) multiply(own, x, block, part, sums, finish);
+  }
+
   // Takes every parts_-th panel, so that each stream runs on into the next task's.
-  template <class Finish>
+  template <class Own, class Finish>
   void stream(const char* x, const RowBlock& block, int64_t part, Sums& sums, Finish finish) const {
     Streams streams{};
     for (int s = 0; s < kStreams; ++s) {
@@ -134,13 +150,13 @@ class Matmul {
       streams.panels[s] = w_.at(block.matrix, part + (streams.count - 1) * parts_);
       streams.sums[s] = sums[s];
     }
-    Product::stream(x, block.rows, w_.shape, streams);
+    Own::stream(x, block.rows, w_.shape, streams);
     for (int s = 0; s < streams.count; ++s) finish(block, part + s * parts_, sums[s]);
   }
 
   // Takes consecutive panels, a slab at a time.
-  template <class Finish>
-  void multiply(Product& product, const char* x, const RowBlock& block, int64_t part, Sums& sums,
+  template <class Own, class Finish>
+  void multiply(Own& own, const char* x, const RowBlock& block, int64_t part, Sums& sums,
                 Finish finish) const {
     const PanelShape& shape = w_.shape;
     const int64_t first = w_.panels * part / parts_;
@@ -152,16 +168,14 @@ class Matmul {
         const char* after = p + 1 < panels      ? panel + shape.bytes + shape.offset(k)
                             : end < shape.depth ? w_.at(block.matrix, first) + shape.offset(end)
                                                 : start_of(block, first + panels);
-        for_rows(product, block.rows, [&](auto& own) {
-          own.multiply(x, block.rows, {shape, panel, k, end}, sums[p], after);
-        });
+        own.multiply(x, block.rows, {shape, panel, k, end}, sums[p], after);
       }
     }
     for (int64_t p = 0; p < panels; ++p) finish(block, first + p, sums[p]);
   }
 
   template <class Own>
-  VK_OUTLINE void stage(const Own&, char* block, int64_t row, const void* x) const {
+  VK_OUTLINE void stage(const Own&, char* block, StagedRow row, const void* x) const {
     with_half_type(dtype_, [&](auto t) {
       Own::stage(block, row, w_.shape.depth, static_cast<const decltype(t)*>(x), w_.in_features);
       return kOk;

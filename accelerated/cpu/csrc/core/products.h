@@ -1,13 +1,26 @@
 // The product that this tier runs for each weight format.
 #pragma once
 
+#include "core/matmul.h"
 #include "core/scaled.h"
 #include "core/steps.h"
 #ifdef VK_AMX
 #include "amx/product.h"
 #endif
+#if VK_LANES == 8 && !defined(VK_VNNI)
+#include "core/term_product.h"
+#endif
 
 namespace vk::VK_TIER {
+
+#if VK_LANES == 8 && !defined(VK_VNNI)
+using Int4Product =
+    ByRows<2 * kTileRows, Tiled<ScaledMicro<Int4Step, true>>, TermProduct<Int4Terms>>;
+using Mxfp4Product = TermProduct<Mxfp4Terms>;
+#else
+using Int4Product = Tiled<ScaledMicro<Int4Step, true>>;
+using Mxfp4Product = Tiled<ScaledMicro<Mxfp4Step, false>>;
+#endif
 
 template <class T>
 struct Named {
@@ -41,12 +54,12 @@ int64_t with_product(const WeightArgs& a, [[maybe_unused]] int64_t dtype, Body b
   if (a.code == kMxfp4) return body(Named<Tiled<ScaledMicro<Mxfp4PairStep, false>>>{});
 #else
   if (a.code == kInt8) return body(Named<Tiled<ScaledMicro<Int8Step, true>>>{});
-  if (a.code == kInt4) return body(Named<Tiled<ScaledMicro<Int4Step, true>>>{});
+  if (a.code == kInt4) return body(Named<Int4Product>{});
 #ifndef VK_VNNI
   if (a.code == kBf16) return body(Named<Tiled<PlainMicro<Bf16Step>>>{});
   if (a.code == kFp16) return body(Named<Tiled<PlainMicro<Fp16Step>>>{});
   if (a.code == kE4M3) return body(Named<Tiled<ScaledMicro<Fp8Step, false>>>{});
-  if (a.code == kMxfp4) return body(Named<Tiled<ScaledMicro<Mxfp4Step, false>>>{});
+  if (a.code == kMxfp4) return body(Named<Mxfp4Product>{});
 #endif
 #endif
   return kBadIndex;

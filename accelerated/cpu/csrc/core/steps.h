@@ -15,7 +15,7 @@ namespace vk::VK_TIER {
 VK_INLINE u32v load_lanes(const char* w, int64_t column) { return read<u32v>(w + column * 4); }
 
 // A step is Self::kPasses passes. Pass i multiplies one decoded vector of weights for each column
-// by the 32 bits at Self::place(i) in each row of activations.
+// by the i-th 32 bits of each row of activations.
 template <class Self, int kWidth, class Element>
 struct BasicStep {
   using Staged = Element;
@@ -23,8 +23,6 @@ struct BasicStep {
   static constexpr int kFields = 4 / sizeof(Staged), kPasses = kStepDepth / kFields;
   static constexpr bool kByFields = false;
   static constexpr float kGain = 1;  // what a decoded weight is still to be multiplied by
-
-  static constexpr int64_t place(int pass) { return pass * kFields; }
 
   // Calls use(pass, weights[C]) for each pass in order.
   template <int C, class Use>
@@ -44,7 +42,7 @@ struct BasicStep {
     const auto multiply = [&](int pass, const Vector(&weights)[C]) __attribute__((always_inline)) {
       VK_UNROLL
       for (int r = 0; r < R; ++r) {
-        const Vector activation = broadcast<Vector>(x + r * kChunk + Self::place(pass));
+        const Vector activation = broadcast<Vector>(x + r * kChunk + pass * kFields);
         VK_UNROLL
         for (int c = 0; c < C; ++c) sums[r][c] = Self::add(activation, weights[c], sums[r][c]);
       }
@@ -58,8 +56,6 @@ template <class Step>
 struct DecodedStep : BasicStep<DecodedStep<Step>, Step::kBits, typename Step::Staged> {
   using Vector = typename Step::Vector;
   static constexpr int64_t kBytes = Step::kPasses * kStepBytes;
-
-  static constexpr int64_t place(int pass) { return Step::place(pass); }
 
   template <class Sum>
   static VK_INLINE Sum add(Vector x, Vector weights, Sum sum) {
@@ -148,34 +144,6 @@ struct Mxfp4Step : WidenedStep<Mxfp4Step, 4> {
                                                               -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
     return look_up<4>(kValues, in_register(load_lanes(w, column + c * kLanes)) >> 4 * k);
   }
-
-#if VK_LANES == 8
-  // AVX2 looks up 32 bytes faster than 8 floats, so its codes become bf16 first, four at a time.
-  static constexpr int64_t kPlaces[] = {0, 2, 4, 6, 1, 3, 5, 7};
-  static constexpr int64_t place(int pass) { return kPlaces[pass]; }
-
-  template <int C, class Use>
-  static VK_INLINE void decode_all(const char* w, int64_t column, Use use) {
-    static constexpr uint8_t kBytes[2][16] = {
-        {0, 0, 0x80, 0xC0, 0, 0x40, 0x80, 0xC0, 0, 0, 0x80, 0xC0, 0, 0x40, 0x80, 0xC0},
-        {0, 0x3F, 0x3F, 0x3F, 0x40, 0x40, 0x40, 0x40, 0x80, 0xBF, 0xBF, 0xBF, 0xC0, 0xC0, 0xC0,
-         0xC0}};
-    VK_UNROLL
-    for (int odd = 0; odd < 2; ++odd) {
-      u32v pairs[C][2];
-      VK_UNROLL
-      for (int c = 0; c < C; ++c)
-        look_up_nibbles(pairs[c], kBytes, load_lanes(w, column + c * kLanes), odd);
-      VK_UNROLL
-      for (int byte = 0; byte < 4; ++byte) {
-        f32v weights[C];
-        VK_UNROLL
-        for (int c = 0; c < C; ++c) weights[c] = from_bf16_pair(pairs[c][byte / 2], byte % 2);
-        use(4 * odd + byte, weights);
-      }
-    }
-  }
-#endif
 };
 
 // Unsigned codes times activations from -127 to 127. A block's sum stays below 2^24, so fp32 gives
@@ -257,7 +225,9 @@ struct Int8Step : IntegerStep<Int8Step, 8, int16_t> {
 // A word takes 16 products of a block, which are at most 16 * 15 * 127, and so fit.
 struct Int4Step : IntegerStep<Int4Step, 4, int8_t> {
   using Sum = i16w;
-  static VK_INLINE i16w add(u32v x, u32v codes, i16w sum) { return sum + pair_bytes(codes, x); }
+  static VK_INLINE i16w add(u32v x, u32v codes, i16w sum) {
+    return (i16w)((u16w)sum + (u16w)pair_bytes(codes, x));
+  }
   static VK_INLINE f32v total(i16w sum) {
     return to_float(pair_words((u32v)sum, splat_bits(0x00010001)));
   }

@@ -66,6 +66,11 @@ struct Piece {
   const char* decoded = nullptr;  // its weights, where tiles share their decoding
 };
 
+// One of the rows that a product takes at once.
+struct StagedRow {
+  int64_t index, count;
+};
+
 // Calls body(r, c) for each sum of a tile, unrolled.
 template <int R, int C, class Body>
 VK_INLINE void for_tile(Body body) {
@@ -91,9 +96,9 @@ struct Tiled {
   }
 
   template <class T>
-  static void stage(char* block, int64_t row, int64_t depth, const T* x, int64_t width) {
-    Micro::stage(reinterpret_cast<Chunk*>(block) + row / kTileRows * (depth / kChunk),
-                 row % kTileRows, depth, x, width);
+  static void stage(char* block, StagedRow row, int64_t depth, const T* x, int64_t width) {
+    Micro::stage(reinterpret_cast<Chunk*>(block) + row.index / kTileRows * (depth / kChunk),
+                 row.index % kTileRows, depth, x, width);
   }
 
   // Adds a slab's products to sums[rows][kPanelWidth], which start from zero at depth 0. `after` is

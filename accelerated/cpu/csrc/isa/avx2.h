@@ -62,18 +62,32 @@ VK_INLINE f32v look_up(const float* table, u32v index) {
   return _mm256_blendv_ps(low, high, (f32v)(index << 28));
 }
 
-// Looks up the low or the high nibble of every byte in a table of 16 words, which is given as its
-// low bytes and its high bytes. words[half] has, in each lane, those for that half of the lane.
-VK_INLINE void look_up_nibbles(u32v (&words)[2], const uint8_t (&table)[2][16], u32v codes,
-                               bool high) {
-  static constexpr uint8_t kByHalves[16] = {0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15};
-  const auto twice = [](const uint8_t* p) { return _mm256_broadcastsi128_si256(read<__m128i>(p)); };
-  const u32v sorted = (u32v)_mm256_shuffle_epi8((__m256i)codes, twice(kByHalves));
-  const __m256i index = (__m256i)(sorted >> 4 * high & 0x0F0F0F0F);
-  const __m256i bottom = _mm256_shuffle_epi8(twice(table[0]), index);
-  const __m256i top = _mm256_shuffle_epi8(twice(table[1]), index);
-  words[0] = (u32v)_mm256_unpacklo_epi8(bottom, top);
-  words[1] = (u32v)_mm256_unpackhi_epi8(bottom, top);
+// table[i] for each byte i, which must be below 16.
+VK_INLINE u32v look_up_bytes(const uint8_t (&table)[16], u32v indices) {
+  const __m256i twice = _mm256_broadcastsi128_si256(read<__m128i>(table));
+  return (u32v)_mm256_shuffle_epi8(twice, (__m256i)indices);
+}
+
+VK_INLINE bool any_bits(u32v x) { return !_mm256_testz_si256((__m256i)x, (__m256i)x); }
+
+// For |x| < 2^31, with ties to even.
+VK_INLINE i32v nearest_int32(f32v x) { return (i32v)_mm256_cvtps_epi32(x); }
+
+// planes[i] has byte i of 32 integers: the even ones in order, and then the odd ones.
+VK_INLINE void byte_planes(u32v (&planes)[4], const i32v (&integers)[4]) {
+  const __m256i by_parity = _mm256_setr_epi32(0, 2, 4, 6, 1, 3, 5, 7);
+  const __m256i by_byte = _mm256_broadcastsi128_si256(
+      _mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15));
+  __m256i v[4];
+  for (int i = 0; i < 4; ++i)
+    v[i] =
+        _mm256_shuffle_epi8(_mm256_permutevar8x32_epi32((__m256i)integers[i], by_parity), by_byte);
+  for (int i = 0; i < 4; i += 2) {
+    const __m256i first = i ? _mm256_unpackhi_epi32(v[0], v[1]) : _mm256_unpacklo_epi32(v[0], v[1]);
+    const __m256i last = i ? _mm256_unpackhi_epi32(v[2], v[3]) : _mm256_unpacklo_epi32(v[2], v[3]);
+    planes[i] = (u32v)_mm256_unpacklo_epi64(first, last);
+    planes[i + 1] = (u32v)_mm256_unpackhi_epi64(first, last);
+  }
 }
 
 }  // namespace vk::VK_TIER

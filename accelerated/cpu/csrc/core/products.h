@@ -8,6 +8,7 @@
 #include "amx/product.h"
 #endif
 #if VK_LANES == 8 && !defined(VK_VNNI)
+#include "core/fp8_streams.h"
 #include "core/term_product.h"
 #endif
 
@@ -16,9 +17,11 @@ namespace vk::VK_TIER {
 #if VK_LANES == 8 && !defined(VK_VNNI)
 using Int4Product =
     ByRows<2 * kTileRows, Tiled<ScaledMicro<Int4Step, true>>, TermProduct<Int4Terms>>;
+using Fp8Product = Tiled<Fp8Micro>;
 using Mxfp4Product = TermProduct<Mxfp4Terms>;
 #else
 using Int4Product = Tiled<ScaledMicro<Int4Step, true>>;
+using Fp8Product = Tiled<ScaledMicro<Fp8Step, false>>;
 using Mxfp4Product = Tiled<ScaledMicro<Mxfp4Step, false>>;
 #endif
 
@@ -58,7 +61,7 @@ int64_t with_product(const WeightArgs& a, [[maybe_unused]] int64_t dtype, Body b
 #ifndef VK_VNNI
   if (a.code == kBf16) return body(Named<Tiled<PlainMicro<Bf16Step>>>{});
   if (a.code == kFp16) return body(Named<Tiled<PlainMicro<Fp16Step>>>{});
-  if (a.code == kE4M3) return body(Named<Tiled<ScaledMicro<Fp8Step, false>>>{});
+  if (a.code == kE4M3) return body(Named<Fp8Product>{});
   if (a.code == kMxfp4) return body(Named<Mxfp4Product>{});
 #endif
 #endif

@@ -160,7 +160,7 @@ struct ScaledMicro {
     }
   }
 
- private:
+ protected:
   using Sum = typename Step::Sum;
   static constexpr int kBlockChunks = kBlockDepth / kChunk, kTurnDepth = kTurnSteps * kStepDepth;
 

@@ -38,14 +38,10 @@ struct BasicStep {
 
   template <class Sum, int R, int C>
   static VK_INLINE void step(Sum (&sums)[R][C], const Staged* x, const char* w, int64_t column) {
-    using Vector = typename Self::Vector;
-    const auto multiply = [&](int pass, const Vector(&weights)[C]) __attribute__((always_inline)) {
-      VK_UNROLL
-      for (int r = 0; r < R; ++r) {
-        const Vector activation = broadcast<Vector>(x + r * kChunk + pass * kFields);
-        VK_UNROLL
-        for (int c = 0; c < C; ++c) sums[r][c] = Self::add(activation, weights[c], sums[r][c]);
-      }
+    const auto add = [](auto a, auto b, Sum sum)
+                         __attribute__((always_inline)) { return Self::add(a, b, sum); };
+    const auto multiply = [&](int pass, const auto& weights) __attribute__((always_inline)) {
+      outer_product(sums, x + pass * kFields, kChunk, weights, add);
     };
     Self::template decode_all<C>(w, column, multiply);
   }

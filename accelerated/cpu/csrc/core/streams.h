@@ -24,6 +24,13 @@ struct Streams {
   int64_t lead() const { return kLeadBytes / count; }
 };
 
+// Or GCC computes every offset from `p` ahead of a loop, and keeps them on the stack.
+template <class T>
+VK_INLINE T* opaque(T* p) {
+  asm volatile("" : "+r"(p)::"memory");
+  return p;
+}
+
 // Prefetches what a step over C vectors reads.
 template <int C>
 VK_INLINE void prefetch_step(const char* at) {

@@ -122,12 +122,6 @@ class TermProduct {
     }
   };
 
-  // Or GCC computes every offset from `p` ahead of the loops, and keeps them on the stack.
-  static VK_INLINE const char* opaque(const char* p) {
-    asm volatile("" : "+r"(p)::"memory");
-    return p;
-  }
-
   // For terms that fit in one tile.
   template <int kMost, bool kOneRow>
   static VK_INLINE void few(const Terms& x, const Turn& turn) {

@@ -162,6 +162,25 @@ VK_INLINE void with_constant(int64_t n, Body body) {
   body(Constant<kMax>{});
 }
 
+// sums[r][c] = add(factor r, vectors[c], sums[r][c]), for 32-bit factors that are `stride` apart.
+template <class Sum, int R, int C, class Factor, class Vector, class Add>
+VK_INLINE void outer_product(Sum (&sums)[R][C], const Factor* factors, int64_t stride,
+                             const Vector (&vectors)[C], Add add) {
+  VK_UNROLL
+  for (int r = 0; r < R; ++r) {
+    const Vector factor = broadcast<Vector>(factors + r * stride);
+    VK_UNROLL
+    for (int c = 0; c < C; ++c) sums[r][c] = add(factor, vectors[c], sums[r][c]);
+  }
+}
+
+template <int R, int C>
+VK_INLINE void outer_product(f32v (&sums)[R][C], const float* factors, int64_t stride,
+                             const f32v (&vectors)[C]) {
+  outer_product(sums, factors, stride, vectors,
+                [](f32v a, f32v b, f32v c) __attribute__((always_inline)) { return fma(a, b, c); });
+}
+
 // Registers left for sums in an outer-product loop, once its operands have theirs.
 constexpr int kAccumulators = kRegisters * 3 / 4;
 

@@ -42,18 +42,6 @@ struct Partial {
   }
 };
 
-// tile[r][c] += factors[r * stride] * vectors[c]
-template <int R, int C>
-VK_INLINE void add_products(f32v (&tile)[R][C], const float* factors, int64_t stride,
-                            const f32v (&vectors)[C]) {
-  VK_UNROLL
-  for (int r = 0; r < R; ++r) {
-    const f32v factor = splat(factors[r * stride]);
-    VK_UNROLL
-    for (int c = 0; c < C; ++c) tile[r][c] = fma(factor, vectors[c], tile[r][c]);
-  }
-}
-
 // scores[r][t] = queries[r] . key[t], for at least the positions in `span`.
 template <class K, int R>
 VK_OUTLINE void score_keys(const float* queries, int64_t padded, const Segment& s, Span span,
@@ -85,7 +73,7 @@ VK_OUTLINE void score_keys(const float* queries, int64_t padded, const Segment& 
           [&](uint64_t d) { return [&keys, at = d * stride](int c) { return keys[c] + at; }; },
           [&](uint64_t d, const auto& key) __attribute__((always_inline)) {
             prefetch(d);
-            add_products(tile, queries + d, padded, key);
+            outer_product(tile, queries + d, padded, key);
           });
     } else {
       for (int64_t pass = 0, at = 0; pass < padded; pass += kDims) {
@@ -100,7 +88,7 @@ VK_OUTLINE void score_keys(const float* queries, int64_t padded, const Segment& 
             f32v key[C];
             VK_UNROLL
             for (int c = 0; c < C; ++c) key[c] = K::pick(group[c], i, centroids);
-            add_products(tile, queries + pass + done + i, padded, key);
+            outer_product(tile, queries + pass + done + i, padded, key);
           }
         }
       }
@@ -176,7 +164,7 @@ VK_OUTLINE void add_values(const float* weights, const Segment& s, Span span, fl
         for (int line = 0; line < kBytes; line += kCacheLine) ahead.prefetch(fetched + line);
         fetched += kBytes * kTurn / kBandStrips;
       }
-      add_products(tile, weights + t, kScoreStride, value);
+      outer_product(tile, weights + t, kScoreStride, value);
     };
     const auto token = [&](uint64_t t) { return s.values[t / kStrip] + t % kStrip * stride; };
     if constexpr (V::kPaired && C > 1) {

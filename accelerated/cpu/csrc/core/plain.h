@@ -31,7 +31,7 @@ struct PlainMicro {
   }
 
   // Adds a piece's products to sums[R][kPanelWidth], for C vectors from `column` on.
-  template <int R, int C, bool>
+  template <int R, int C>
   static VK_INLINE void multiply(const Chunk* x, const Piece& piece, int64_t column, float* sums,
                                  Lookahead& ahead) {
     const auto at = [&](int r, int c) { return sum_at(sums + column, r, c); };

@@ -76,7 +76,7 @@ struct ScaledMicro {
   }
 
   // Adds a piece's products to sums[R][kPanelWidth], for C vectors from `column` on.
-  template <int R, int C, bool kDecoded>
+  template <int R, int C, bool kDecoded = false>
   static VK_INLINE void multiply(const Chunk* x, const Piece& piece, int64_t column, float* sums,
                                  Lookahead& ahead) {
     const PanelShape shape = piece.shape;
@@ -126,32 +126,18 @@ struct ScaledMicro {
 #pragma GCC unroll 1
           for (int part = 0; part < kParts; ++part) {
             const int64_t column = part * C * kLanes;
-            const char* panels[S];
             Sum tiles[S][R][C] = {};
             VK_UNROLL
-            for (int i = 0; i < S; ++i) {
-              panels[i] = streams.panels[s + i];
+            for (int i = 0; i < S; ++i)
               if (k) copy(tiles[i], parked[s + i][part]);
-              // With a header in every turn, the steps' own prefetches would leave lines out.
-              if (kBlockChunks == 1)
-                __builtin_prefetch(panels[i] + (cursor.codes - first) + lead - kCacheLine, 0, 3);
-            }
-            for_steps<kTurnSteps>([&](int step) __attribute__((always_inline)) {
-              VK_UNROLL
-              for (int i = 0; i < S; ++i) {
-                const char* w = panels[i] + (cursor.codes - first) + step * kStepBytes;
-                prefetch_step<C>(w + column * 4 + lead);
-                Step::step(tiles[i], values + step * kStepDepth, w, column);
-                if constexpr (S > 1) for_tile<R, C>([&](int r, int c) { settle(tiles[i][r][c]); });
-              }
-            });
+            take_turn(tiles, values, streams.panels + s, cursor.codes - first, column, lead);
             VK_UNROLL
             for (int i = 0; i < S; ++i) {
               if (k + kTurnDepth < depth) {
                 copy(parked[s + i][part], tiles[i]);
               } else {
                 add_block(streams.sums[s + i] + column, tiles[i], *x,
-                          panels[i] + (cursor.header - first), shape, column);
+                          streams.panels[s + i] + (cursor.header - first), shape, column);
               }
             }
           }
@@ -174,6 +160,29 @@ struct ScaledMicro {
 #pragma GCC unroll 1
       for (int step = 0; step < kSteps; ++step) body(step);
     }
+  }
+
+  // Adds the turn at `offset` in each of S panels to its tile.
+  template <int S, int R, int C>
+  static VK_INLINE void take_turn(Sum (&tiles)[S][R][C], const typename Step::Staged* x,
+                                  const char* const* panels, int64_t offset, int64_t column,
+                                  int64_t lead) {
+    const char* codes[S];
+    VK_UNROLL
+    for (int i = 0; i < S; ++i) {
+      codes[i] = panels[i] + offset;
+      // With a header in every turn, the steps' own prefetches would leave lines out.
+      if (kBlockChunks == 1) __builtin_prefetch(codes[i] + lead - kCacheLine, 0, 3);
+    }
+    for_steps<kTurnSteps>([&](int step) __attribute__((always_inline)) {
+      VK_UNROLL
+      for (int i = 0; i < S; ++i) {
+        const char* w = codes[i] + step * kStepBytes;
+        prefetch_step<C>(w + column * 4 + lead);
+        Step::step(tiles[i], x + step * kStepDepth, w, column);
+        if constexpr (S > 1) for_tile<R, C>([&](int r, int c) { settle(tiles[i][r][c]); });
+      }
+    });
   }
 
   template <int R, int C>

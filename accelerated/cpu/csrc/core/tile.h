@@ -167,8 +167,13 @@ struct Tiled {
     constexpr int C = columns_for(R);
     Lookahead local = ahead;
 #pragma GCC unroll 1
-    for (int64_t column = 0; column < kPanelWidth; column += C * kLanes)
-      Micro::template multiply<R, C, kDecoded>(x, piece, column, sums, local);
+    for (int64_t column = 0; column < kPanelWidth; column += C * kLanes) {
+      if constexpr (kDecoded) {
+        Micro::template multiply<R, C, true>(x, piece, column, sums, local);
+      } else {
+        Micro::template multiply<R, C>(x, piece, column, sums, local);
+      }
+    }
     ahead = local;
   }
 };

@@ -38,17 +38,17 @@ struct Fp8Codec : ElementCodec<Self, 8> {
 #if VK_LANES == 8
   static constexpr bool kPaired = true;
 
-  // Calls use(i, vectors[C]) for i in begin..end; codes(i)(c) is where vectors c and c + 1 lie.
+  // Calls use(i, vectors[C]) for i in begin..end. `codes` is moved to each i in turn.
   // They pass through memory as fp16, written several turns early so that no turn waits for that.
   template <int C, class Codes, class Use>
   static VK_INLINE void decode_pairs(uint64_t begin, uint64_t end, Codes codes, Use use) {
     constexpr uint64_t kLag = 4, kRing = 2 * kLag;
     u16w ring[kRing][C / 2];
     const auto put = [&](uint64_t i) __attribute__((always_inline)) {
-      const auto at = codes(i);
+      codes.move_to(i);
       VK_UNROLL
       for (int c = 0; c < C; c += 2)
-        ring[i % kRing][c / 2] = Self::as_fp16(load_signed_bytes_as_words(at(c)));
+        ring[i % kRing][c / 2] = Self::as_fp16(load_signed_bytes_as_words(codes.vector(c)));
     };
     const auto take = [&](uint64_t i) __attribute__((always_inline)) {
       in_memory(ring);

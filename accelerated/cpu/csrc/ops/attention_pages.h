@@ -50,6 +50,8 @@ struct Segment {
 
   int64_t count() const { return listed.end - listed.begin; }
 
+  const uint8_t* value(uint64_t t) const { return values[t / kStrip] + t % kStrip * value_stride; }
+
   // What to prefetch while reading position t.
   StripsAhead after_keys(uint64_t t) const {
     const uint64_t n = t / kStrip - listed.begin;

@@ -42,6 +42,15 @@ struct Partial {
   }
 };
 
+// For decode_pairs: the codes of one dimension of some vectors of keys.
+struct KeyCodes {
+  const uint8_t* const* keys;
+  int64_t stride, at = 0;
+
+  VK_INLINE void move_to(uint64_t d) { at = d * stride; }
+  VK_INLINE const uint8_t* vector(int c) const { return keys[c] + at; }
+};
+
 // scores[r][t] = queries[r] . key[t], for at least the positions in `span`.
 template <class K, int R>
 VK_OUTLINE void score_keys(const float* queries, int64_t padded, const Segment& s, Span span,
@@ -68,13 +77,11 @@ VK_OUTLINE void score_keys(const float* queries, int64_t padded, const Segment& 
       if (d % (kTurn * kDims) == 0) ahead.prefetch(fetched + d * kBytesPerDim / kTurn);
     };
     if constexpr (K::kPaired) {
-      K::template decode_pairs<C>(
-          0, padded,
-          [&](uint64_t d) { return [&keys, at = d * stride](int c) { return keys[c] + at; }; },
-          [&](uint64_t d, const auto& key) __attribute__((always_inline)) {
-            prefetch(d);
-            outer_product(tile, queries + d, padded, key);
-          });
+      K::template decode_pairs<C>(0, padded, KeyCodes{keys, stride},
+                                  [&](uint64_t d, const auto& key) __attribute__((always_inline)) {
+                                    prefetch(d);
+                                    outer_product(tile, queries + d, padded, key);
+                                  });
     } else {
       for (int64_t pass = 0, at = 0; pass < padded; pass += kDims) {
         prefetch(pass);
@@ -140,6 +147,28 @@ VK_OUTLINE inline void fold_parameters(float* weights, const Segment& s, Span sp
   for (int64_t i = 0; i < partial.dim; i += kLanes) store(partial.sums + i, total);
 }
 
+// For decode_pairs: the one-byte codes of consecutive positions' values, from `column` on.
+class ValueCodes {
+ public:
+  VK_INLINE ValueCodes(const Segment& s, uint64_t first, int64_t column)
+      : strips_(s.values),
+        stride_(s.value_stride),
+        column_(column),
+        next_(s.value(first) + column) {}
+
+  VK_INLINE void move_to(uint64_t t) {
+    at_ = __builtin_expect(t % kStrip == 0, 0) ? strips_[t / kStrip] + column_ : next_;
+    next_ = at_ + stride_;
+  }
+
+  VK_INLINE const uint8_t* vector(int c) const { return at_ + c * kLanes; }
+
+ private:
+  const uint8_t* const* strips_;
+  int64_t stride_, column_;
+  const uint8_t *next_, *at_ = nullptr;
+};
+
 // Adds weights[r][t] * value[t] to R consecutive partials, from `column` on. `span` is in one band.
 template <class V, int R, int C = vectors_for(R)>
 VK_OUTLINE void add_values(const float* weights, const Segment& s, Span span, float* partials,
@@ -166,18 +195,12 @@ VK_OUTLINE void add_values(const float* weights, const Segment& s, Span span, fl
       }
       outer_product(tile, weights + t, kScoreStride, value);
     };
-    const auto token = [&](uint64_t t) { return s.values[t / kStrip] + t % kStrip * stride; };
     if constexpr (V::kPaired && C > 1) {
-      const auto codes = [&s, stride, column,
-                          next = token(span.begin) + column](uint64_t t) mutable {
-        if (__builtin_expect(t % kStrip == 0, 0)) next = s.values[t / kStrip] + column;
-        return [at = (next += stride) - stride](int c) { return at + c * kLanes; };
-      };
-      V::template decode_pairs<C>(span.begin, span.end, codes, add);
+      V::template decode_pairs<C>(span.begin, span.end, ValueCodes(s, span.begin, column), add);
     } else {
       for (int64_t t = span.begin; t < span.end;) {
         const int64_t end = min(span.end, round_up(t + 1, kStrip));
-        for (const uint8_t* values = token(t); t < end; ++t, values += stride) {
+        for (const uint8_t* values = s.value(t); t < end; ++t, values += stride) {
           f32v value[C];
           VK_UNROLL
           for (int c = 0; c < C; ++c) value[c] = V::along(values, column + c * kLanes);

@@ -40,11 +40,14 @@ def run(
     """A workload that the model's length or the cache cannot hold has no rate."""
     positive_int("repeats", repeats)
     engine = Model(model, replace(options, enable_prefix_caching=False)).load()
-    plan, limits = engine.plan, ceilings.measure(engine.plan)
+    plan = engine.plan
     rates(engine, Workload("warm-up", 1, 1, 0), 1)
-    rows = []
+    rows, peaks = [], []
     for w in workloads:
         measured = rates(engine, w, repeats) if _fits(engine, w, repeats) else []
+        # A shared host's bandwidth moves from one workload to the next.
+        if limits := ceilings.measure(plan):
+            peaks.append(limits)
         shape = w.seqs, 1 if w.steps else w.prompt, w.prompt + w.steps / 2
         rows.append(
             {
@@ -52,14 +55,15 @@ def run(
                 "tokens_per_second": statistics.median(measured) if measured else None,
                 "runs": measured,
                 "ceiling": limits and limits.tokens_per_second(plan, *shape),
+                "bytes_per_second": limits and limits.bytes_per_second,
             }
         )
     data = report.as_data(plan)
     return {key: data[key] for key in ("model", "dtype", "weight_formats", "device", "threads")} | {
         "kv_cache_dtype": options.kv_cache_dtype,
         "kernels": sorted({op["kernel"] for op in data["ops"]}),
-        "bytes_per_second": limits and limits.bytes_per_second,
-        "flops_per_second": limits and limits.flops_per_second,
+        "bytes_per_second": max((peak.bytes_per_second for peak in peaks), default=None),
+        "flops_per_second": max((peak.flops_per_second for peak in peaks), default=None),
         "workloads": rows,
     }
 
@@ -79,7 +83,7 @@ def format(result: dict[str, Any]) -> str:
     ]
     if result["bytes_per_second"]:
         bandwidth, flops = result["bytes_per_second"] / 1e9, result["flops_per_second"] / 1e9
-        lines.append(f"Ceilings: {bandwidth:.1f} GB/s read, {flops:.0f} GFLOP/s")
+        lines.append(f"Ceilings: up to {bandwidth:.1f} GB/s read, {flops:.0f} GFLOP/s")
     lines += ["", f"{'':<18}{'tokens/s':>10}{'ceiling':>10}{'reached':>10}"]
     for row in result["workloads"]:
         rate, ceiling = row["tokens_per_second"], row["ceiling"]

@@ -38,6 +38,16 @@ def test_speed_reports_each_workload_beside_its_ceiling(bench, tiny, tmp_path):
         assert f"{row['tokens_per_second']:.1f}{row['ceiling']:>10.1f}" in speed.format(result)
 
 
+def test_speed_measures_the_machine_again_for_each_workload(tiny, monkeypatch):
+    bandwidths = iter([2e6, 1e6])
+    monkeypatch.setattr(ceilings, "measure", lambda _: ceilings.Ceilings(next(bandwidths), 1e15))
+    result = speed.run(str(tiny("dense")), Options(), 1, [speed.Workload("decode", 1, 4, 2)] * 2)
+    fast, slow = result["workloads"]
+    assert (fast["bytes_per_second"], slow["bytes_per_second"]) == (2e6, 1e6)
+    assert fast["ceiling"] == pytest.approx(2 * slow["ceiling"])
+    assert result["bytes_per_second"] == 2e6
+
+
 def test_speed_leaves_out_what_does_not_fit(bench, tiny):
     result = bench(tiny("dense"), "--repeats", 1, "--max-num-seqs", 2, "--backend", "reference")
     assert [len(row["runs"]) for row in result["workloads"]] == [0, 1, 0, 0]

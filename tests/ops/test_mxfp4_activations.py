@@ -47,6 +47,22 @@ def test_the_identity_returns_every_value_whatever_is_beside_it(dtype, backend):
         assert torch.equal(identity(x), x)
 
 
+def test_flushing_subnormals_leaves_normal_values_alone(dtype, backend):
+    identity = layer(ONE * torch.eye(WIDTH, dtype=torch.int64), dtype, backend)
+    x = torch.zeros(1, WIDTH, dtype=dtype)
+    x[0, 1] = 1.5 * 2**8 * torch.finfo(dtype).tiny
+    x[0, 0] = 2**22 * x[0, 1].float().clamp(max=2**-7)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # the mode is the calling thread's
+    torch.set_flush_denormal(True)
+    try:
+        y = identity(x)
+    finally:
+        torch.set_flush_denormal(False)
+        torch.set_num_threads(threads)
+    assert torch.equal(y, x)
+
+
 def test_a_row_has_the_same_bits_alone_and_among_others(dtype, backend):
     codes = torch.randint(16, (70, WIDTH), generator=torch.Generator().manual_seed(0))
     linear, x = layer(codes, dtype, backend), spread(dtype)

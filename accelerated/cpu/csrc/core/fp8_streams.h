@@ -30,8 +30,8 @@ struct Fp8Micro : ScaledMicro<Fp8Step, false> {
       for (int s = 0; s < streams.count; ++s) {
         f32v tile[R][C] = {};
         if (k % kBlockDepth) copy(tile, parked[s]);
-        take_turn(tile, opaque(values), *opaque(halves + s),
-                  opaque(streams.panels[s] + (next.codes - first)), lead);
+        multiply_and_refill(tile, opaque(values), *opaque(halves + s),
+                            opaque(streams.panels[s] + (next.codes - first)), lead);
         if (more && !ends_block) {
           copy(parked[s], tile);
         } else {
@@ -55,8 +55,8 @@ struct Fp8Micro : ScaledMicro<Fp8Step, false> {
 
   // Multiplies by `halves`, and replaces them with the turn at `next`.
   template <int R, int C>
-  static VK_INLINE void take_turn(f32v (&tile)[R][C], const float* x, Halves& halves,
-                                  const char* next, int64_t lead) {
+  static VK_INLINE void multiply_and_refill(f32v (&tile)[R][C], const float* x, Halves& halves,
+                                            const char* next, int64_t lead) {
     const char* const ahead = opaque(next + lead);
     VK_UNROLL
     for (int k = 0; k < kTurnDepth; ++k) {

@@ -8,7 +8,7 @@
 
 namespace vk::VK_TIER {
 
-// A block's staged rows, kSlabDepth deep, stay in L2 while panels stream past them.
+// In multiply(), a block's staged rows, kSlabDepth deep, stay in L2 while panels pass them.
 constexpr int64_t kSlabDepth = 1024;
 constexpr int64_t kPanelsPerTask = kStreams;  // at most
 
@@ -125,7 +125,7 @@ class Matmul {
  private:
   using Sums = float[kPanelsPerTask][Product::kBlockRows * kPanelWidth];
 
-  // As those of one token's experts are.
+  // True of one token's experts, whose shared input is then staged once.
   template <class Input>
   static bool same_rows(const RowBlock& a, const RowBlock& b, Input input) {
     bool same = a.rows == b.rows;

@@ -1,5 +1,5 @@
-// How a product of one or two rows, which is bound by memory, reads its weights. A core reads
-// several streams faster than one, so it takes panels side by side, a short turn of each.
+// How a product that may be bound by memory reads its weights. A core reads several streams faster
+// than one, so it takes panels side by side, a short turn of each.
 #pragma once
 
 #include "core/vec.h"

@@ -16,7 +16,8 @@ class TermProduct {
 
   static int64_t staged_bytes(int64_t depth) { return depth / kChunk * sizeof(Terms); }
 
-  // Row 0 must come first. A row's terms are kept apart, or each would wait for the last's store.
+  // Row 0 must come first. Every row's first term comes before any second one, and the rarer ones
+  // last: side by side, a row's terms would wait for each other's stores.
   template <class T>
   static void stage(char* block, StagedRow row, int64_t depth, const T* x, int64_t width) {
     const int64_t sums = row.index * kPanelWidth;
@@ -28,7 +29,7 @@ class TermProduct {
       }
       Term terms[Format::kMost];
       int count = Format::split(terms, x + k, width - k);
-      if (!count) {
+      if (!Format::kAlwaysSplits && !count) {
         to->unsplit[to->unsplit_count++] = {x + k, widen_block<T>, width - k, sums};
         for (; count < Format::kLeast; ++count) terms[count] = {};
       }
@@ -84,7 +85,7 @@ class TermProduct {
   struct Terms {
     int64_t count, unsplit_count;
     Term terms[kBlockRows * Format::kMost];
-    Unsplit unsplit[kBlockRows];
+    Unsplit unsplit[Format::kAlwaysSplits ? 1 : kBlockRows];
   };
 
   // Of C vectors of output features.

@@ -15,7 +15,7 @@ struct Term {
     float negated_sum;  // of the digits
     uint32_t start;     // of each lane's two words of sums
   };
-  int64_t sums;  // the offset of its row's
+  int64_t sums;  // where its row's sums start
 };
 
 // A block is one term: the integers that the format defines.
@@ -55,13 +55,13 @@ struct Mxfp4Terms {
   static constexpr int kLeast = 2, kMost = 4;
   static constexpr bool kAlwaysSplits = false;
 
-  // Returns 0 if the block is huge or not finite, or its values are too far apart to be exact.
+  // Returns 0 if the block is huge or not finite, or has a value too small to be exact.
   template <class T>
   static VK_INLINE int split(Term (&terms)[kMost], const T* x, int64_t width) {
     const auto [values, top] = Block<kChunk>(x, width);
     if (!(top < 0x1p100f)) return 0;
-    // The slack keeps the top digit below 128, and the least exponent fits every subnormal bf16.
-    constexpr uint32_t kSlack = 1 << 16, kLeastExponent = 24;
+    // The slack keeps the top digit below 128, and the least exponent keeps every scale normal.
+    constexpr uint32_t kSlack = 1 << 16, kLeastExponent = 32;
     const uint32_t exponent = max((read<uint32_t>(&top) + kSlack) >> 23, kLeastExponent);
     const uint32_t unit_bits = (exponent - 6) << 23;
     const float unit = read<float>(&unit_bits), inverse = 1 / unit;  // of the top digit

@@ -3,6 +3,9 @@
 
 #include "core/steps.h"
 #include "core/threads.h"
+#if VK_LANES == 8
+#include "core/terms.h"
+#endif
 
 namespace vk::VK_TIER {
 
@@ -56,6 +59,12 @@ inline Work work_of([[maybe_unused]] int64_t code, int64_t rounds, float seed) {
 #ifdef __AVX2__
   if (code == kInt8) return integer_work<Int8Step>(rounds, seed);
   if (code == kInt4) return integer_work<Int4Step>(rounds, seed);
+#endif
+#if VK_LANES == 8
+  if (code == kMxfp4) {  // at best
+    const Work work = integer_work<Int4Step>(rounds, seed);
+    return {work.products_per_lane / Mxfp4Terms::kLeast, work.checksum};
+  }
 #endif
 #ifdef VK_BF16_DOT
   return {2, multiply_adds<f32v>(rounds, seed, [](f32v s, u32v x) { return dot_bf16(x, x, s); })};

@@ -15,8 +15,9 @@
 namespace vk::VK_TIER {
 
 #if VK_LANES == 8 && !defined(VK_VNNI)
+// Unpacking int4 once pays only for more than four tiles.
 using Int4Product =
-    ByRows<2 * kTileRows, Tiled<ScaledMicro<Int4Step, true>>, TermProduct<Int4Terms>>;
+    ByRows<4 * kTileRows, Tiled<ScaledMicro<Int4Step, true>>, TermProduct<Int4Terms>>;
 using Fp8Product = Tiled<Fp8Micro>;
 using Mxfp4Product = TermProduct<Mxfp4Terms>;
 #else

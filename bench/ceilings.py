@@ -1,5 +1,7 @@
 """This machine's memory bandwidth and FLOP rate, and the token rates that they allow."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..engine import peak
@@ -22,10 +24,18 @@ class Ceilings:
         )
 
 
-def measure(plan: Plan) -> Ceilings | None:
-    """With the instructions of the plan's experts kernel; None if that is not a C++ one."""
-    rates = peak.peak_rates(plan, _STREAM_BYTES, _ROUNDS, _TRIES)
-    return Ceilings(*rates) if rates else None
+def meter(plan: Plan) -> Callable[[], Ceilings | None]:
+    """Measures with the instructions of the plan's experts kernel; None if that is not a C++ one.
+
+    It keeps its buffer: in a virtual machine, freeing that much can slow the next few seconds.
+    """
+    buffer = functools.cache(peak.stream_buffer)
+
+    def measure() -> Ceilings | None:
+        rates = peak.peak_rates(plan, _STREAM_BYTES, _ROUNDS, _TRIES, buffer)
+        return Ceilings(*rates) if rates else None
+
+    return measure
 
 
 def step_cost(plan: Plan, seqs: int, tokens_each: int, context: float) -> tuple[float, float]:

@@ -40,13 +40,13 @@ def run(
     """A workload that the model's length or the cache cannot hold has no rate."""
     positive_int("repeats", repeats)
     engine = Model(model, replace(options, enable_prefix_caching=False)).load()
-    plan = engine.plan
+    plan, measure = engine.plan, ceilings.meter(engine.plan)
     rates(engine, Workload("warm-up", 1, 1, 0), 1)
     rows, peaks = [], []
     for w in workloads:
         measured = rates(engine, w, repeats) if _fits(engine, w, repeats) else []
         # A shared host's bandwidth moves from one workload to the next.
-        if limits := ceilings.measure(plan):
+        if limits := measure():
             peaks.append(limits)
         shape = w.seqs, 1 if w.steps else w.prompt, w.prompt + w.steps / 2
         rows.append(

@@ -16,8 +16,16 @@ ROUNDS = 10_000_000
 _GPU_MATRIX_SIDE, _GPU_CALLS = 4096, 20
 
 
+def stream_buffer(stream_bytes: int) -> torch.Tensor:
+    return lazy_zeros(min(stream_bytes, available_memory() // 2)).fill_(1)
+
+
 def peak_rates(
-    plan: Plan, stream_bytes: int, rounds: int, tries: int
+    plan: Plan,
+    stream_bytes: int,
+    rounds: int,
+    tries: int,
+    buffer: Callable[[int], torch.Tensor] = stream_buffer,
 ) -> tuple[float, float] | None:
     """Bytes and FLOPs a second, with the experts' instructions. None if theirs is no C++ kernel."""
     if plan.device.type == "cuda":
@@ -26,7 +34,7 @@ def peak_rates(
     tier = experts.require().name
     if tier not in (t.name for t in TIERS):
         return None
-    data = lazy_zeros(min(stream_bytes, available_memory() // 2)).fill_(1)
+    data = buffer(stream_bytes)
     bandwidth = flop_rate = 0.0
     for _ in range(tries):
         start = time.perf_counter()

@@ -39,13 +39,19 @@ def test_speed_reports_each_workload_beside_its_ceiling(bench, tiny, tmp_path):
 
 
 def test_speed_measures_the_machine_again_for_each_workload(tiny, monkeypatch):
-    bandwidths = iter([2e6, 1e6])
-    monkeypatch.setattr(ceilings, "measure", lambda _: ceilings.Ceilings(next(bandwidths), 1e15))
+    bandwidths, buffers = iter([2e6, 1e6]), []
+
+    def peak_rates(plan, stream_bytes, rounds, tries, buffer):
+        buffers.append(buffer(4096))
+        return next(bandwidths), 1e15
+
+    monkeypatch.setattr(ceilings.peak, "peak_rates", peak_rates)
     result = speed.run(str(tiny("dense")), Options(), 1, [speed.Workload("decode", 1, 4, 2)] * 2)
     fast, slow = result["workloads"]
     assert (fast["bytes_per_second"], slow["bytes_per_second"]) == (2e6, 1e6)
     assert fast["ceiling"] == pytest.approx(2 * slow["ceiling"])
     assert result["bytes_per_second"] == 2e6
+    assert buffers[0] is buffers[1]
 
 
 def test_speed_leaves_out_what_does_not_fit(bench, tiny):

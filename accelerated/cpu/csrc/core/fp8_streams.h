@@ -61,9 +61,7 @@ struct Fp8Micro : ScaledMicro<Fp8Step, false> {
     VK_UNROLL
     for (int k = 0; k < kTurnDepth; ++k) {
       f32v weights[C];
-      VK_UNROLL
-      for (int c = 0; c < C; ++c)
-        weights[c] = Fp16Step::decode(reinterpret_cast<const char*>(halves), k, 0, c);
+      load_fp16(weights, halves[k]);
       outer_product(tile, x + k, kChunk, weights);
       for_tile<R, C>([&](int r, int c) { settle(tile[r][c]); });
       if (k % 2 == 0) continue;

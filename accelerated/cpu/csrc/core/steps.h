@@ -125,9 +125,7 @@ struct Fp8Step : WidenedStep<Fp8Step, 8> {
     VK_UNROLL
     for (int k = 0; k < kStepDepth; ++k) {
       f32v weights[C];
-      VK_UNROLL
-      for (int c = 0; c < C; ++c)
-        weights[c] = Fp16Step::decode(reinterpret_cast<const char*>(panel), k, 0, c);
+      load_fp16(weights, panel[k]);
       use(k, weights);
     }
   }
@@ -222,7 +220,7 @@ struct Int8Step : IntegerStep<Int8Step, 8, int16_t> {
 struct Int4Step : IntegerStep<Int4Step, 4, int8_t> {
   using Sum = i16w;
   static VK_INLINE i16w add(u32v x, u32v codes, i16w sum) {
-    return (i16w)((u16w)sum + (u16w)pair_bytes(codes, x));
+    return (i16w)((u16w)sum + (u16w)pair_bytes(codes, x));  // MXFP4's terms may wrap
   }
   static VK_INLINE f32v total(i16w sum) {
     return to_float(pair_words((u32v)sum, splat_bits(0x00010001)));

@@ -34,6 +34,13 @@ VK_INLINE f32v load(const float* p) { return read<f32v>(p); }
 VK_INLINE f32v load(const Bf16* p) { return (f32v)(widen(read<u16v>(p)) << 16); }
 VK_INLINE f32v load(const Fp16* p) { return from_fp16(read<u16v>(p)); }
 
+// Widens C consecutive vectors of fp16.
+template <int C>
+VK_INLINE void load_fp16(f32v (&vectors)[C], const void* halves) {
+  VK_UNROLL
+  for (int c = 0; c < C; ++c) vectors[c] = load(static_cast<const Fp16*>(halves) + c * kLanes);
+}
+
 // Stores round to nearest, ties to even.
 VK_INLINE void store(float* p, f32v x) { write(p, x); }
 VK_INLINE void store(Fp16* p, f32v x) { write(p, to_fp16(x)); }

@@ -53,9 +53,7 @@ struct Fp8Codec : ElementCodec<Self, 8> {
     const auto take = [&](uint64_t i) __attribute__((always_inline)) {
       in_memory(ring);
       f32v vectors[C];
-      VK_UNROLL
-      for (int c = 0; c < C; ++c)
-        vectors[c] = load(reinterpret_cast<const Fp16*>(ring[i % kRing]) + c * kLanes);
+      load_fp16(vectors, ring[i % kRing]);
       use(i, vectors);
     };
     uint64_t i = begin;

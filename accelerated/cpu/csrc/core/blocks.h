@@ -81,6 +81,9 @@ struct BlockCursor {
     left = piece.shape.group - into_group;
   }
 
+  // The bytes between this block's codes and the next one's.
+  VK_INLINE int64_t gap(const PanelShape& shape) const { return left ? 0 : shape.header_bytes; }
+
   // Call before each block, and move `codes` over it.
   VK_INLINE void enter(const PanelShape& shape, int64_t block_depth) {
     if (!left) {

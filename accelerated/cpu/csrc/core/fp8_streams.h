@@ -9,36 +9,18 @@ namespace vk::VK_TIER {
 struct Fp8Micro : ScaledMicro<Fp8Step, false> {
   // Adds whole panels' products to their sums.
   template <int R, int C>
-  static VK_OUTLINE void stream(const Chunk* x, const PanelShape& whole, const Streams& streams) {
+  static VK_OUTLINE void stream(const Chunk* x, const PanelShape& shape, const Streams& streams) {
     static_assert(C == kPanelVectors);
-    const PanelShape shape = whole;
-    const char* const first = streams.panels[0];
     const int64_t lead = streams.lead();
-    BlockCursor next({shape, first, 0, shape.depth});
-    next.enter(shape, kBlockDepth);
     Halves halves[kStreams];
     for (int s = 0; s < streams.count; ++s)
       for (int k = 0; k < kTurnDepth; k += 2)
-        widen_pair(halves[s], streams.panels[s] + (next.codes - first), k);
-    f32v parked[kStreams][R][C];
-    for (uint64_t k = 0, depth = shape.depth; k < depth; k += kTurnDepth) {
-      const bool more = k + kTurnDepth < depth, ends_block = (k + kTurnDepth) % kBlockDepth == 0;
-      const int64_t header = next.header - first;
-      if (more) next.codes += kTurnBytes;  // or the last turn is widened again, and not used
-      if (more && ends_block) next.enter(shape, kBlockDepth);
-      const float* values = x[k / kChunk].values[0] + k % kChunk;
-      for (int s = 0; s < streams.count; ++s) {
-        f32v tile[R][C] = {};
-        if (k % kBlockDepth) copy(tile, parked[s]);
-        multiply_and_refill(tile, opaque(values), *opaque(halves + s),
-                            opaque(streams.panels[s] + (next.codes - first)), lead);
-        if (more && !ends_block) {
-          copy(parked[s], tile);
-        } else {
-          add_block(streams.sums[s], tile, *x, streams.panels[s] + header, shape, 0);
-        }
-      }
-    }
+        widen_pair(halves[s], streams.panels[s] + shape.header_bytes, k);
+    for_turns<1, R, C>(
+        x, shape, streams, [&](auto& tiles, const Turn& turn) __attribute__((always_inline)) {
+          multiply_and_refill(*tiles, opaque(turn.x), *opaque(halves + turn.stream),
+                              opaque(streams.panels[turn.stream] + turn.next_codes), lead);
+        });
   }
 
  private:

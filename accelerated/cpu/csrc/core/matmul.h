@@ -91,11 +91,10 @@ class Matmul {
     count_ = count;
     int64_t tallest = 0;
     for (int64_t b = 0; b < count; ++b) tallest = max(tallest, blocks[b].rows);
-    const bool tall = tallest > max(Product::kRowStep, Product::kStreamRows);
-    slab_ = tall ? kSlabDepth : w_.shape.depth;
+    const bool streamed = tallest <= Product::kStreamRows, one_tile = tallest <= Product::kRowStep;
+    slab_ = streamed || one_tile ? w_.shape.depth : kSlabDepth;
     // Each thread gets several tasks, so that none is left long with the last one.
-    const int64_t tasks =
-        (tallest <= min(Product::kStreamRows, Product::kRowStep) ? 4 : 16) * threads_;
+    const int64_t tasks = (streamed && one_tile ? 4 : 16) * threads_;
     parts_ = ceil_div(w_.panels, kPanelsPerTask);
     if (slab_ >= w_.shape.depth)
       parts_ = max(parts_, min(w_.panels, ceil_div(tasks, max(count, 1))));

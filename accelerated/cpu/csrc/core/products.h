@@ -16,8 +16,9 @@ namespace vk::VK_TIER {
 
 #if VK_LANES == 8 && !defined(VK_VNNI)
 // Unpacking int4 once pays only for more than four tiles.
+constexpr int kInt4FewRows = 4 * kTileRows;
 using Int4Product =
-    ByRows<4 * kTileRows, Tiled<ScaledMicro<Int4Step, true>>, TermProduct<Int4Terms>>;
+    ByRows<kInt4FewRows, Tiled<ScaledMicro<Int4Step, true>>, TermProduct<Int4Terms, kInt4FewRows>>;
 using Fp8Product = Tiled<Fp8Micro>;
 using Mxfp4Product = TermProduct<Mxfp4Terms>;
 #else

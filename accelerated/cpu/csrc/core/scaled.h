@@ -111,17 +111,43 @@ struct ScaledMicro {
   static VK_OUTLINE void stream(const Chunk* x, const PanelShape& whole, const Streams& streams) {
     // Two lone sums would wait on each float addition, so two streams take their turns together.
     constexpr int S = !kInteger && R * C == 2 ? 2 : 1;
+    const int64_t lead = streams.lead();
+    for_turns<S, R, C>(
+        x, whole, streams, [&](auto& tiles, const Turn& turn) __attribute__((always_inline)) {
+          take_turn(tiles, turn.x, streams.panels + turn.stream, turn.codes, turn.column, lead);
+        });
+  }
+
+ protected:
+  using Sum = typename Step::Sum;
+  static constexpr int kBlockChunks = kBlockDepth / kChunk, kTurnDepth = kTurnSteps * kStepDepth;
+
+  struct Turn {
+    const typename Step::Staged* x;
+    int stream;
+    int64_t column;
+    int64_t codes, next_codes;  // offsets in a panel; the last turn is its own next
+  };
+
+  // Has take(tiles[S], turn) add each turn of S streams at once. Their sums wait in memory for the
+  // next turn, or are scaled and added if the block ends.
+  template <int S, int R, int C, class Take>
+  static VK_INLINE void for_turns(const Chunk* x, const PanelShape& whole, const Streams& streams,
+                                  Take take) {
     constexpr int kParts = kPanelVectors / C;
     const PanelShape shape = whole;
     const char* const first = streams.panels[0];
-    const int64_t lead = streams.lead();
     BlockCursor cursor({shape, first, 0, shape.depth});
     for (int64_t left = shape.depth; left > 0; left -= kBlockDepth, x += kBlockChunks) {
       cursor.enter(shape, kBlockDepth);
       const uint64_t depth = kBlockChunks == 1 ? kChunk : min(left, kBlockDepth);
+      const int64_t last_hop = left > kBlockDepth ? kTurnBytes + cursor.gap(shape) : 0;
       Sum parked[kStreams][kParts][R][C];
       for (uint64_t k = 0; k < depth; k += kTurnDepth, cursor.codes += kTurnBytes) {
         const auto* values = x[k / kChunk].values[0] + k % kChunk;
+        const bool ends_block = k + kTurnDepth >= depth;
+        const int64_t codes = cursor.codes - first;
+        const int64_t next_codes = codes + (ends_block ? last_hop : kTurnBytes);
         for (int s = 0; s < streams.count; s += S) {
 #pragma GCC unroll 1
           for (int part = 0; part < kParts; ++part) {
@@ -130,14 +156,14 @@ struct ScaledMicro {
             VK_UNROLL
             for (int i = 0; i < S; ++i)
               if (k) copy(tiles[i], parked[s + i][part]);
-            take_turn(tiles, values, streams.panels + s, cursor.codes - first, column, lead);
+            take(tiles, Turn{values, s, column, codes, next_codes});
             VK_UNROLL
             for (int i = 0; i < S; ++i) {
-              if (k + kTurnDepth < depth) {
-                copy(parked[s + i][part], tiles[i]);
-              } else {
+              if (ends_block) {
                 add_block(streams.sums[s + i] + column, tiles[i], *x,
                           streams.panels[s + i] + (cursor.header - first), shape, column);
+              } else {
+                copy(parked[s + i][part], tiles[i]);
               }
             }
           }
@@ -146,10 +172,7 @@ struct ScaledMicro {
     }
   }
 
- protected:
-  using Sum = typename Step::Sum;
-  static constexpr int kBlockChunks = kBlockDepth / kChunk, kTurnDepth = kTurnSteps * kStepDepth;
-
+ private:
   // Only the short steps of int4 gain from unrolling.
   template <int kSteps, class Body>
   static VK_INLINE void for_steps(Body body) {

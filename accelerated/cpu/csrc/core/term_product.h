@@ -8,7 +8,8 @@
 
 namespace vk::VK_TIER {
 
-template <class Format>
+// Its blocks have more than kFewRows rows.
+template <class Format, int kFewRows = 0>
 class TermProduct {
  public:
   static constexpr int64_t kRowStep = kTileRows / Format::kLeast;
@@ -53,7 +54,7 @@ class TermProduct {
     for (int64_t k = 0; k < shape.depth; k += kChunk, w.codes += kTurnBytes, ++x) {
       w.enter(shape, kChunk);
       const int64_t header = w.header - first, codes = w.codes - first;
-      if (x->count > kTileRows) {
+      if (kFewRows >= kTileRows || x->count > kTileRows) {
         many(*x, {whole, streams, header, codes, lead});
       } else if (rows == 1) {
         few<Format::kMost, true>(*x, {shape, streams, header, codes, lead});

@@ -19,7 +19,7 @@ def rows(
             f"{name} must be {dtype} {list(shape)} on {'the CPU' if device == _CPU else device}, "
             f"not {tensor.dtype} {list(tensor.shape)} on {tensor.device}"
         )
-    if not tensor[:1].is_contiguous():
+    if not (tensor.is_contiguous() or tensor[:1].is_contiguous()):  # the first is much cheaper
         raise ValueError(f"each row of {name} must be contiguous")
     return tensor
 

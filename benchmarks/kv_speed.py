@@ -17,8 +17,10 @@ from verikern.reference.sampling_params import SamplingParams
 CONTEXT, STEPS = 4096, 96
 
 
-def prefilled(model: str, kv_cache_dtype: str) -> Engine:
-    options = Options(kv_cache_dtype=kv_cache_dtype, max_model_len=CONTEXT + STEPS + 2)
+def prefilled(model: str, kv_cache_dtype: str, quantization: str | None) -> Engine:
+    options = Options(
+        quantization=quantization, kv_cache_dtype=kv_cache_dtype, max_model_len=CONTEXT + STEPS + 2
+    )
     engine = Model(model, options).load()
     ids = random.Random(0).choices(range(engine.plan.config.vocab_size), k=CONTEXT)
     params = SamplingParams(max_tokens=None, ignore_eos=True, seed=0)
@@ -33,8 +35,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("formats", nargs="*", default=["fp8", "turboquant_k8v4"])
     parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--quantization")
     args = parser.parse_args()
-    engines = {name: prefilled(args.model, name) for name in ("auto", *args.formats)}
+    engines = {
+        name: prefilled(args.model, name, args.quantization) for name in ("auto", *args.formats)
+    }
     seconds: dict[str, list[float]] = {name: [] for name in engines}
     for _ in range(STEPS):
         for name, engine in engines.items():

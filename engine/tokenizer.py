@@ -104,7 +104,7 @@ class Tokenizer:
             cause = self._source.missing("chat_template.jinja")
             raise ValueError(f"there is no chat template ({cause}); give a plain prompt")
         if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
-            raise ValueError("messages must be a list of {'role': ..., 'content': ...}, not empty")
+            raise ValueError("messages must be a non-empty list of {'role': ..., 'content': ...}")
         conversation = list(map(_plain_message, messages))
         options = {"add_generation_prompt": True, **variables, "tokenize": False}
         try:

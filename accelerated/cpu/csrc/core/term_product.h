@@ -8,7 +8,7 @@
 
 namespace vk::VK_TIER {
 
-// Its blocks have more than kFewRows rows.
+// It is given more than kFewRows rows at a time.
 template <class Format, int kFewRows = 0>
 class TermProduct {
  public:

@@ -10,6 +10,10 @@ from ..reference.weight_formats import Weight, WeightFormat
 _CPU = torch.device("cpu")
 
 
+def has_dense_rows(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() or tensor[:1].is_contiguous()  # the first is much cheaper
+
+
 def rows(
     name: str, tensor: Tensor, dtype: torch.dtype, *shape: int, device: torch.device = _CPU
 ) -> Tensor:
@@ -19,7 +23,7 @@ def rows(
             f"{name} must be {dtype} {list(shape)} on {'the CPU' if device == _CPU else device}, "
             f"not {tensor.dtype} {list(tensor.shape)} on {tensor.device}"
         )
-    if not (tensor.is_contiguous() or tensor[:1].is_contiguous()):  # the first is much cheaper
+    if not has_dense_rows(tensor):
         raise ValueError(f"each row of {name} must be contiguous")
     return tensor
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..accelerated.tensors import has_dense_rows
 from ..reference.weight_codes import CODES
 from ..reference.weight_formats import QuantizedWeight, Weight
 from ..registry import UnsupportedError
@@ -113,7 +114,7 @@ def converted(name: str, weight: Tensor, dtype: torch.dtype) -> Tensor:
 
 def with_dense_rows(tensor: Tensor) -> Tensor:
     """Kernels take any stride between rows, so a slice of a fused projection is not copied."""
-    return tensor if tensor[:1].is_contiguous() else tensor.contiguous()
+    return tensor if has_dense_rows(tensor) else tensor.contiguous()
 
 
 def _check_shape(name: str, tensor: Weight, shape: Shape) -> None:

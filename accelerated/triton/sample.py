@@ -6,6 +6,7 @@ from torch import Tensor
 from ...reference.noise import BLOCK
 from ...reference.sample import SampleSpec
 from ..sampling import Buffers, FusedSampler, Plan
+from ..tensors import has_dense_rows
 from .interpreter_safe import launching_on
 from .sample_kernels import draw, find_maxima, report
 from .sample_logits import TILE, Batch
@@ -30,7 +31,7 @@ class Sample(FusedSampler):
     def launch(self, logits: Tensor, plan: Plan, buffers: Buffers) -> None:
         rows, blocks = len(buffers.tokens), -(-self.spec.vocab_size // BLOCK)
         shape = rows, self.spec.vocab_size
-        if logits.shape != shape or not logits[0].is_contiguous():
+        if logits.shape != shape or not has_dense_rows(logits):
             raise ValueError(f"logits must have shape {list(shape)} and contiguous rows")
         batch = Batch(
             logits,

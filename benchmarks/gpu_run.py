@@ -102,12 +102,15 @@ def _measurement(kind: str, name: str, rehearse: bool) -> Step:
 
 
 def _conformance(cases: dict[str, int], rehearse: bool) -> Iterator[Step]:
-    """Every case of every GPU kernel, the ops with the most first."""
-    for kernel in ["rope/triton_interpreter"] if rehearse else sorted(cases, key=cases.get)[::-1]:
-        count = 2 if rehearse else -(-cases[kernel] // _CASES_IN_A_SHARD[kernel])
-        for shard in (f"{place + 1}/{count}" for place in range(count)):
-            command = [*VERIKERN, "conform", kernel, "--all", "--json", "--shard", shard]
-            yield Step("conformance", f"{kernel} {shard}", command, judge_conformance)
+    """Every case of every GPU kernel. Kernels take turns, so a run that is cut off has met each."""
+    counts = {kernel: -(-total // _CASES_IN_A_SHARD[kernel]) for kernel, total in cases.items()}
+    if rehearse:
+        counts = {"rope/triton_interpreter": 2}
+    shards = ((place, kernel) for kernel, count in counts.items() for place in range(count))
+    for place, kernel in sorted(shards, key=lambda shard: shard[0] / counts[shard[1]]):
+        shard = f"{place + 1}/{counts[kernel]}"
+        command = [*VERIKERN, "conform", kernel, "--all", "--json", "--shard", shard]
+        yield Step("conformance", f"{kernel} {shard}", command, judge_conformance)
 
 
 def judge_conformance(code: int, out: str) -> tuple[bool, dict[str, Any]]:

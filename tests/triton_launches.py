@@ -8,6 +8,7 @@ import json
 import os
 import subprocess
 import sys
+from functools import partial
 from types import SimpleNamespace
 
 import torch
@@ -36,9 +37,13 @@ def compile_instead_of_launching(target, on_compiled):
         get_current_target=lambda: GPUTarget(*TARGETS[target]),
     )
     triton.runtime.driver.set_active(driver)
-    triton.JITFunction.__getitem__ = lambda kernel, grid: (
-        lambda *a, **k: on_compiled(kernel.run(*a, grid=grid, warmup=True, **k))
-    )
+
+    def launch(kernel, grid, *arguments, **options):
+        # Triton 3.9 warns of a launch that leaves it out, since 3.10 changes the default.
+        assert "enable_fp_fusion" in options, kernel
+        on_compiled(kernel.run(*arguments, grid=grid, warmup=True, **options))
+
+    triton.JITFunction.__getitem__ = lambda kernel, grid: partial(launch, kernel, grid)
 
 
 def _run(jobs, target):

@@ -98,7 +98,9 @@ class Attention:
         rotated = query.new_empty(query.shape, dtype=torch.float32)
         count, side = len(query) * query.shape[1], kernels.ROTATE_TILE.value
         grid = -(-count // side), -(-shape.head_dim // side)
-        kernels.rotate[grid](query, query.stride(0), self._rotation, rotated, count, shape)
+        kernels.rotate[grid](
+            query, query.stride(0), self._rotation, rotated, count, shape, enable_fp_fusion=True
+        )
         return rotated
 
     def _decode(
@@ -127,7 +129,9 @@ class Attention:
             batch, cache, output, partials, *sizes, shape, **shape.options(amd=_AMD)
         )
         if splits > 1:
-            kernels.merge[(decodes * heads,)](output, partials, splits, shape)
+            kernels.merge[(decodes * heads,)](
+                output, partials, splits, shape, enable_fp_fusion=True
+            )
 
 
 def _gain(kind: int) -> float:

@@ -62,7 +62,7 @@ class Shape:
 
     def options(self, *, amd: bool) -> dict[str, int]:
         """Three stages keep two tiles in flight. AMD's shared memory has no room for them."""
-        return {"num_warps": self.warps, "num_stages": 1 if amd else 3}
+        return {"num_warps": self.warps, "num_stages": 1 if amd else 3, "enable_fp_fusion": True}
 
 
 def can_read(kv_format: KvFormat) -> bool:

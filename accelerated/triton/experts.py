@@ -65,7 +65,7 @@ class Experts:
                 return
             with launching_on(device):
                 y = self._each_pair(x, ids)
-                kernels.combine[grid](y, y.stride(0), *rest)
+                kernels.combine[grid](y, y.stride(0), *rest, enable_fp_fusion=True)
 
         return call
 
@@ -78,7 +78,7 @@ class Experts:
         groups = Groups(ids, None, None)
         if pairs > FEW_PAIRS.value:
             groups = Groups(ids, ids.new_empty(pairs), ids.new_empty(tiles, 3))
-            group[(spec.experts,)](groups, pairs, tiles, shape.tokens)
+            group[(spec.experts,)](groups, pairs, tiles, shape.tokens, enable_fp_fusion=True)
 
         def project(kernel: Any, matrices: Matrices, x: Tensor, out: Tensor, *more: object) -> None:
             sizes = out.shape[1], pairs, spec.experts, matrices.features

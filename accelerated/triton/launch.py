@@ -21,6 +21,6 @@ class Bindable:
         def call() -> None:
             if programs:
                 with launching_on(self._device):
-                    kernel[(programs,)](*arguments, num_warps=warps)
+                    kernel[(programs,)](*arguments, num_warps=warps, enable_fp_fusion=True)
 
         return call

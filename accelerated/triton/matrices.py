@@ -63,7 +63,9 @@ class Matrices:
         if programs := ids.numel() * -(-self._blocks // kernels.BLOCKS.value):
             sizes = len(self.bias), self.features, self._width
             with launching_on(self.device):
-                kernels.unpack[(programs,)](self.weights, ids, out, *sizes, self._shape)
+                kernels.unpack[(programs,)](
+                    self.weights, ids, out, *sizes, self._shape, enable_fp_fusion=True
+                )
         return out
 
     def inputs(self, x: Tensor) -> Inputs:

@@ -46,7 +46,8 @@ class Shape:
 
     def options(self) -> dict[str, int]:
         """AMD's shared memory has no room for tiles in flight."""
-        return {"num_warps": self.warps, "num_stages": 1 if torch.version.hip else self.stages}
+        stages = 1 if torch.version.hip else self.stages
+        return {"num_warps": self.warps, "num_stages": stages, "enable_fp_fusion": True}
 
 
 def shape_for(format: WeightFormat | None, dtype: torch.dtype, tokens: float) -> Shape:

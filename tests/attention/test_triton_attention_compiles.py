@@ -6,12 +6,15 @@ from itertools import cycle
 import pytest
 import torch
 from triton_compile import MATRIX_INSTRUCTIONS, SHARED_MEMORY, TARGETS, Variant, usage
+from triton_launches import launches
 
 from verikern.accelerated.triton.attention_shape import ROTATED, shape_for
+from verikern.conformance.records.attention import AttentionCase
 from verikern.reference.kv_formats import KV_FORMATS
 from verikern.reference.kv_layout import KvLayout
 
 PACKAGE = "verikern.accelerated.triton"
+FUSED = {"enable_fp_fusion": True}
 
 
 def variants(layout, target):
@@ -27,14 +30,14 @@ def variants(layout, target):
     output = f"{softmax}:Output", [half, stride, floats, "fp32"]
     partials = f"{kernels}:Partials", [ints, floats, floats, floats]
     amd = target == "gfx942"
-    launches = [
+    each = [
         ("decode", [batch, cache, output, partials, *sizes, decode], decode.options(amd=amd)),
         ("prefill", [batch, cache, output, *sizes, prefill], prefill.options(amd=amd)),
-        ("merge", [output, partials, "i32", decode], {}),
+        ("merge", [output, partials, "i32", decode], FUSED),
     ]
     if rotated:
-        launches.append(("rotate", [half, stride, floats, floats, "i32", decode], {}))
-    return [Variant(f"{kernels}:{name}", *rest) for name, *rest in launches]
+        each.append(("rotate", [half, stride, floats, floats, "i32", decode], FUSED))
+    return [Variant(f"{kernels}:{name}", *rest) for name, *rest in each]
 
 
 def each_format_and_target():
@@ -56,3 +59,11 @@ def test_it_compiles_to_matrix_instructions_without_spills(target, name, dtype, 
         assert any(re.match(MATRIX_INSTRUCTIONS[target], i) for i in each.instructions)
         if target != "gfx942" and "3bit" not in name:  # 3-bit values are read three bytes a word
             assert not {"ld.global.b8", "ld.global.u8"} & set(each.instructions)
+
+
+@pytest.mark.slow
+def test_a_real_call_compiles_every_kernel():
+    pytest.importorskip("triton")
+    layout = KvLayout(16, 1, 64, torch.bfloat16, KV_FORMATS["turboquant_4bit_nc"])
+    found = launches([("attention", AttentionCase(layout, (900, 9), (1, 4)))], ["sm_90"])["sm_90"]
+    assert [name for name, _ in found] == ["rotate", "prefill", "decode", "merge"]

@@ -1,6 +1,6 @@
 // The product of 4-bit weights on AVX2, for Matmul. It takes a block of one panel at a time, and
-// multiplies it by that block's terms (terms.h) with byte instructions. Each term's exact sum is
-// scaled and added to its row, in an order that the other rows do not change.
+// multiplies it by that block's terms (terms.h) with byte instructions. The exact sum of a row's
+// leading terms is scaled and added to it, and then that of each extra term.
 #pragma once
 
 #include "core/steps.h"
@@ -8,7 +8,7 @@
 
 namespace vk::VK_TIER {
 
-// It is given more than kFewRows rows at a time.
+// It is given more than kFewRows rows at a time. A row's block has Format::kLeast leading terms.
 template <class Format, int kFewRows = 0>
 class TermProduct {
  public:
@@ -17,8 +17,7 @@ class TermProduct {
 
   static int64_t staged_bytes(int64_t depth) { return depth / kChunk * sizeof(Terms); }
 
-  // Row 0 must come first. Every row's first term comes before any second one, and the rarer ones
-  // last: side by side, a row's terms would wait for each other's stores.
+  // Row 0 must come first. Extra terms come after all the rows' leading ones.
   template <class T>
   static void stage(char* block, StagedRow row, int64_t depth, const T* x, int64_t width) {
     const int64_t sums = row.index * kPanelWidth;
@@ -36,7 +35,7 @@ class TermProduct {
       }
       for (int i = 0; i < count; ++i) {
         terms[i].sums = sums;
-        to->terms[i < Format::kLeast ? i * row.count + row.index : to->count++] = terms[i];
+        to->terms[i < Format::kLeast ? row.index * Format::kLeast + i : to->count++] = terms[i];
       }
     }
   }
@@ -55,11 +54,9 @@ class TermProduct {
       w.enter(shape, kChunk);
       const int64_t header = w.header - first, codes = w.codes - first;
       if (kFewRows >= kTileRows || x->count > kTileRows) {
-        many(*x, {whole, streams, header, codes, lead});
-      } else if (rows == 1) {
-        few<Format::kMost, true>(*x, {shape, streams, header, codes, lead});
+        many(*x, rows, {whole, streams, header, codes, lead});
       } else {
-        few<kTileRows, false>(*x, {shape, streams, header, codes, lead});
+        few(*x, rows, {shape, streams, header, codes, lead});
       }
       if constexpr (!Format::kAlwaysSplits)
         if (x->unsplit_count) add_unsplit(*x, {whole, streams, header, codes, lead});
@@ -89,19 +86,14 @@ class TermProduct {
     Unsplit unsplit[Format::kAlwaysSplits ? 1 : kBlockRows];
   };
 
-  // Of C vectors of output features.
-  template <int C>
-  struct Header {
-    f32v scales[C], zeros[C];
-  };
-
   // The same block of each stream's panel.
   struct Turn {
     const PanelShape& shape;
     const Streams& streams;
     int64_t header, codes, lead;
 
-    // Calls body(weights, header, sums) for C vectors of output features at a time.
+    // Calls body(weights, factors, sums) for C vectors of output features at a time. Those of
+    // vector c are decoded by weights(pass, c) and factors(c).
     template <int C, class Body>
     VK_INLINE void for_columns(Body body) const {
       for (int s = 0; s < streams.count; ++s) {
@@ -110,47 +102,64 @@ class TermProduct {
 #pragma GCC unroll 1
         for (int64_t column = 0; column < kPanelWidth; column += C * kLanes) {
           prefetch_step<kTurnSteps * C>(opaque(panel + codes + lead + column * 4 * kTurnSteps));
-          Header<C> h;
-          VK_UNROLL
-          for (int c = 0; c < C; ++c)
-            Format::decode_header(h.scales[c], h.zeros[c], panel + header, shape,
-                                  column + c * kLanes);
           const auto weights = [w = opaque(panel + codes + column * 4)](int pass, int c) {
             return Format::weights(Int4Step::decode(w + pass / 2 * kStepBytes, pass % 2, 0, c));
           };
-          body(weights, h, streams.sums[s] + column);
+          const auto factors = [&](int c) {
+            return Format::factors(panel + header, shape, column + c * kLanes);
+          };
+          body(weights, factors, streams.sums[s] + column);
         }
       }
     }
   };
 
   // For terms that fit in one tile.
-  template <int kMost, bool kOneRow>
-  static VK_INLINE void few(const Terms& x, const Turn& turn) {
-    with_constant<kMost>(x.count, [&](auto r) __attribute__((always_inline)) {
-      constexpr int R = decltype(r)::value;
-      turn.template for_columns<(R <= 2 ? 4 : 2)>(
-          [&](auto weights, auto& header, float* sums) __attribute__((always_inline)) {
-            add_terms<R, kOneRow>(sums, x.terms, weights, header);
+  static VK_INLINE void few(const Terms& x, int64_t rows, const Turn& turn) {
+    with_constant<kRowStep>(rows, [&](auto r) __attribute__((always_inline)) {
+      constexpr int R = decltype(r)::value, kLeading = R * Format::kLeast;
+      constexpr int kMostExtra = min(R * Format::kMost, kTileRows) - kLeading;
+      with_constant<kMostExtra + 1>(
+          x.count - kLeading + 1, [&](auto e) __attribute__((always_inline)) {
+            constexpr int E = decltype(e)::value - 1, C = kLeading + E <= 2 ? 4 : 2;
+            turn.template for_columns<C>(
+                [&](auto weights, auto factors, float* sums) __attribute__((always_inline)) {
+                  add_terms<R, E, C, R == 1>(sums, x.terms, weights, factors);
+                });
           });
     });
   }
 
   // Decodes the weights once for all tiles.
-  static VK_OUTLINE void many(const Terms& x, const Turn& turn) {
-    turn.template for_columns<2>(
-        [&](auto weights, auto& header, float* sums) __attribute__((always_inline)) {
-          u32v decoded[kPasses][2];
-          for_tile<kPasses, 2>([&](int pass, int c) { decoded[pass][c] = weights(pass, c); });
-          const Term *terms = x.terms, *const end = terms + x.count;
-          const auto add = [&](auto r) __attribute__((always_inline)) {
-            in_memory(decoded);
-            add_terms<decltype(r)::value, false>(
-                sums, terms, [&](int pass, int c) { return decoded[pass][c]; }, header);
-          };
-          for (; end - terms >= kTileRows; terms += kTileRows) add(Constant<kTileRows>{});
-          if (terms < end) with_constant<kTileRows - 1>(end - terms, add);
-        });
+  static VK_OUTLINE void many(const Terms& x, int64_t rows, const Turn& turn) {
+    turn.template for_columns<2>([&](auto weights, auto factors,
+                                     float* sums) __attribute__((always_inline)) {
+      u32v decoded[kPasses][2];
+      for_tile<kPasses, 2>([&](int pass, int c) { decoded[pass][c] = weights(pass, c); });
+      typename Format::Factors both[2] = {factors(0), factors(1)};
+      const Term* terms = x.terms;
+      const auto add = [&](auto r, auto e) __attribute__((always_inline)) {
+        constexpr int R = decltype(r)::value, E = decltype(e)::value;
+        in_memory(decoded);
+        in_memory(both);
+        add_terms<R, E, 2, false>(
+            sums, terms, [&](int pass, int c) { return decoded[pass][c]; },
+            [&](int c) { return both[c]; });
+        terms += R * Format::kLeast + E;
+      };
+      in_tiles<kRowStep>(rows,
+                         [&](auto r) __attribute__((always_inline)) { add(r, Constant<0>{}); });
+      if constexpr (Format::kMost > Format::kLeast)
+        in_tiles<kTileRows>(x.count - rows * Format::kLeast,
+                            [&](auto e) __attribute__((always_inline)) { add(Constant<0>{}, e); });
+    });
+  }
+
+  // Calls body(Constant<n>) for sizes of at most kMost that add up to `count`.
+  template <int kMost, class Body>
+  static VK_INLINE void in_tiles(int64_t count, Body body) {
+    for (; count >= kMost; count -= kMost) body(Constant<kMost>{});
+    if (count) with_constant<kMost - 1>(count, body);
   }
 
   // In fp32.
@@ -173,37 +182,41 @@ class TermProduct {
     }
   }
 
-  // With kOneRow, the running sums stay in registers from term to term.
-  template <int R, bool kOneRow, int C, class Weights>
-  static VK_INLINE void add_terms(float* sums, const Term* x, Weights weights, Header<C>& header) {
-    in_memory(header);
-    i16w tile[R][C];
-    for_tile<R, C>([&](int r, int c) { tile[r][c] = Format::start(x[r]); });
+  // The leading terms of R consecutive rows, and then E extra terms. With kOneRow, the running sums
+  // stay in registers from one to the next.
+  template <int R, int E, int C, bool kOneRow, class Weights, class Factors>
+  static VK_INLINE void add_terms(float* sums, const Term* x, Weights weights, Factors factors) {
+    constexpr int kLeading = R * Format::kLeast, N = kLeading + E;
+    i16w tile[N][C];
+    for_tile<N, C>([&](int n, int c) { tile[n][c] = Format::start(x[n]); });
     VK_UNROLL
     for (int pass = 0; pass < kPasses; ++pass) {
       u32v codes[C];
       VK_UNROLL
       for (int c = 0; c < C; ++c) codes[c] = in_register(weights(pass, c));
-      for_tile<R, C>([&](int r, int c) {
-        const u32v digits = broadcast<u32v>(x[r].digits[pass % 2][pass / 2]);
-        tile[r][c] = Int4Step::add(digits, codes[c], tile[r][c]);
+      for_tile<N, C>([&](int n, int c) {
+        const u32v digits = broadcast<u32v>(x[n].digits[pass % 2][pass / 2]);
+        tile[n][c] = Int4Step::add(digits, codes[c], tile[n][c]);
       });
     }
-    f32v dots[R][C], scales[C], running[C];
-    for_tile<R, C>([&](int r, int c) { dots[r][c] = Int4Step::total(tile[r][c]); });
+    f32v dots[R + E][C], running[C];
+    for_tile<R, C>([&](int r, int c) { dots[r][c] = Format::total(tile + r * Format::kLeast, c); });
+    for_tile<E, C>([&](int e, int c) { dots[R + e][c] = Int4Step::total(tile[kLeading + e][c]); });
+    typename Format::Factors own[C];  // only now, as the loop above needs every register
     VK_UNROLL
-    for (int c = 0; c < C; ++c) scales[c] = header.scales[c];
-    const int64_t first = x->sums;  // with one term each, rows are consecutive
+    for (int c = 0; c < C; ++c) own[c] = factors(c);
+    const int64_t first = x->sums;
     VK_UNROLL
-    for (int r = 0; r < R; ++r) {
-      const int64_t at = Format::kMost == 1 ? first + r * kPanelWidth : x[r].sums;
-      float* const row = kOneRow ? sums : sums + at;
+    for (int i = 0; i < R + E; ++i) {
+      // Leading terms are summed in the units of their last.
+      const Term& last = x[i < R ? (i + 1) * Format::kLeast - 1 : kLeading + i - R];
+      float* const row = kOneRow ? sums : sums + (i < R ? first + i * kPanelWidth : last.sums);
       VK_UNROLL
       for (int c = 0; c < C; ++c) {
-        if (!kOneRow || r == 0) running[c] = load(row + c * kLanes);
-        running[c] = Format::add(running[c], dots[r][c], x[r], scales[c], header.zeros[c]);
+        if (!kOneRow || i == 0) running[c] = load(row + c * kLanes);
+        running[c] = Format::add(running[c], dots[i][c], last, own[c]);
       }
-      if (kOneRow && r < R - 1) continue;
+      if (kOneRow && i < R + E - 1) continue;
       VK_UNROLL
       for (int c = 0; c < C; ++c) store(row + c * kLanes, running[c]);
     }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/blocks.h"
+#include "core/steps.h"
 
 namespace vk::VK_TIER {
 
@@ -37,14 +38,22 @@ struct Int4Terms {
   static VK_INLINE u32v weights(u32v codes) { return codes; }
   static VK_INLINE i16w start(const Term&) { return i16w{}; }
 
-  static VK_INLINE void decode_header(f32v& scales, f32v& zeros, const char* header,
-                                      const PanelShape& shape, int64_t column) {
-    scales = load_scales(header, shape.scale_dtype, column);
-    zeros = load_zero_points<4>(header, shape, column);
+  template <int C>
+  static VK_INLINE f32v total(const i16w (*leading)[C], int c) {
+    return Int4Step::total(leading[0][c]);
   }
 
-  static VK_INLINE f32v add(f32v running, f32v dot, const Term& x, f32v scales, const f32v& zeros) {
-    return add_integer_block(running, dot, zeros, x.negated_sum, scales, x.scale);
+  struct Factors {
+    f32v scales, zeros;
+  };
+
+  static VK_INLINE Factors factors(const char* header, const PanelShape& shape, int64_t column) {
+    return {load_scales(header, shape.scale_dtype, column),
+            load_zero_points<4>(header, shape, column)};
+  }
+
+  static VK_INLINE f32v add(f32v running, f32v dot, const Term& x, const Factors& w) {
+    return add_integer_block(running, dot, w.zeros, x.negated_sum, w.scales, x.scale);
   }
 };
 
@@ -98,12 +107,20 @@ struct Mxfp4Terms {
   // A word's sum may wrap on its way. It starts without the bias, so it ends within 16 * 12 * 128.
   static VK_INLINE i16w start(const Term& x) { return (i16w)broadcast<u32v>(&x.start); }
 
-  static VK_INLINE void decode_header(f32v& scales, f32v&, const char* header, const PanelShape&,
-                                      int64_t column) {
-    scales = load_scales(header, kE8M0, column);
+  // It is below 2^24, and so exact.
+  template <int C>
+  static VK_INLINE f32v total(const i16w (*leading)[C], int c) {
+    return to_float(pair_words((u32v)leading[0][c], splat_bits(0x01000100)) +
+                    pair_words((u32v)leading[1][c], splat_bits(0x00010001)));
   }
 
-  static VK_INLINE f32v add(f32v running, f32v dot, const Term& x, f32v scales, const f32v&) {
+  using Factors = f32v;
+
+  static VK_INLINE f32v factors(const char* header, const PanelShape&, int64_t column) {
+    return load_scales(header, kE8M0, column);
+  }
+
+  static VK_INLINE f32v add(f32v running, f32v dot, const Term& x, f32v scales) {
     return fma(dot * x.scale, scales, running);
   }
 };

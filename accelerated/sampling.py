@@ -5,9 +5,11 @@ import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from ..reference.alike_rows import AlikeRows
 from ..reference.sample import NO_TOKEN, Logprob, SampleOutput, SampleSpec
 from ..reference.sample_row import SampleRow
 from ..reference.sampling_params import SamplingParams, normal_fp32
@@ -34,7 +36,7 @@ REPORT_FIELDS = ("logit", "rank", "peak", "mass", "top_count")
 
 _pack_settings = struct.Struct("=" + "".join(_SETTINGS.values())).pack
 _pack_step = struct.Struct("=" + "".join(_STEP.values())).pack
-_NO_REPORT = -1
+_KEY, _NO_REPORT = PLAN_FIELDS.index("key"), -1
 
 
 class _Request(NamedTuple):
@@ -59,6 +61,13 @@ class Plan:
         self.top_count = 0
 
     def add_draws(self, rows: Sequence[SampleRow]) -> None:
+        if (
+            isinstance(rows, AlikeRows)
+            and rows.first.edits is None
+            and rows.first.params.logprobs is None
+        ):
+            self._add_alike(rows)
+            return
         params = None
         for index, row in enumerate(rows):
             if row.params is not params:
@@ -83,6 +92,12 @@ class Plan:
         for index, token in enumerate(tokens):
             self.records += settings + _pack_step(0, token, 0, 0, self.top_count)
             self._request(index, 1.0, top)
+
+    def _add_alike(self, rows: AlikeRows) -> None:
+        self.add_draws([rows.first])
+        self.records *= len(rows)
+        if (keys := rows.keys()) is not None:
+            np.frombuffer(self.records, np.uint64)[_KEY :: len(PLAN_FIELDS)] = keys
 
     def _request(self, row: int, scale: float, top: int) -> None:
         self.requests.append(_Request(row, scale, self.top_count))

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..reference import sampling_params
+from ..reference.alike_rows import AlikeRows
 from ..reference.sample import Logprob, SampleOutput, SampleSpec
 from ..reference.sample_row import SampleRow, draw_seeds
 from ..reference.sampling_params import SamplingParams
@@ -40,7 +41,8 @@ class Sampler:
     def __call__(self, logits: Tensor, rows: Sequence[SampleRow]) -> SampleOutput:
         """The next token of each row, from `logits` [rows, vocab]. The caller appends them."""
         vocab_size = self._kernel.spec.vocab_size
-        if {row.vocab_size for row in rows} - {vocab_size}:
+        distinct = [rows.first] if isinstance(rows, AlikeRows) else rows
+        if {row.vocab_size for row in distinct} - {vocab_size}:
             raise ValueError(f"rows must be made for a vocab_size of {vocab_size}")
         return self._kernel.sample(self._checked(logits, len(rows)), rows)
 
@@ -87,12 +89,12 @@ def sample(
     sampler = _sampler(vocab_size, logits.dtype, logits.device, backend, default_backend())
     histories = positions, prompt_token_ids, output_token_ids
     if not isinstance(params, SamplingParams):
-        rows = _rows(_per_row("params", params, count), vocab_size, *histories)
-    elif (params.greedy or params.seed is not None) and all(h is None for h in histories):
-        rows = _rows([params], vocab_size, None, None, None) * count  # nothing tells them apart
+        params = _per_row("params", params, count)
+    elif count and all(history is None for history in histories):
+        return sampler(logits, AlikeRows(params, vocab_size, count))
     else:
-        rows = _rows([params] * count, vocab_size, *histories)
-    return sampler(logits, rows)
+        params = [params] * count
+    return sampler(logits, _rows(params, vocab_size, *histories))
 
 
 @custom_op(

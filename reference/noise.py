@@ -6,7 +6,11 @@ likely to be any token's; as the exponential has no memory, the others wait a fr
 So one number bounds the noise of a whole block, and a kernel can skip the blocks that cannot win.
 """
 
+from typing import Any, TypeVar
+
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 BLOCK = 128
@@ -16,16 +20,19 @@ EXTRA_WAIT, SHORTEST_WAIT, FIRST_TOKEN = range(3)
 _MASK32, _MASK64 = 2**32 - 1, 2**64 - 1
 _GOLDEN = 0x9E3779B97F4A7C15
 
+Key = TypeVar("Key", int, NDArray[np.uint64])
 
-def derive(key: int, number: int) -> int:
+
+def derive(key: Key, number: int) -> Key:
     """Output `number` of the SplitMix64 generator that starts from `key`."""
-    z = (key + (number + 1) * _GOLDEN) & _MASK64
+    z: Any = (key + (number + 1) * _GOLDEN) & _MASK64
     z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9 & _MASK64
     z = (z ^ z >> 27) * 0x94D049BB133111EB & _MASK64
-    return z ^ z >> 31
+    mixed: Key = z ^ z >> 31
+    return mixed
 
 
-def completion_key(seed: int, index: int) -> int:
+def completion_key(seed: Key, index: int) -> Key:
     """`derive(completion_key, position)` is the key of one draw."""
     return derive(derive(seed, 0), index)
 

@@ -132,6 +132,23 @@ def test_unseeded_rows_draw_their_seeds_from_torch():
     assert len(set(tokens(0))) == 3
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [{}, {"seed": -3}, {"temperature": 0}, {"logprobs": 1}, {"logit_bias": {7: 2.0}}],
+    ids=str,
+)
+def test_one_params_for_all_rows_equals_one_for_each(backend, fields):
+    logits = torch.randn(3, 200, generator=torch.Generator().manual_seed(0))
+
+    def drawn(params):
+        torch.manual_seed(1)
+        output = backend.sample(logits, params)
+        return output.token_ids.tolist(), output.logprobs, torch.rand(1).item()
+
+    params = SamplingParams(**fields)
+    assert drawn(params) == drawn([params] * 3)
+
+
 def test_the_position_defaults_to_the_output_length():
     def token(**history):
         return int(sample(torch.zeros(1, 5000), SamplingParams(seed=0), **history).token_ids)

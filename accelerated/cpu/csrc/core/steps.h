@@ -108,7 +108,14 @@ struct Fp8Step : WidenedStep<Fp8Step, 8> {
 
   static VK_INLINE i16w as_fp16(const char* w, int k, int64_t column) {
     const i16w pairs = read<i16w>(w + (k / 2 * kPanelWidth + column) * 2);
-    return (k % 2 ? pairs : pairs << 8) >> 1 & static_cast<int16_t>(0xBF80);
+    constexpr auto kKept = static_cast<int16_t>(0xBF80);
+#if VK_LANES == 8
+    // One load serves both codes, and one multiplication is the low code's two shifts.
+    const i16w held = in_register(pairs);
+    return (k % 2 ? held >> 1 : pair_bytes(splat_bits(0x00800080), (u32v)held)) & kKept;
+#else
+    return (k % 2 ? pairs : pairs << 8) >> 1 & kKept;
+#endif
   }
 
   static VK_INLINE f32v decode(const char* w, int k, int64_t column, int c) {

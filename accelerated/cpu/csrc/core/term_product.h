@@ -34,8 +34,12 @@ class TermProduct {
         for (; count < Format::kLeast; ++count) terms[count] = {};
       }
       for (int i = 0; i < count; ++i) {
-        terms[i].sums = sums;
-        to->terms[i < Format::kLeast ? row.index * Format::kLeast + i : to->count++] = terms[i];
+        // Field by field: a wider load would wait for the narrow stores that have just made them.
+        Term& term = to->terms[i < Format::kLeast ? row.index * Format::kLeast + i : to->count++];
+        write(term.digits, read<u32v>(terms[i].digits));
+        term.scale = in_register(terms[i].scale);
+        term.start = terms[i].start;
+        term.sums = sums;
       }
     }
   }
@@ -101,8 +105,11 @@ class TermProduct {
         __builtin_prefetch(panel + codes + lead - kCacheLine, 0, 3);  // for the header
 #pragma GCC unroll 1
         for (int64_t column = 0; column < kPanelWidth; column += C * kLanes) {
-          prefetch_step<kTurnSteps * C>(opaque(panel + codes + lead + column * 4 * kTurnSteps));
-          const auto weights = [w = opaque(panel + codes + column * 4)](int pass, int c) {
+          const char* const ahead = opaque(panel + codes + lead + column * 4 * kTurnSteps);
+          const auto weights = [=, w = opaque(panel + codes + column * 4)](int pass, int c) {
+            // A line is four vectors of decoded weights. Prefetches in a burst are slower.
+            if (const int i = pass * C + c; i % 4 == 0)
+              __builtin_prefetch(opaque(ahead) + i / 4 * kCacheLine, 0, 3);
             return Format::weights(Int4Step::decode(w + pass / 2 * kStepBytes, pass % 2, 0, c));
           };
           const auto factors = [&](int c) {

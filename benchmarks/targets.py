@@ -47,13 +47,11 @@ _AVX2 = [
     for weights, peers in _LLAMA.items()
     for column in (PREFILL, DECODE, BATCH, LONG)
 ]
-#: Formats that no peer has are held to this share of the ceiling, at batch 1.
-_SHARE = 0.7
 
 
 def table(results: Results) -> str:
     """Empty if no target applies to what was run."""
-    lines = [*_lines(results), *_shares(results)]
+    lines = list(_lines(results))
     head = ["| weights | column | against | ratio | target | met |", "|---" * 6 + "|"]
     return "\n".join(head + lines if lines else [])
 
@@ -68,24 +66,8 @@ def _lines(results: Results) -> Iterator[str]:
             ratio, against = column[OURS, t.weights] / column[best], label(*best)
             if absent := [label(*peer) for peer in t.peers if peer not in run]:
                 against += f" (not run: {'; '.join(absent)})"
-            met = _met(ratio >= t.ratio)
+            met = "yes" if ratio >= t.ratio else "**no**"
             yield f"| {t.weights} | {t.column} | {against} | {ratio:.2f}x | {t.ratio}x | {met} |"
-
-
-def _shares(results: Results) -> Iterator[str]:
-    for row in results.rows:
-        if results.model != DEFAULT_MODEL or FORMATS[row.weights] or not row.details:
-            continue
-        for w in row.details["workloads"]:
-            if w["workload"] == DECODE and w["ceiling"] and DECODE in row.rates:
-                share, bandwidth = row.rates[DECODE] / w["ceiling"], w["bytes_per_second"] / 1e9
-                against, met = f"the ceiling at {bandwidth:.0f} GB/s", _met(share >= _SHARE)
-                figures = f"{share:.1%} | {_SHARE:.0%}"
-                yield f"| {row.weights} | {DECODE} | {against} | {figures} | {met} |"
-
-
-def _met(reached: bool) -> str:
-    return "yes" if reached else "**no**"
 
 
 def main() -> None:

@@ -12,9 +12,9 @@ struct Fp8Micro : ScaledMicro<Fp8Step, false> {
   static VK_OUTLINE void stream(const Chunk* x, const PanelShape& shape, const Streams& streams) {
     static_assert(C == kPanelVectors);
     const int64_t lead = streams.lead();
-    Halves halves[kStreams];
+    Halves<R> halves[kStreams];
     for (int s = 0; s < streams.count; ++s)
-      for (int k = 0; k < kTurnDepth; k += 2)
+      for (int k = 0; k < kTurnDepth<R>; k += 2)
         widen_pair(halves[s], streams.panels[s] + shape.header_bytes, k);
     for_turns<1, R, C>(
         x, shape, streams, [&](auto& tiles, const Turn& turn) __attribute__((always_inline)) {
@@ -24,11 +24,15 @@ struct Fp8Micro : ScaledMicro<Fp8Step, false> {
   }
 
  private:
+  template <int R>
+  static constexpr int kTurnDepth = kSteps<R> * kStepDepth;
+
   // A turn of a panel of fp16.
-  using Halves = i16w[kTurnDepth][kPanelVectors / 2];
+  template <int R>
+  using Halves = i16w[kTurnDepth<R>][kPanelVectors / 2];
 
   // Depths k and k + 1.
-  static VK_INLINE void widen_pair(Halves& to, const char* codes, int k) {
+  static VK_INLINE void widen_pair(i16w (*to)[kPanelVectors / 2], const char* codes, int k) {
     i16w pair[2][kPanelVectors / 2];
     for_tile<2, kPanelVectors / 2>(
         [&](int i, int c) { pair[i][c] = Fp8Step::as_fp16(codes, k + i, c * 2 * kLanes); });
@@ -37,11 +41,11 @@ struct Fp8Micro : ScaledMicro<Fp8Step, false> {
 
   // Multiplies by `halves`, and replaces them with the turn at `next`.
   template <int R, int C>
-  static VK_INLINE void multiply_and_refill(f32v (&tile)[R][C], const float* x, Halves& halves,
+  static VK_INLINE void multiply_and_refill(f32v (&tile)[R][C], const float* x, Halves<R>& halves,
                                             const char* next, int64_t lead) {
     const char* const ahead = opaque(next + lead);
     VK_UNROLL
-    for (int k = 0; k < kTurnDepth; ++k) {
+    for (int k = 0; k < kTurnDepth<R>; ++k) {
       f32v weights[C];
       load_fp16(weights, halves[k]);
       outer_product(tile, x + k, kChunk, weights);

@@ -120,7 +120,12 @@ struct ScaledMicro {
 
  protected:
   using Sum = typename Step::Sum;
-  static constexpr int kBlockChunks = kBlockDepth / kChunk, kTurnDepth = kTurnSteps * kStepDepth;
+  static constexpr int kBlockChunks = kBlockDepth / kChunk;
+
+  // The steps in a turn of R rows. One row of 8-bit codes on AVX2 reads faster in half turns.
+  template <int R>
+  static constexpr int kSteps =
+      kLanes == 8 && Step::kBits == 8 && R == 1 ? kTurnSteps / 2 : kTurnSteps;
 
   struct Turn {
     const typename Step::Staged* x;
@@ -135,19 +140,20 @@ struct ScaledMicro {
   static VK_INLINE void for_turns(const Chunk* x, const PanelShape& whole, const Streams& streams,
                                   Take take) {
     constexpr int kParts = kPanelVectors / C;
+    constexpr int64_t kTurnDepth = kSteps<R> * kStepDepth, kHop = kSteps<R> * kStepBytes;
     const PanelShape shape = whole;
     const char* const first = streams.panels[0];
     BlockCursor cursor({shape, first, 0, shape.depth});
     for (int64_t left = shape.depth; left > 0; left -= kBlockDepth, x += kBlockChunks) {
       cursor.enter(shape, kBlockDepth);
       const uint64_t depth = kBlockChunks == 1 ? kChunk : min(left, kBlockDepth);
-      const int64_t last_hop = left > kBlockDepth ? kTurnBytes + cursor.gap(shape) : 0;
+      const int64_t last_hop = left > kBlockDepth ? kHop + cursor.gap(shape) : 0;
       Sum parked[kStreams][kParts][R][C];
-      for (uint64_t k = 0; k < depth; k += kTurnDepth, cursor.codes += kTurnBytes) {
+      for (uint64_t k = 0; k < depth; k += kTurnDepth, cursor.codes += kHop) {
         const auto* values = x[k / kChunk].values[0] + k % kChunk;
         const bool ends_block = k + kTurnDepth >= depth;
         const int64_t codes = cursor.codes - first;
-        const int64_t next_codes = codes + (ends_block ? last_hop : kTurnBytes);
+        const int64_t next_codes = codes + (ends_block ? last_hop : kHop);
         for (int s = 0; s < streams.count; s += S) {
 #pragma GCC unroll 1
           for (int part = 0; part < kParts; ++part) {
@@ -174,14 +180,14 @@ struct ScaledMicro {
 
  private:
   // Only the short steps of int4 gain from unrolling.
-  template <int kSteps, class Body>
+  template <int kCount, class Body>
   static VK_INLINE void for_steps(Body body) {
     if constexpr (kInteger && kBlockChunks == 1) {
       VK_UNROLL
-      for (int step = 0; step < kSteps; ++step) body(step);
+      for (int step = 0; step < kCount; ++step) body(step);
     } else {
 #pragma GCC unroll 1
-      for (int step = 0; step < kSteps; ++step) body(step);
+      for (int step = 0; step < kCount; ++step) body(step);
     }
   }
 
@@ -197,7 +203,7 @@ struct ScaledMicro {
       // With a header in every turn, the steps' own prefetches would leave lines out.
       if (kBlockChunks == 1) __builtin_prefetch(codes[i] + lead - kCacheLine, 0, 3);
     }
-    for_steps<kTurnSteps>([&](int step) __attribute__((always_inline)) {
+    for_steps<kSteps<R>>([&](int step) __attribute__((always_inline)) {
       VK_UNROLL
       for (int i = 0; i < S; ++i) {
         const char* w = codes[i] + step * kStepBytes;

@@ -24,6 +24,11 @@ class Workload:
     #: Decode steps to time, after the prompt. With none, the prompt is timed.
     steps: int
 
+    @property
+    def mean_step(self) -> tuple[int, int, float]:
+        """The sequences, tokens each and context of its mean timed step."""
+        return self.seqs, 1 if self.steps else self.prompt, self.prompt + self.steps / 2
+
 
 WORKLOADS = (
     Workload("prefill 512", 1, 512, 0),
@@ -48,13 +53,12 @@ def run(
         # A shared host's bandwidth moves from one workload to the next.
         if limits := measure():
             peaks.append(limits)
-        shape = w.seqs, 1 if w.steps else w.prompt, w.prompt + w.steps / 2
         rows.append(
             {
                 "workload": w.name,
                 "tokens_per_second": statistics.median(measured) if measured else None,
                 "runs": measured,
-                "ceiling": limits and limits.tokens_per_second(plan, *shape),
+                "ceiling": limits and limits.tokens_per_second(plan, *w.mean_step),
                 "bytes_per_second": limits and limits.bytes_per_second,
             }
         )

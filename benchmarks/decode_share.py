@@ -29,11 +29,10 @@ class Reading(NamedTuple):
 
 
 def reader(model: str, quantization: str) -> Callable[[], Reading]:
-    prompt, steps = WORKLOAD.prompt, WORKLOAD.steps
     options = Options(
         device="cpu",
         quantization=quantization,
-        max_model_len=prompt + steps + 2,
+        max_model_len=WORKLOAD.prompt + WORKLOAD.steps + 2,
         enable_prefix_caching=False,
     )
     engine = Model(model, options).load()
@@ -43,7 +42,7 @@ def reader(model: str, quantization: str) -> Callable[[], Reading]:
         rate = median(speed.rates(engine, WORKLOAD, REPEATS))
         if not (limits := measure()):
             raise SystemExit("the ceiling needs the C++ kernels; `verikern info` says what runs")
-        ceiling = limits.tokens_per_second(engine.plan, 1, 1, prompt + steps / 2)
+        ceiling = limits.tokens_per_second(engine.plan, *WORKLOAD.mean_step)
         return Reading(rate, ceiling, limits.bytes_per_second)
 
     return read

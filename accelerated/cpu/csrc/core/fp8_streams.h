@@ -24,9 +24,6 @@ struct Fp8Micro : ScaledMicro<Fp8Step, false> {
   }
 
  private:
-  template <int R>
-  static constexpr int kTurnDepth = kSteps<R> * kStepDepth;
-
   // A turn of a panel of fp16.
   template <int R>
   using Halves = i16w[kTurnDepth<R>][kPanelVectors / 2];

@@ -126,6 +126,8 @@ struct ScaledMicro {
   template <int R>
   static constexpr int kSteps =
       kLanes == 8 && Step::kBits == 8 && R == 1 ? kTurnSteps / 2 : kTurnSteps;
+  template <int R>
+  static constexpr int kTurnDepth = kSteps<R> * kStepDepth;
 
   struct Turn {
     const typename Step::Staged* x;
@@ -140,7 +142,7 @@ struct ScaledMicro {
   static VK_INLINE void for_turns(const Chunk* x, const PanelShape& whole, const Streams& streams,
                                   Take take) {
     constexpr int kParts = kPanelVectors / C;
-    constexpr int64_t kTurnDepth = kSteps<R> * kStepDepth, kHop = kSteps<R> * kStepBytes;
+    constexpr int64_t kHop = kSteps<R> * kStepBytes;
     const PanelShape shape = whole;
     const char* const first = streams.panels[0];
     BlockCursor cursor({shape, first, 0, shape.depth});
@@ -149,9 +151,9 @@ struct ScaledMicro {
       const uint64_t depth = kBlockChunks == 1 ? kChunk : min(left, kBlockDepth);
       const int64_t last_hop = left > kBlockDepth ? kHop + cursor.gap(shape) : 0;
       Sum parked[kStreams][kParts][R][C];
-      for (uint64_t k = 0; k < depth; k += kTurnDepth, cursor.codes += kHop) {
+      for (uint64_t k = 0; k < depth; k += kTurnDepth<R>, cursor.codes += kHop) {
         const auto* values = x[k / kChunk].values[0] + k % kChunk;
-        const bool ends_block = k + kTurnDepth >= depth;
+        const bool ends_block = depth <= k + kTurnDepth<R>;
         const int64_t codes = cursor.codes - first;
         const int64_t next_codes = codes + (ends_block ? last_hop : kHop);
         for (int s = 0; s < streams.count; s += S) {

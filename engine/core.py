@@ -1,12 +1,12 @@
 """The engine's loop: schedule, run the model, sample, and hand tokens to their requests."""
 
 import itertools
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 from ..reference.sampling_params import SamplingParams
+from ..registry.forks import fork_safe_lock
 from . import peak
 from .cost import CostModel
 from .decoder import Decoder
@@ -56,7 +56,7 @@ class Engine:
         self.prompts = PromptEncoder(tokenizer, plan.config.vocab_size, plan.max_model_len)
         self.runner = start_runner(plan, decoder, kernels)
         self.scheduler = self._new_scheduler()
-        self._lock = threading.Lock()
+        self._lock = fork_safe_lock()
         self._numbers = itertools.count()
         self._live: set[Request] = set()
         self._aborted: deque[Request] = deque()
@@ -149,8 +149,9 @@ class Engine:
 
     @contextmanager
     def _changing(self) -> Iterator[None]:
-        """Brackets each change. Ctrl-C can land anywhere in one, so after a change that did not
-        finish nothing is trusted: the requests are dropped, and the cache starts empty."""
+        """Brackets each change. Ctrl-C or a fork can land anywhere in one, so after a change that
+        did not finish nothing is trusted: the requests are dropped, and the cache starts empty.
+        """
         if self._torn:
             for request in self._live:
                 request.lost = True

@@ -87,7 +87,9 @@ def _image_flags(sub: ArgumentParser) -> None:
     flag = sub.add_argument
     flag("--model", required=True, help="a Hub name or a folder")
     flag("--prompt", required=True, help="the text; for DiT, a class's name or number")
-    flag("-o", "--output", default="out.png", metavar="FILE", help="default %(default)s")
+    flag(
+        "-o", "--output", metavar="FILE", help="default: out.png, or out-2.png if that exists, ..."
+    )
     flag("--seed", type=int, metavar="N", help="default: a random one, which is printed")
     flag("--device", default="auto", help="auto, cpu, cuda or cuda:N")
     flag("--dtype", default="auto", help="auto, bfloat16, float16 or float32")

@@ -1,11 +1,16 @@
 """Makes one image. Whatever can be refused is refused before the weights load."""
 
+import contextlib
 import inspect
 import io
+import itertools
 import math
+import os
 import secrets
 import sys
+import tempfile
 from argparse import Namespace
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -37,8 +42,8 @@ def run(args: Namespace) -> None:
     cache_dit = step_cache.requested(False, args.cache_dit)
     if cached := cache_dit and not args.breakable_cuda_graph:
         require("cache-dit")
-    output = Path(args.output).expanduser()
-    image_format = _check_output(output)
+    named = None if args.output is None else Path(args.output).expanduser()
+    image_format = _check_output(named or next(_free_names()))
     options = Options(device=args.device, dtype=args.dtype)
     device, dtype = _device(args.device), options.resolve_dtype(None)
     seed = secrets.randbits(32) if args.seed is None else args.seed
@@ -56,7 +61,8 @@ def run(args: Namespace) -> None:
     stage = DenoisingStage(pipeline, breakable_cuda_graph=args.breakable_cuda_graph)
     generator = torch.Generator().manual_seed(seed)  # on the CPU: the same noise on any device
     image = _draw(stage, device, **request, generator=generator, cache_dit=cache_dit)
-    image.save(output, image_format)
+    image.save(encoded := io.BytesIO(), image_format)
+    output = _write(encoded.getvalue(), named)
 
     assert stage.stats
     if args.json:
@@ -93,13 +99,32 @@ def _check_output(path: Path) -> str:
     except (KeyError, OSError, ValueError):
         raise ValueError(f"cannot write {path}: it must end in .png, .jpg or the like") from None
     try:
-        existed = path.exists()
-        path.open("ab").close()
-        if not existed:
-            path.resolve().unlink()
+        try:
+            os.close(os.open(path, os.O_WRONLY))
+        except (
+            FileNotFoundError
+        ):  # not by making the file, which another command may be about to write
+            tempfile.TemporaryFile(dir=path.resolve().parent).close()
     except OSError as error:
         raise OSError(f"cannot write {path}: {error.strerror}") from None
     return image_format
+
+
+def _free_names() -> Iterator[Path]:
+    names = (f"out-{number}.png" if number > 1 else "out.png" for number in itertools.count(1))
+    return (Path(name) for name in names if not os.path.lexists(name))
+
+
+def _write(content: bytes, named: Path | None) -> Path:
+    """Only a file that the user named is replaced."""
+    if named:
+        named.write_bytes(content)
+        return named
+    while True:
+        path = next(_free_names())
+        with contextlib.suppress(FileExistsError), path.open("xb") as file:
+            file.write(content)
+            return path
 
 
 def _device(name: str) -> torch.device:

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -99,6 +100,19 @@ def test_qwen_image_without_a_negative_prompt_has_one_cache(saved, image):
     out, _ = image(saved("qwen"), "--json", "--cache-dit", "--seed=0", "--steps=4", *SIZE)
     assert json.loads(out)["cache_dit"]
     assert vk.notices() == []
+
+
+def test_only_a_file_that_was_named_is_replaced(saved, image):
+    def draw(seed, *flags):
+        path = Path(image(saved("dit"), "--steps=1", "--seed", seed, *flags).out.strip())
+        return path.name, path.read_bytes()
+
+    os.symlink("elsewhere.png", "out-2.png")
+    drawn = dict([draw(1), draw(2)])
+    assert list(drawn) == ["out.png", "out-3.png"]
+    assert Path("out.png").read_bytes() == drawn["out.png"] != drawn["out-3.png"]
+    assert draw(2, "-o", "out.png") == ("out.png", drawn["out-3.png"])
+    assert sorted(os.listdir()) == ["out-2.png", "out-3.png", "out.png"]
 
 
 def test_a_scale_that_has_no_effect_is_warned_of(saved, image):

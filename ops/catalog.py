@@ -65,16 +65,15 @@ def select(
     if backend == "auto":
         for name, error in plugins().errors.items():
             warn_once(f"The plug-in {name} is unavailable: {error}")
-    while True:
-        selection = resolve(kernels(), spec, described, backend, or_below=or_below)
-        kernel = selection.require()
-        if not (why := _why_untrusted(kernel, spec, device, named=kernel.backend == backend)):
-            break
-        warn_once(f"The {kernel.name} kernel for {kernel.op} is not used: {why}.")
-        described = replace(described, unavailable={**described.unavailable, kernel.id: why})
-    if kernel.backend == "reference" and backend != "reference":
+    selection = _trusted(kernels(), spec, device, backend, or_below)
+    if selection.require().backend == "reference" and backend != "reference":
         _warn_of_reference(selection, described)
     return selection
+
+
+def best_on_cpu(spec: Spec) -> Kernel:
+    """One of ours, whatever backend was asked for."""
+    return _trusted(KERNELS, spec, CPU, "auto", or_below=False).require()
 
 
 def select_together(specs: Sequence[Spec], device: torch.device, backend: str) -> list[Kernel]:
@@ -112,12 +111,18 @@ def why_backend_unavailable(backend: str, device: Device) -> str | None:
     return "; ".join(fewest) or None
 
 
-def _why_untrusted(kernel: Kernel, spec: Spec, device: torch.device, named: bool) -> str | None:
-    if kernel.evidence == "hardware":
-        return None
-    if kernel.op in selfcheck.TRIALS:
-        return selfcheck.failure(kernel, spec, device)
-    return None if named else "it has not run on hardware, so its backend must be named"
+def _trusted(
+    offered: Sequence[Kernel], spec: Spec, device: torch.device, backend: str, or_below: bool
+) -> Selection:
+    """Sets winners aside until one passes its self-check, or is the reference itself."""
+    described = as_seen_by(backend, describe(device))
+    while True:
+        selection = resolve(offered, spec, described, backend, or_below=or_below)
+        kernel = selection.require()
+        if kernel in interfaces.KERNELS or not (why := selfcheck.failure(kernel, spec, device)):
+            return selection
+        warn_once(f"The {kernel.name} kernel for {kernel.op} is not used: {why}.")
+        described = replace(described, unavailable={**described.unavailable, kernel.id: why})
 
 
 def _warn_of_reference(selection: Selection, device: Device) -> None:

@@ -1,4 +1,4 @@
-"""The self-checks of the KV layout ops. Each tries the caller's format, on two geometries."""
+"""The self-checks of the KV layout ops."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,13 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..reference.attention import KvWriteSpec
-from ..reference.kv_formats import KV_FORMATS
+from ..reference.attention import KvSpec, KvWriteSpec
 from ..reference.kv_layout import KvLayout
 from ..reference.kv_moves import KvCopySpec, KvExportSpec, KvGatherSpec, KvImportSpec
 
-_BLOCKS, _BLOCK_SIZE, _HEADS = 4, 16, 2
-_HEAD_DIMS = 64, 20  # one that fills whole words, and one that does not
+_LEAST_BLOCKS, _LEAST_SLOTS = 4, 64
 
 _Factory = Callable[[Any, torch.device], Any]
 
@@ -23,10 +21,11 @@ class _Cache:
 
     def __init__(self, layout: KvLayout, device: torch.device) -> None:
         self.layout, self.device = layout, device
-        shape = 2, _BLOCKS * _BLOCK_SIZE, _HEADS, layout.head_dim
+        blocks = max(_LEAST_BLOCKS, -(-_LEAST_SLOTS // layout.block_size))
+        shape = 2, blocks * layout.block_size, layout.kv_heads, layout.head_dim
         values = torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu")
         self.key, self.value = values.to(device, layout.dtype)
-        self.pages = torch.zeros(_BLOCKS, layout.page_bytes, dtype=torch.uint8, device=device)
+        self.pages = torch.zeros(blocks, layout.page_bytes, dtype=torch.uint8, device=device)
         layout.write(self.pages, self.key, self.value, self.indices(*range(shape[1])))
         self.slots = self.indices(*range(16, 48), 3, -1, 60, 0, 9)
 
@@ -34,7 +33,7 @@ class _Cache:
         return torch.tensor(values, device=self.device)
 
     def token_major(self, blocks: int) -> Tensor:
-        shape = blocks, _BLOCK_SIZE, _HEADS, self.layout.slot_bytes
+        shape = blocks, self.layout.block_size, self.layout.kv_heads, self.layout.slot_bytes
         return self.pages[:blocks].clone().view(shape)
 
 
@@ -68,21 +67,19 @@ def _import(factory: _Factory, c: _Cache) -> Tensor:
     return c.pages
 
 
-def _in_both_geometries(
+def _on_a_cache(
     trial: Callable[[_Factory, _Cache], Tensor],
     factory: _Factory,
-    variant: tuple[torch.dtype, str],
+    spec: KvSpec,
     device: torch.device,
 ) -> Tensor:
-    dtype, kv_format = variant[0], KV_FORMATS[variant[1]].scaled(0.5, 1.5)
-    layouts = [KvLayout(_BLOCK_SIZE, _HEADS, dim, dtype, kv_format) for dim in _HEAD_DIMS]
-    return torch.cat([trial(factory, _Cache(each, device)).double().flatten() for each in layouts])
+    return trial(factory, _Cache(spec.layout, device))
 
 
 KV_TRIALS = {
-    "kv_write": partial(_in_both_geometries, _write),
-    "kv_gather": partial(_in_both_geometries, _gather),
-    "kv_copy": partial(_in_both_geometries, _copy),
-    "kv_export": partial(_in_both_geometries, _export),
-    "kv_import": partial(_in_both_geometries, _import),
+    "kv_write": partial(_on_a_cache, _write),
+    "kv_gather": partial(_on_a_cache, _gather),
+    "kv_copy": partial(_on_a_cache, _copy),
+    "kv_export": partial(_on_a_cache, _export),
+    "kv_import": partial(_on_a_cache, _import),
 }

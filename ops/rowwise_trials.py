@@ -10,7 +10,8 @@ from ..reference.rms_norm import RmsNormSpec
 from ..reference.rope import RopeSpec
 from ..reference.route import RouteSpec
 
-_TOKENS = 5
+_POSITIONS = 4100, 300, 2, 1, 0
+_TOKENS = len(_POSITIONS)
 
 _Factory = Callable[[Any, torch.device], Any]
 
@@ -32,8 +33,9 @@ def _rms_norm(factory: _Factory, spec: RmsNormSpec, device: torch.device) -> Ten
 
 def _rope(factory: _Factory, spec: RopeSpec, device: torch.device) -> Tensor:
     kernel, x = factory(spec, device), random(spec.dtype, device, 2, _TOKENS, 3, spec.head_dim)
-    positions = torch.arange(_TOKENS, dtype=torch.int32, device=device).flip(0)
-    table = 4 * random(torch.float32, device, _TOKENS, spec.head_dim)
+    positions = torch.tensor(_POSITIONS, dtype=torch.int32, device=device)
+    table = x.new_zeros(max(_POSITIONS) + 1, spec.head_dim, dtype=torch.float32)
+    table[positions] = 4 * random(torch.float32, device, _TOKENS, spec.head_dim)
     kernel.bind(x[0], positions, table)()
     kernel.bind(x[1], positions, table, 2 * random(torch.float32, device, 2, *x.shape[2:]))()
     return x

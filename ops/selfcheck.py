@@ -1,23 +1,23 @@
-"""One small case for each kernel that has never run on hardware, before it is trusted."""
+"""One small case that each kernel must pass on this machine, before it is trusted."""
 
 import functools
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..reference.attention import AttentionSpec, KvSpec
 from ..reference.experts import ExpertsSpec
-from ..reference.kv_layout import KvLayout
 from ..reference.linear import LinearSpec
+from ..reference.quantize import CONVERSIONS, QuantizeSpec
 from ..reference.sample import SampleSpec
 from ..reference.sample_row import SampleRow
 from ..reference.sampling_params import SamplingParams
-from ..reference.weight_formats import Weight
-from ..registry import Kernel, Spec
+from ..reference.weight_formats import QuantizedWeight, Weight
+from ..registry import Kernel, Spec, accepts, nearest_allowed
 from . import interfaces
 from .kv_trials import KV_TRIALS
 from .random_weights import random_weight
@@ -29,43 +29,57 @@ _TOLERANCE = 2**-6
 _CPU = torch.device("cpu")
 #: A matrix kernel may have different code for each of these.
 _BATCHES = slice(0, 1), slice(1, 40), slice(40, 140)
+_HEAD_DIMS = 64, 20  # one that fills whole words, and one that does not
 
 Factory = Callable[[Any, torch.device], Any]
-#: Its second argument is a dtype, that and a KV format, a KV layout or a small spec.
+#: Runs a kernel on a spec. A result in integers must be exact.
 Trial = Callable[[Factory, Any, torch.device], Tensor]
 
 
 def failure(kernel: Kernel, spec: Spec, device: torch.device) -> str | None:
     """How `kernel` differs from the reference in the spec's dtype and format; None if it agrees."""
-    if isinstance(spec, AttentionSpec):
-        # Each format and size is code of its own. A layer's scales and heads make no difference.
-        layout = replace(spec.layout, kv_heads=2, format=spec.layout.format.scaled(0.5, 1.5))
-        return _failure(kernel, layout, device)
+    # A kernel is never given a call that its limits refuse.
+    stand_ins = [small for small in _stand_ins(kernel, spec) if accepts(kernel, small)] or [spec]
+    return next(filter(None, (_failure(kernel, small, device) for small in stand_ins)), None)
+
+
+def _stand_ins(kernel: Kernel, spec: Spec) -> list[Spec]:
+    """Small calls that take the same code. A model's layers share them, and so one check."""
     if isinstance(spec, KvSpec):
-        return _failure(kernel, (spec.dtype, spec.format), device)
-    if spec.op in ROWWISE_TRIALS:
-        return _failure(kernel, cast(Hashable, spec), device)
+        # A layer's scales and heads make no difference.
+        layout = replace(spec.layout, kv_heads=2, format=spec.layout.format.scaled(0.5, 1.5))
+        if isinstance(spec, AttentionSpec):  # each size is code of its own
+            return [replace(spec, layout=layout)]
+        layouts = (replace(layout, block_size=16, head_dim=size) for size in _HEAD_DIMS)
+        return [replace(spec, layout=each) for each in layouts]
     if isinstance(spec, LinearSpec):
-        return _failure(kernel, replace(spec, in_features=_depth(spec), out_features=48), device)
+        return [_resized(kernel, spec, in_features=_depth(spec), out_features=48)]
     if isinstance(spec, ExpertsSpec):
-        small = replace(spec, experts=3, hidden=_depth(spec), intermediate=35)
-        return _failure(kernel, small, device)
-    return _failure(kernel, getattr(spec, "dtype", torch.float32), device)
+        return [_resized(kernel, spec, experts=3, hidden=_depth(spec), intermediate=35)]
+    if isinstance(spec, SampleSpec):
+        return [_resized(kernel, spec, vocab_size=4200)]
+    return [spec]
+
+
+def _resized(kernel: Kernel, spec: Any, **sizes: int) -> Any:
+    """With these sizes, or the nearest that the kernel's limits allow."""
+    return replace(spec, **{name: nearest_allowed(kernel, name, n) for name, n in sizes.items()})
 
 
 @functools.cache
-def _failure(kernel: Kernel, variant: Hashable, device: torch.device) -> str | None:
+def _failure(kernel: Kernel, spec: Spec, device: torch.device) -> str | None:
     trial = TRIALS[kernel.op]
     reference = next(k for k in interfaces.KERNELS if k.op == kernel.op)
-    expected = trial(reference.factory, variant, _CPU).cpu().double()  # where it is known to work
+    expected = trial(reference.factory, spec, _CPU)  # where it is known to work
     try:
-        actual = trial(kernel.factory, variant, device).cpu().double()
+        with torch.random.fork_rng(devices=[]):  # a plug-in may draw from it, as nn.Linear does
+            actual = trial(kernel.factory, spec, device).cpu().double()
     except Exception as error:  # whatever went wrong, the answer is to use another kernel
         return f"its self-check raised {error!r}"
-    error_size = float((actual - expected).abs().max() / expected.abs().max())
-    if error_size <= _TOLERANCE:
+    miss, largest = (actual - expected).abs().max(), expected.double().abs().max()
+    if miss <= (_TOLERANCE * largest if expected.is_floating_point() else 0):  # NaN is not
         return None
-    return f"it failed its self-check against the reference (relative error {error_size:.2g})"
+    return f"it failed its self-check against the reference (relative error {miss / largest:.2g})"
 
 
 def _weight(spec: Any, device: torch.device, seed: int, *shape: int) -> Weight:
@@ -107,8 +121,19 @@ def _experts(factory: Factory, spec: ExpertsSpec, device: torch.device) -> Tenso
     return out
 
 
-def _attention(factory: Factory, layout: KvLayout, device: torch.device) -> Tensor:
+def _quantize(factory: Factory, spec: QuantizeSpec, device: torch.device) -> Tensor:
+    """The bytes of a whole group and a part of one, from each dtype that weights come in."""
+    kernel, format = factory(spec, device), CONVERSIONS[spec.quantization]
+    dtypes, rows, width = (torch.bfloat16, torch.float16, torch.float32), 3, format.group + 3
+    out = QuantizedWeight.empty(format, (len(dtypes), rows, width), device)
+    for dtype, codes, scales in zip(dtypes, out.codes.zero_(), out.scales.zero_(), strict=True):
+        kernel.bind(_random(dtype, device, rows, width), codes, scales)()
+    return torch.cat([out.codes, out.scales.view(torch.uint8)], dim=-1)
+
+
+def _attention(factory: Factory, spec: AttentionSpec, device: torch.device) -> Tensor:
     """A prefill, and a decode that is long enough to be split, through a window and with sinks."""
+    layout = spec.layout
     lengths, queries, heads = (21, 300), (5, 1), 2 * layout.kv_heads
     width = -(-max(lengths) // layout.block_size)
     slots = torch.arange(width * layout.block_size, device=device)
@@ -120,15 +145,15 @@ def _attention(factory: Factory, layout: KvLayout, device: torch.device) -> Tens
     query = _random(layout.dtype, device, sum(queries), heads, layout.head_dim)
     out, sinks = torch.zeros_like(query), _random(torch.float32, device, heads)
     scale = 32 / math.sqrt(layout.head_dim)  # a few keys get most of the weight
-    factory(AttentionSpec(layout), device).bind(query, pages, *batch, out, scale, 290, sinks)()
+    factory(spec, device).bind(query, pages, *batch, out, scale, 290, sinks)()
     return out
 
 
-def _sample(factory: Factory, dtype: torch.dtype, device: torch.device) -> Tensor:
+def _sample(factory: Factory, spec: SampleSpec, device: torch.device) -> Tensor:
     """For each row, 1 at its token, plus the probabilities that it reports."""
-    vocab_size = 4200
+    vocab_size = spec.vocab_size
     requests = (
-        SamplingParams(temperature=0, logit_bias={4150: 9.0}, logprobs=1),
+        SamplingParams(temperature=0, logit_bias={vocab_size - 1: 9.0}, logprobs=1),
         SamplingParams(),
         SamplingParams(
             top_k=9,
@@ -139,9 +164,8 @@ def _sample(factory: Factory, dtype: torch.dtype, device: torch.device) -> Tenso
         ),
     )
     rows = [SampleRow(params, vocab_size, range(0, vocab_size, 2), seed=1) for params in requests]
-    kernel = factory(SampleSpec(vocab_size, dtype), device)
-    output = kernel.sample(_random(dtype, device, len(rows), vocab_size), rows)
-    result = torch.zeros(len(rows), vocab_size)
+    output = factory(spec, device).sample(_random(spec.dtype, device, len(rows), vocab_size), rows)
+    result = torch.zeros(len(rows), vocab_size, dtype=torch.float32, device=_CPU)
     for row, token in enumerate(output.token_ids.tolist()):
         result[row, token] = 1
         for reported, entry in (output.logprobs[row] or {}).items():
@@ -152,6 +176,7 @@ def _sample(factory: Factory, dtype: torch.dtype, device: torch.device) -> Tenso
 TRIALS: dict[str, Trial] = {
     "linear": _linear,
     "experts": _experts,
+    "quantize": _quantize,
     "attention": _attention,
     "sample": _sample,
     **ROWWISE_TRIALS,

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from ..reference.quantize import CONVERSIONS, QuantizeSpec
 from ..reference.weight_formats import QuantizedWeight, Weight, WeightFormat
-from ..registry import Kernel, resolve
+from ..registry import Kernel
 from . import checks
-from .catalog import CPU, KERNELS, describe, select, select_together
+from .catalog import CPU, best_on_cpu, select, select_together
 from .interfaces import QuantizeKernel
 
 _LARGEST = 2.0**126  # rounding may double a weight, and fp32 must still hold it
@@ -68,5 +68,5 @@ def kernel_and_converter(spec: Any, weight: Weight, backend: str) -> tuple[Kerne
     else:
         # A device's backend says nothing of the CPU's, and every quantizer gives the same bits.
         chosen = select(spec, weight.device, backend).require()
-        quantizer = resolve(KERNELS, conversion, describe(CPU)).require()
+        quantizer = best_on_cpu(conversion)
     return chosen, Converter(spec.dtype, quantizer.factory(conversion, CPU))

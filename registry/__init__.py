@@ -4,7 +4,7 @@ from .device import Device
 from .errors import UnsupportedError
 from .kernel import BACKENDS, AtMost, Evidence, Kernel, Limit, MultipleOf, OneOf, Spec
 from .notices import notices, warn_once
-from .selection import Loser, Reason, Selection, resolve, why_unavailable
+from .selection import Loser, Reason, Selection, accepts, nearest_allowed, resolve, why_unavailable
 from .threads import thread_count
 
 __all__ = [
@@ -21,6 +21,8 @@ __all__ = [
     "Selection",
     "Spec",
     "UnsupportedError",
+    "accepts",
+    "nearest_allowed",
     "notices",
     "resolve",
     "thread_count",

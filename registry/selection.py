@@ -93,6 +93,20 @@ def why_unavailable(kernel: Kernel, device: Device) -> list[str]:
     return [f"it needs {'+'.join(features)}, but {cause}" for cause, features in missing.items()]
 
 
+def accepts(kernel: Kernel, spec: Spec) -> bool:
+    """Whether its limits allow the call."""
+    return not any(_why_unsupported(kernel, spec))
+
+
+def nearest_allowed(kernel: Kernel, attribute: str, size: int) -> int:
+    """The nearest size that its limits on `attribute` allow; `size` itself if none is found."""
+    limits = [limit for limit in kernel.limits if limit.attribute == attribute]
+    edges = [edge for limit in limits for edge in limit.edges if edge > 0]
+    near = size, *edges, *(-(-size // edge) * edge for edge in edges)
+    allowed = (n for n in near if all(limit.allows(n) for limit in limits))
+    return min(allowed, key=lambda n: abs(n - size), default=size)
+
+
 def _why_unsupported(kernel: Kernel, spec: Spec) -> Iterator[str]:
     for limit in kernel.limits:
         try:

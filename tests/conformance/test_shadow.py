@@ -18,7 +18,7 @@ from verikern.conformance.records.sample import SampleCase, tabulate
 from verikern.conformance.runner import Question
 from verikern.conformance.saved_rows import rows_as_bytes
 from verikern.engine.kv_plan import BLOCK_SIZE
-from verikern.ops import catalog, interfaces
+from verikern.ops import catalog, interfaces, selfcheck
 from verikern.reference.sample import logprobs, scores
 from verikern.reference.sample_row import SampleRow
 
@@ -36,7 +36,9 @@ def shadowed(folder, **options):
 
 
 def plant(monkeypatch, op, factory):
-    kernel = vk.Kernel(op, "cuda", "planted", factory, evidence="hardware")  # it ranks first
+    """Stands for a fault that the self-check's one case does not meet."""
+    kernel = vk.Kernel(op, "cuda", "planted", factory)  # it ranks first
+    monkeypatch.setattr(selfcheck, "failure", lambda *args: None)
     monkeypatch.setattr(catalog, "KERNELS", (kernel, *catalog.KERNELS))
 
 

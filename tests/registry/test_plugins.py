@@ -15,7 +15,7 @@ from tiny_models import generate, random_ids
 
 import verikern as vk
 from verikern.cli.main import main
-from verikern.ops import catalog, selfcheck
+from verikern.ops import catalog
 from verikern.reference.rms_norm import RmsNormSpec
 from verikern.registry import plugins
 
@@ -128,12 +128,14 @@ def test_a_misspelt_limit_sets_aside_only_its_kernel(install):
     assert "its limit on widht cannot be applied" in str(catalog.select(SPEC).losers[0])
 
 
-def test_an_untried_kernel_without_a_self_check_must_be_named(install, monkeypatch):
-    install(SOURCE.replace('"hardware"', '"emulated"'))
-    assert catalog.select(SPEC).winner.name == "numpy"
-    monkeypatch.delitem(selfcheck.TRIALS, SPEC.op)
+def test_a_wrong_plugin_is_not_used_whatever_evidence_it_declares(install):
+    assert 'evidence="hardware"' in SOURCE
+    install(SOURCE.replace("np.square(y)", "np.abs(y)"))
     assert catalog.select(SPEC).winner.name != "numpy"
-    assert catalog.select(SPEC, backend="numpy").winner.name == "numpy"
+    (notice,) = vk.notices()
+    assert "numpy kernel for rms_norm is not used: it failed its self-check" in notice
+    with pytest.raises(vk.UnsupportedError, match="failed its self-check"):
+        catalog.select(SPEC, backend="numpy")
 
 
 def run_with(folder, *args):

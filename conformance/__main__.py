@@ -14,7 +14,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m verikern.conformance", description=__doc__)
     parser.add_argument("kernels", nargs="*", default=["*"], help="such as linear/avx2 or '*/avx2'")
     parser.add_argument("--case", default="*", help="a case's id, or a pattern")
-    parser.add_argument("--slow", action="store_true", help="add the long tail of cases")
+    parser.add_argument("--slow", action="store_true", help="add the long tail and real sizes")
     parser.add_argument("--no-guards", action="store_true", help="leave guarding to a sanitizer")
     args = parser.parse_args(argv)
     guard_bytes = 0 if args.no_guards else GUARD_BYTES

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..accelerated.cpu.memory import lazy_zeros
 from ..reference.weight_formats import Weight
 from .budget import same_bits
+from .real_sizes import FAR_ELEMENTS
 
 #: As bytes of any float this is NaN, and of any signed integer -1.
 POISON = 0xFF
@@ -17,9 +19,14 @@ _ROW_GAP = 3  # elements
 _WIDEST_IN_RAW_BYTES = 4
 
 
+class NoRoom(Exception):
+    """This machine cannot hold the case, which is no fault of the kernel's."""
+
+
 @dataclass(frozen=True)
 class _Buffer:
     name: str
+    #: The bytes that are watched: the tensor's, and its guards.
     storage: Tensor
     tensor: Tensor
     contents: Tensor | None
@@ -31,18 +38,27 @@ class Buffers:
 
     They hold only poison until `fill`, which comes after binding: a bound call must read its
     inputs when it runs. `rows=True` marks a tensor whose rows a kernel must take at any stride.
+    With `first`, the contents are a tensor's rows from that one on. Neither the rows before it nor
+    the gaps that `spread` leaves are touched, so on the CPU they take no memory.
     """
 
-    def __init__(self, device: torch.device, strided: bool, guard_bytes: int = GUARD_BYTES) -> None:
+    def __init__(
+        self,
+        device: torch.device,
+        strided: bool,
+        guard_bytes: int = GUARD_BYTES,
+        spread: bool = False,
+    ) -> None:
         self._device, self._strided, self._guard_bytes = device, strided, guard_bytes
+        self._spread = spread
         self._buffers: list[_Buffer] = []
 
-    def input(self, name: str, contents: Tensor, *, rows: bool = False) -> Tensor:
-        return self._add(name, contents.shape, contents.dtype, rows, contents, written=False)
+    def input(self, name: str, contents: Tensor, *, rows: bool = False, first: int = 0) -> Tensor:
+        return self._add(name, contents.shape, contents.dtype, rows, contents, first, written=False)
 
     def weight(self, name: str, contents: Tensor) -> Tensor:
         """An input that is filled at once, for a kernel's `load`."""
-        return self.input(name, contents, rows=True).copy_(contents)
+        return self.input(name, contents, rows=not self._spread).copy_(contents)
 
     def weights(self, name: str, contents: Weight) -> Weight:
         """As `weight`, for each part of one that may be quantized."""
@@ -50,14 +66,14 @@ class Buffers:
             return self.weight(name, contents)
         return contents.map(lambda part: self.weight(name, part))
 
-    def updated(self, name: str, contents: Tensor, *, rows: bool = False) -> Tensor:
+    def updated(self, name: str, contents: Tensor, *, rows: bool = False, first: int = 0) -> Tensor:
         """An input that is also an output."""
-        return self._add(name, contents.shape, contents.dtype, rows, contents, written=True)
+        return self._add(name, contents.shape, contents.dtype, rows, contents, first, written=True)
 
     def output(
         self, name: str, shape: Sequence[int], dtype: torch.dtype, *, rows: bool = False
     ) -> Tensor:
-        return self._add(name, shape, dtype, rows, None, written=True)
+        return self._add(name, shape, dtype, rows, None, 0, written=True)
 
     def fill(self) -> None:
         for buffer in self._buffers:
@@ -80,7 +96,7 @@ class Buffers:
                 yield f"the input {buffer.name} was changed"
             poison = buffer.storage.new_full((buffer.tensor.itemsize,), POISON)
             buffer.tensor.copy_(poison.view(buffer.tensor.dtype)[0])
-            if (buffer.storage != POISON).any():
+            if buffer.storage.amin() != POISON:
                 yield f"bytes outside {buffer.name} were written"
 
     def _add(
@@ -90,6 +106,7 @@ class Buffers:
         dtype: torch.dtype,
         rows: bool,
         contents: Tensor | None,
+        first: int,
         *,
         written: bool,
     ) -> Tensor:
@@ -98,10 +115,28 @@ class Buffers:
         element = _WIDEST_IN_RAW_BYTES if dtype.itemsize == 1 else 1
         stride = width + (_ROW_GAP * element if rows and self._strided else 0)
         misaligned = self._strided and dtype.itemsize > 1
+        spread = rows and self._spread and shape[0] > 1 and not first
+        if spread:
+            stride = -(-FAR_ELEMENTS // ((shape[0] - 1) * GUARD_BYTES)) * GUARD_BYTES
         start = self._guard_bytes // dtype.itemsize + misaligned
-        end = start + max(0, (shape[0] - 1) * stride + width)
+        count, row_bytes = first + shape[0], stride * dtype.itemsize
+        end = start + max(0, (count - 1) * stride + width)
         nbytes = max(end, 1) * dtype.itemsize + self._guard_bytes
-        storage = torch.full((nbytes,), POISON, dtype=torch.uint8, device=self._device)
-        tensor = storage.view(dtype).as_strided((shape[0], width), (stride, 1), start).view(*shape)
-        self._buffers.append(_Buffer(name, storage, tensor, contents, written))
-        return tensor
+        memory = self._reserve(nbytes, lazily=spread or first > 0)
+        if spread:  # each row with its own guards
+            around = nbytes - (count - 1) * row_bytes
+            storage = memory.as_strided((count, around), (row_bytes, 1))
+        else:
+            storage = memory[first * row_bytes :]
+        whole = memory.view(dtype)[start:].as_strided((count, width), (stride, 1))
+        whole = whole.view(count, *shape[1:])
+        self._buffers.append(_Buffer(name, storage.fill_(POISON), whole[first:], contents, written))
+        return whole
+
+    def _reserve(self, nbytes: int, lazily: bool) -> Tensor:
+        try:
+            if lazily and self._device.type == "cpu":
+                return lazy_zeros(nbytes)
+            return torch.empty(nbytes, dtype=torch.uint8, device=self._device)
+        except (MemoryError, torch.OutOfMemoryError):
+            raise NoRoom(f"there is no room for a tensor of {nbytes:,} bytes") from None

@@ -4,13 +4,14 @@ Those ops move bytes and never read them, so their pages are random bytes and th
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from ..reference.kv_layout import KvLayout
-from .layouts import plain, quantized
+from . import real_sizes as real
+from .layouts import first_block, in_each_format, plain, quantized, usual
 from .record import Case, Record, Tensors
 
 
@@ -18,6 +19,12 @@ from .record import Case, Record, Tensors
 class BlocksCase(Case):
     layout: KvLayout
     count: int
+    #: Whether its pages lie far into a large pool, so that block ids, slots and offsets are large.
+    far: bool = False
+
+    @property
+    def first(self) -> int:
+        return first_block(self.layout, self.far)
 
 
 class BlocksRecord(Record[BlocksCase]):
@@ -28,6 +35,20 @@ class BlocksRecord(Record[BlocksCase]):
         for geometry in (*aligned, (1, 1, 1), (5, 3, 7), (17, 2, 33), (48, 1, 96)):
             for layout in (*plain(*geometry), *quantized(*geometry, torch.bfloat16)):
                 yield BlocksCase(layout, 5, strided=geometry not in aligned)
+
+    def large_cases(self) -> dict[str, BlocksCase]:
+        return {
+            "blocks": BlocksCase(usual(head_dim=8), real.CONTEXT // 16),
+            "heads": BlocksCase(usual(kv_heads=real.HEADS), 3),
+            "head size": BlocksCase(usual(head_dim=real.HEAD_DIM), 3),
+            "block size": BlocksCase(usual(real.BLOCK_SIZE), 3),
+        }
+
+    def far_cases(self) -> dict[str, BlocksCase]:
+        return {"block index": BlocksCase(usual(), 5, far=True)}
+
+    def in_each_format(self, case: BlocksCase) -> Iterator[BlocksCase]:
+        return (replace(case, layout=layout) for layout in in_each_format(case.layout))
 
     def inputs(self, case: BlocksCase, rng: torch.Generator) -> Tensors:
         """`blocks` and `others` have none in common, and each has a -1 if it is long enough."""

@@ -6,7 +6,8 @@ from torch import Tensor
 from ..reference.kv_formats import KV_FORMATS
 from ..reference.kv_layout import KvLayout
 from .buffers import POISON
-from .values import DTYPES
+from .real_sizes import FAR_BYTES
+from .values import DTYPES, HALVES
 
 #: Block size, KV heads and head size.
 Geometry = tuple[int, int, int]
@@ -31,6 +32,26 @@ def quantized(
         if kv_format.quantized
         for dtype in dtypes or DTYPES
     ]
+
+
+def in_each_format(layout: KvLayout) -> list[KvLayout]:
+    """Its geometry, plain in each dtype and quantized in each 16-bit one."""
+    geometry = layout.block_size, layout.kv_heads, layout.head_dim
+    return [*plain(*geometry), *(each for t in HALVES for each in quantized(*geometry, t))]
+
+
+def usual(block_size: int = 16, kv_heads: int = 1, head_dim: int = 32) -> KvLayout:
+    return KvLayout(block_size, kv_heads, head_dim, torch.bfloat16)
+
+
+def first_block(layout: KvLayout, far: bool) -> int:
+    """Where a case's pages lie in the pool: if `far`, behind 4 GiB of others."""
+    return -(-FAR_BYTES // layout.page_bytes) if far else 0
+
+
+def shifted(indices: Tensor, by: int) -> Tensor:
+    """All but the padding, -1."""
+    return indices.where(indices < 0, indices + by)
 
 
 def poisoned_pages(layout: KvLayout, blocks: int) -> Tensor:

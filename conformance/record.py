@@ -24,6 +24,8 @@ class Case:
 
     #: Whether tensors start one element off alignment and, where they may, have gaps between rows.
     strided: bool = False
+    #: Whether rows that may be strided lie so far apart that the last one's offset overflows int32.
+    spread: bool = False
 
     @property
     def id(self) -> str:
@@ -51,6 +53,18 @@ class Record(ABC, Generic[C]):
     def slow_cases(self) -> Iterable[C]:
         """The long tail, which the quick run leaves out."""
         return ()
+
+    @abstractmethod
+    def large_cases(self) -> Mapping[str, C]:
+        """For each dimension, a case that has the size of real models in it, and is else small."""
+
+    def far_cases(self) -> Mapping[str, C]:
+        """For each index or offset, a small case in which it is as large as in real models."""
+        return {}
+
+    def in_each_format(self, case: C) -> Iterable[C]:
+        """One of those, in each dtype and format; the most usual first."""
+        return (case,)
 
     @abstractmethod
     def spec(self, case: C) -> Spec: ...

@@ -15,10 +15,10 @@ from ..accelerated.cpu import library
 from ..accelerated.cuda.capture import Capturer, CudaCapturer
 from ..accelerated.triton.kernels import INTERPRETER, interpreting
 from ..ops.catalog import CPU, as_seen_by, describe
-from ..registry import Device, Kernel, resolve, why_unavailable
+from ..registry import Device, Kernel, resolve, warn_once, why_unavailable
 from ..registry.threads import forced_threads
 from .budget import Expected, judge, same_bits
-from .buffers import GUARD_BYTES, Buffers
+from .buffers import GUARD_BYTES, Buffers, NoRoom
 from .record import Case, Tensors
 from .records import RECORDS
 
@@ -153,6 +153,9 @@ def _ask(kernel: Kernel, question: Question, guard_bytes: int) -> Result:
             trial.check_replay(inputs, capturer)
     except _Fault as fault:
         problem = str(fault)
+    except NoRoom as error:
+        warn_once(f"{kernel.op} is untried at {case.id}: {error}")
+        return Result(kernel, case, "unavailable", str(error))
     result = Result(kernel, case, "failed" if problem else "passed", problem, used)
     if problem:
         _require_working(trial.device, replace(result, file=question.file))
@@ -189,7 +192,7 @@ class _Trial:
 
     def run(self, inputs: Tensors, threads: int, capturer: Capturer | None = None) -> Tensors:
         record, case = self.question.record, self.question.case
-        buffers = Buffers(self.device, case.strided, self.guard_bytes)
+        buffers = Buffers(self.device, case.strided, self.guard_bytes, case.spread)
         try:
             with forced_threads(threads), _poisoned_scratch():
                 instance = self.kernel.factory(self.question.spec, self.device)
@@ -202,6 +205,8 @@ class _Trial:
                     buffers.fill()
                     replay()
             outputs = buffers.outputs()  # a GPU reports its errors only when it is waited for
+        except NoRoom:
+            raise
         except Exception as error:  # the kernel declared that it takes this call
             raise _Fault(f"it raised {error!r}") from error
         if damage := "; ".join(buffers.damage()):

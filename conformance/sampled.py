@@ -18,6 +18,10 @@ def format_of(spec: Spec) -> str:
     return show(getattr(spec, "dtype", "float32")) if name == "auto" else str(name)
 
 
+def is_quantized(spec: Spec) -> bool:
+    return bool(getattr(spec, "quantization", None)) or getattr(spec, "format", "auto") != "auto"
+
+
 def sampled(record: Record[Any]) -> list[Case]:
     groups: dict[object, list[Case]] = defaultdict(list)
     for case in record.cases():

@@ -1,6 +1,7 @@
 """Which kernels and cases a run has. The kernels of an op share each case's oracle."""
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import Literal
@@ -12,9 +13,10 @@ from .record import Case
 from .records import RECORDS
 from .runner import InvalidCase, Question, Result, ask, why_not_here
 from .sampled import sampled
+from .stretched import stretched
 from .variations import at_limits, shrunk, untried
 
-#: A sample of the regular cases, those, or those and the long tail.
+#: A sample of the regular cases and of those at real sizes, the regular ones, or every case.
 Extent = Literal["sample", "regular", "all"]
 NOTHING_RAN = "No case ran: none matches, or no matching kernel can run it."
 
@@ -61,6 +63,8 @@ def run(
     for case in cases[first:end]:
         question = Question(op, case)
         results += [ask(kernel, question, guard_bytes) for kernel in kernels]
+    if only == "*" and extent != "regular":
+        results += at_real_sizes(kernels, extent == "all", guard_bytes, shard)
     for kernel in (k for k in kernels if only == "*" and place == 1 and not why_not_here(k)):
         for case in dict.fromkeys(at_limits(kernel)):
             with contextlib.suppress(InvalidCase):  # such as a top_k above the number of experts
@@ -69,6 +73,24 @@ def run(
         for size in untried(kernel, results) if count == 1 else ():
             warn_once(f"{kernel.id} is untried at its limit: no case that it takes has {size}")
     return results
+
+
+def at_real_sizes(
+    kernels: Sequence[Kernel],
+    every_format: bool = False,
+    guard_bytes: int = GUARD_BYTES,
+    shard: tuple[int, int] = (1, 1),
+) -> Iterator[Result]:
+    """For kernels of one op. A shard has every n-th of these cases, which are the slow ones."""
+    takers: dict[Case, list[Kernel]] = defaultdict(list)
+    for kernel in (k for k in kernels if not why_not_here(k)):
+        for _, case in stretched(kernel, every_format):
+            takers[case].append(kernel)
+    place, count = shard
+    for case in list(takers)[count - place :: count]:  # the first shard has the limits' cases
+        with contextlib.suppress(InvalidCase):  # a limit may leave fewer experts than top_k
+            question = Question(kernels[0].op, case)
+            yield from (ask(kernel, question, guard_bytes) for kernel in takers[case])
 
 
 def shrunk_failures(

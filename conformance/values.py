@@ -11,6 +11,7 @@ from ..reference.weight_codes import FP8, INT4, INT8
 from ..reference.weight_formats import QuantizedWeight, Weight, WeightFormat
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+HALVES = DTYPES[:2]
 
 #: Lanes of a vector in the portable, AVX2 and AVX-512 tiers.
 LANES = (4, 8, 16)
@@ -26,6 +27,12 @@ WEIGHT_FORMATS = (
     WeightFormat(INT4, 0, torch.bfloat16, zero_points=True),
     WeightFormat(INT4, 96, torch.float32, zero_points=True),
     WeightFormat(INT4, 128, torch.float16, zero_points=True),
+)
+
+#: The activations' dtype and the weights' format, for the cases at real sizes.
+PRODUCT_FORMATS = (
+    *((dtype, None) for dtype in DTYPES),
+    *((dtype, format) for dtype in HALVES for format in CONVERSIONS.values()),
 )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..ops import interfaces
 from ..reference.kv_layout import KvLayout
-from ..registry import Kernel
+from ..registry import Kernel, accepts, nearest_allowed, warn_once
 from .buffers import GUARD_BYTES
 from .record import Case, Record
 from .records import RECORDS
@@ -17,6 +17,8 @@ from .runner import InvalidCase, Question, Result, ask
 #: A size beyond this is tried only where the kernel refuses it, which allocates nothing.
 _LARGEST_EDGE = 1 << 16
 _SHRINKING_TRIES = 100
+#: A kernel's limits may make a case this many times larger.
+_MOST_GROWTH = 16
 
 
 def at_limits(kernel: Kernel) -> Iterator[Case]:
@@ -38,6 +40,24 @@ def at_limits(kernel: Kernel) -> Iterator[Case]:
             for size in limit.edges:
                 if size <= _LARGEST_EDGE or not limit.allows(size):
                     yield from filter(None, [_resized(record, base, limit.attribute, size)])
+
+
+def within_limits(kernel: Kernel, case: Case) -> Case | None:
+    """The case, with the nearest sizes that the kernel takes; None if it still refuses it."""
+    record, fitted, growth = RECORDS[kernel.op], case, 1.0
+    for name in dict.fromkeys(limit.attribute for limit in kernel.limits if limit.edges):
+        if type(size := getattr(record.spec(fitted), name, None)) is int:
+            allowed = nearest_allowed(kernel, name, size)
+            fitted, growth = (
+                _resized(record, fitted, name, allowed) or fitted,
+                growth * allowed / size,
+            )
+    if not accepts(kernel, record.spec(fitted)):
+        return None
+    if growth > _MOST_GROWTH:
+        warn_once(f"{kernel.id} is untried at some real sizes: its limits make them too large")
+        return None
+    return fitted
 
 
 def untried(kernel: Kernel, results: Iterable[Result]) -> Iterator[str]:

@@ -22,7 +22,7 @@ A codec adds only what reading its codes in place costs:
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from typing import Literal
@@ -35,9 +35,10 @@ from ...reference.attention import AttentionSpec
 from ...reference.kv_codecs import Codec, Fp8, Rotated, Uniform
 from ...reference.kv_layout import KvLayout
 from ...reference.turboquant import rotation
+from .. import real_sizes as real
 from ..budget import U32, Expected, rounded_once, roundoff, sum_error
 from ..buffers import Buffers
-from ..layouts import Geometry, plain, poisoned_pages, quantized
+from ..layouts import Geometry, first_block, in_each_format, plain, poisoned_pages, quantized, usual
 from ..record import Case, Record, Tensors
 from ..values import around, normal
 
@@ -46,6 +47,8 @@ _TILE_ROWS, _ITEM_ROWS = 6, 48  # a row is one head of one token
 _FLUSHED_WEIGHT = 2.0**-125
 NO_BLOCK = 2**31 - 1
 _SCORES_AT_ONCE = 1 << 21  # bounds the oracle's memory in a long prefill
+_QUERIES_AT_ONCE = 128  # a piece of a prefill leaves out the keys that none of its queries see
+_SEQUENCES_APART = 8
 _ODD: tuple[Geometry, ...] = (
     (1, 1, 1),
     (5, 3, 7),
@@ -76,6 +79,10 @@ class AttentionCase(Case):
     contents: Literal["normal", "huge", "flat", "nan"] = "normal"
     #: By default it follows from `scores` and the head size.
     softmax_scale: float | None = None
+    #: The batch has its `lengths` and `queries` this many times over.
+    repeats: int | None = None
+    #: Whether its pages lie far into a large pool, so that block ids, slots and offsets are large.
+    far: bool = False
 
     @property
     def magnitude(self) -> float:
@@ -85,8 +92,13 @@ class AttentionCase(Case):
         return 2e3 if self.layout.dtype == torch.float16 else 1e15
 
     @property
+    def seq_lens(self) -> tuple[int, ...]:
+        return self.lengths * (self.repeats or 1)
+
+    @property
     def query_lens(self) -> tuple[int, ...]:
-        return (1,) * len(self.lengths) if self.queries is None else self.queries
+        queries = (1,) * len(self.lengths) if self.queries is None else self.queries
+        return queries * (self.repeats or 1)
 
     @property
     def scale(self) -> float:
@@ -97,8 +109,10 @@ class AttentionCase(Case):
 
     def seen(self, length: int, queries: int) -> Tensor:
         """The positions that any of a sequence's queries sees."""
-        first = max(0, length - queries + 1 - self.window) if self.window else 0
-        return torch.arange(first if queries else length, length)
+        return torch.arange(self.first_seen(length, queries) if queries else length, length)
+
+    def first_seen(self, length: int, queries: int) -> int:
+        return max(0, length - queries + 1 - self.window) if self.window else 0
 
 
 class AttentionRecord(Record[AttentionCase]):
@@ -125,19 +139,45 @@ class AttentionRecord(Record[AttentionCase]):
         for geometry in (*_ODD, *_WIDE):
             yield from map(_two_segments, quantized(*geometry))
 
+    def large_cases(self) -> dict[str, AttentionCase]:
+        case, narrow, prefill = AttentionCase, usual(head_dim=16), (real.TOKENS,)
+        return {
+            "context": case(usual(), (real.CONTEXT,)),
+            "tokens": case(narrow, prefill, prefill, group=1, window=_STRIP),
+            "prefill": case(narrow, (2100,), (1030,), group=1),
+            "sequences": case(narrow, (20, 3), repeats=-(-real.SEQUENCES // 2)),
+            "window": case(usual(), (2 * real.WINDOW,), (2,), window=real.WINDOW),
+            "position": case(usual(head_dim=8), (real.LONGEST_CONTEXT,), (3,), window=300),
+            "heads": case(usual(), (300, 9), (1, 5), group=real.HEADS, sinks=True),
+            "KV heads": case(usual(kv_heads=real.HEADS), (40, 9), (1, 5), group=1),
+            "head size": case(usual(head_dim=real.HEAD_DIM), (300, 9), (1, 5)),
+            "block size": case(usual(real.BLOCK_SIZE), (2 * real.BLOCK_SIZE + 5, 9), (1, 5)),
+        }
+
+    def far_cases(self) -> dict[str, AttentionCase]:
+        return {
+            "block index": AttentionCase(usual(), (40, 9), (1, 3), far=True),
+            "row offset": AttentionCase(usual(), (20, 9), (1, 3), spread=True),
+        }
+
+    def in_each_format(self, case: AttentionCase) -> Iterator[AttentionCase]:
+        return (replace(case, layout=layout) for layout in in_each_format(case.layout))
+
     def spec(self, case: AttentionCase) -> AttentionSpec:
         return AttentionSpec(case.layout)
 
     def inputs(self, case: AttentionCase, rng: torch.Generator) -> Tensors:
-        layout, seqs = case.layout, len(case.lengths)
+        layout, seqs = case.layout, len(case.seq_lens)
         width = max(case.lengths, default=0) // layout.block_size + 1
-        blocks = torch.randperm(seqs * width, generator=rng).view(seqs, width)
+        spans = list(zip(case.seq_lens, case.query_lens, strict=True))
+        unseen = min((case.first_seen(*span) for span in spans), default=0) // layout.block_size
+        blocks = torch.randperm(seqs * (width - unseen), generator=rng).view(seqs, width - unseen)
         tables = torch.full((seqs, width), NO_BLOCK, dtype=torch.int32)
-        pages = poisoned_pages(layout, max(1, seqs * width))
-        for s, (length, queries) in enumerate(zip(case.lengths, case.query_lens, strict=True)):
+        pages = poisoned_pages(layout, max(1, blocks.numel()))
+        for s, (length, queries) in enumerate(spans):
             positions = case.seen(length, queries)
             used = (positions // layout.block_size).unique()
-            tables[s, used] = blocks[s, used].int()
+            tables[s, used] = blocks[s, used - unseen].int()
             key, value = _vectors(case, rng, s, len(positions))
             layout.write(pages, key, value, _slots(layout, tables[s], positions))
         heads = layout.kv_heads * case.group
@@ -146,7 +186,7 @@ class AttentionRecord(Record[AttentionCase]):
             "query": normal(rng, layout.dtype, *shape, std=1 / case.magnitude),
             "pages": pages,
             "block_tables": tables,
-            "seq_lens": torch.tensor(case.lengths, dtype=torch.int32),
+            "seq_lens": torch.tensor(case.seq_lens, dtype=torch.int32),
             "query_lens": torch.tensor(case.query_lens, dtype=torch.int32),
             "sinks": normal(rng, torch.float32, heads, std=3.0) + 3,
         }
@@ -155,10 +195,11 @@ class AttentionRecord(Record[AttentionCase]):
         self, kernel: AttentionKernel, case: AttentionCase, inputs: Tensors, buffers: Buffers
     ) -> Bound:
         query = buffers.input("query", inputs["query"], rows=True)
-        pages = buffers.input("pages", inputs["pages"], rows=True)
-        tables, seq_lens, query_lens, sinks = (
-            buffers.input(name, inputs[name])
-            for name in ("block_tables", "seq_lens", "query_lens", "sinks")
+        first, blocks = first_block(case.layout, case.far), inputs["block_tables"]
+        pages = buffers.input("pages", inputs["pages"], rows=True, first=first)
+        tables = buffers.input("block_tables", blocks + (blocks != NO_BLOCK).int() * first)
+        seq_lens, query_lens, sinks = (
+            buffers.input(name, inputs[name]) for name in ("seq_lens", "query_lens", "sinks")
         )
         out = buffers.output("out", query.shape, query.dtype, rows=True)
         options = case.scale, case.window, sinks if case.sinks else None
@@ -174,19 +215,23 @@ class AttentionRecord(Record[AttentionCase]):
                 inputs["pages"], _slots(layout, inputs["block_tables"][s], positions)
             )
             key, value = (t.double().repeat_interleave(case.group, dim=1) for t in cached)
-            age = torch.arange(length - (rows.stop - rows.start), length)[:, None] - positions
-            visible = (age >= 0) & (age < (case.window or length))
-            step = max(1, _SCORES_AT_ONCE // (len(positions) * query.shape[1]))
-            pieces = (t.split(step) for t in (query[rows], visible, exact[rows], error[rows]))
-            for q, sees, its_exact, its_error in zip(*pieces, strict=True):
-                its_exact[:], its_error[:] = _attend(
-                    q * case.scale, key, value, sees[:, None], sinks.double(), layout
+            oldest = length - len(positions)
+            reach = min(len(positions), (case.window or length) + _QUERIES_AT_ONCE)
+            step = max(1, min(_QUERIES_AT_ONCE, _SCORES_AT_ONCE // (reach * query.shape[1])))
+            for start in range(rows.start, rows.stop, step):
+                piece = slice(start, min(rows.stop, start + step))
+                end, count = length - (rows.stop - piece.stop), piece.stop - start
+                own = slice(case.first_seen(end, count) - oldest, end - oldest)
+                age = torch.arange(end - count, end)[:, None, None] - positions[own]
+                visible = (age >= 0) & (age < (case.window or length))
+                exact[piece], error[piece] = _attend(
+                    query[piece] * case.scale, key[own], value[own], visible, sinks.double(), layout
                 )
         return {"out": rounded_once(exact, layout.dtype, error)}
 
     def parts(self, case: AttentionCase, inputs: Tensors) -> Iterator[tuple[Tensors, slice]]:
-        """Each sequence alone, with its prefill cut into chunks that end in a decode step."""
-        for s, length, rows in _sequences(case):
+        """The last sequences, each alone, with a prefill cut into chunks that end in a decode."""
+        for s, length, rows in list(_sequences(case))[-_SEQUENCES_APART:]:
             cuts = {rows.start, (2 * rows.start + rows.stop) // 3, rows.stop - 1, rows.stop}
             for start, stop in pairwise(sorted(cuts)):
                 chunk = {
@@ -247,7 +292,7 @@ def _vectors(case: AttentionCase, rng: torch.Generator, seq: int, tokens: int) -
 def _sequences(case: AttentionCase) -> Iterator[tuple[int, int, slice]]:
     """Each sequence that has queries: its index, its length and its rows of the query."""
     start = 0
-    for s, (length, queries) in enumerate(zip(case.lengths, case.query_lens, strict=True)):
+    for s, (length, queries) in enumerate(zip(case.seq_lens, case.query_lens, strict=True)):
         if queries:
             yield s, length, slice(start, start + queries)
         start += queries

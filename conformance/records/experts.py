@@ -15,7 +15,7 @@ once, so these are not small independent errors: they add in full.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 from typing import Literal
@@ -28,11 +28,14 @@ from ...reference.activation import SILU, ClampedSwiGLU
 from ...reference.experts import ExpertsSpec
 from ...reference.quantize import CONVERSIONS
 from ...reference.weight_formats import Weight, WeightFormat, in_groups, to_int8
+from .. import real_sizes as real
 from ..budget import U32, Expected, rounded_once, rounding_error, sum_error
 from ..buffers import Buffers
 from ..record import Case, Record, Tensors
 from ..values import (
     DTYPES,
+    HALVES,
+    PRODUCT_FORMATS,
     ROW_TILES,
     WEIGHT_FORMATS,
     activations,
@@ -102,8 +105,24 @@ class ExpertsRecord(Record[ExpertsCase]):
 
     def slow_cases(self) -> Iterator[ExpertsCase]:
         quick = set(self.cases())
-        for format, dtype in product(WEIGHT_FORMATS, DTYPES[:2]):
+        for format, dtype in product(WEIGHT_FORMATS, HALVES):
             yield from (c for c in _quantized_cases(format, dtype, thorough=True) if c not in quick)
+
+    def large_cases(self) -> dict[str, ExpertsCase]:
+        case = partial(ExpertsCase, torch.bfloat16, hidden=32, width=16)
+        return {
+            "hidden": case(3, hidden=real.HIDDEN, experts=2),
+            "intermediate": case(3, width=real.INTERMEDIATE, hidden=16, experts=1, top_k=1),
+            "tokens": case(real.TOKENS, hidden=16, top_k=1, routing="same"),
+            "experts": case(9, experts=real.EXPERTS, top_k=8, bias=True),
+            "top-k": case(9, experts=real.TOP_K + 1, top_k=real.TOP_K),
+        }
+
+    def far_cases(self) -> dict[str, ExpertsCase]:
+        return {"row offset": ExpertsCase(torch.bfloat16, 5, 32, 32, 2, spread=True)}
+
+    def in_each_format(self, case: ExpertsCase) -> Iterator[ExpertsCase]:
+        return (replace(case, dtype=dtype, weights=format) for dtype, format in PRODUCT_FORMATS)
 
     def spec(self, case: ExpertsCase) -> ExpertsSpec:
         return ExpertsSpec(

@@ -6,6 +6,7 @@ from ...reference.kv_moves import KvCopySpec
 from ..budget import Expected
 from ..buffers import Buffers
 from ..kv_blocks import BlocksCase, BlocksRecord
+from ..layouts import shifted
 from ..record import Tensors
 
 
@@ -18,12 +19,15 @@ class KvCopyRecord(BlocksRecord):
     def bind(
         self, kernel: KvCopyKernel, case: BlocksCase, inputs: Tensors, buffers: Buffers
     ) -> Bound:
-        sources, targets = (buffers.input(name, inputs[name]) for name in ("blocks", "others"))
-        return kernel.bind(buffers.updated("pages", inputs["pages"], rows=True), sources, targets)
+        pairs = (buffers.input(n, shifted(inputs[n], case.first)) for n in ("blocks", "others"))
+        pages = buffers.updated("pages", inputs["pages"], rows=True, first=case.first)
+        return kernel.bind(pages, *pairs)
 
     def expected(self, case: BlocksCase, inputs: Tensors) -> dict[str, Expected]:
         pages = inputs["pages"].clone()
-        for source, target in zip(inputs["blocks"], inputs["others"], strict=True):
+        for source, target in zip(
+            inputs["blocks"].tolist(), inputs["others"].tolist(), strict=True
+        ):
             if source >= 0 and target >= 0:
                 pages[target] = inputs["pages"][source]
         return {"pages": Expected(pages)}

@@ -6,6 +6,7 @@ from ...reference.kv_moves import KvExportSpec
 from ..budget import Expected
 from ..buffers import Buffers
 from ..kv_blocks import BlocksCase, BlocksRecord, offsets_in_page
+from ..layouts import shifted
 from ..record import Tensors
 
 
@@ -18,9 +19,10 @@ class KvExportRecord(BlocksRecord):
     def bind(
         self, kernel: KvExportKernel, case: BlocksCase, inputs: Tensors, buffers: Buffers
     ) -> Bound:
-        pages, like = buffers.input("pages", inputs["pages"], rows=True), inputs["token_major"]
+        pages = buffers.input("pages", inputs["pages"], rows=True, first=case.first)
+        blocks, like = shifted(inputs["blocks"], case.first), inputs["token_major"]
         out = buffers.output("token_major", like.shape, like.dtype)
-        return kernel.bind(pages, buffers.input("blocks", inputs["blocks"]), out)
+        return kernel.bind(pages, buffers.input("blocks", blocks), out)
 
     def expected(self, case: BlocksCase, inputs: Tensors) -> dict[str, Expected]:
         token_major = inputs["pages"][inputs["blocks"]][:, offsets_in_page(case.layout)]

@@ -17,6 +17,7 @@ from ...reference.kv_layout import KvLayout
 from ...reference.kv_moves import KvGatherSpec
 from ..budget import U32, Expected, rounded_once, sum_error
 from ..buffers import Buffers
+from ..layouts import shifted
 from ..record import Record, Tensors
 from . import kv_write
 from .kv_write import KvWriteCase
@@ -32,6 +33,15 @@ class KvGatherRecord(Record[KvWriteCase]):
     def slow_cases(self) -> Iterable[KvWriteCase]:
         return kv_write.RECORD.slow_cases()
 
+    def large_cases(self) -> dict[str, KvWriteCase]:
+        return kv_write.RECORD.large_cases()
+
+    def far_cases(self) -> dict[str, KvWriteCase]:
+        return kv_write.RECORD.far_cases()
+
+    def in_each_format(self, case: KvWriteCase) -> Iterable[KvWriteCase]:
+        return kv_write.RECORD.in_each_format(case)
+
     def spec(self, case: KvWriteCase) -> KvGatherSpec:
         return KvGatherSpec(case.layout)
 
@@ -44,11 +54,13 @@ class KvGatherRecord(Record[KvWriteCase]):
     def bind(
         self, kernel: KvGatherKernel, case: KvWriteCase, inputs: Tensors, buffers: Buffers
     ) -> Bound:
-        layout, slots = case.layout, buffers.input("slots", inputs["slots"])
+        layout = case.layout
+        slots = buffers.input("slots", shifted(inputs["slots"], case.first * layout.block_size))
         shape = len(slots), layout.kv_heads, layout.head_dim
         key = buffers.output("key", shape, layout.dtype, rows=True)
-        value = buffers.output("value", shape, layout.dtype, rows=case.tokens > 20)
-        return kernel.bind(buffers.input("pages", inputs["pages"], rows=True), slots, key, value)
+        value = buffers.output("value", shape, layout.dtype, rows=case.value_is_strided)
+        pages = buffers.input("pages", inputs["pages"], rows=True, first=case.first)
+        return kernel.bind(pages, slots, key, value)
 
     def expected(self, case: KvWriteCase, inputs: Tensors) -> dict[str, Expected]:
         layout, slots = case.layout, inputs["slots"]

@@ -6,6 +6,7 @@ from ...reference.kv_moves import KvImportSpec
 from ..budget import Expected
 from ..buffers import Buffers
 from ..kv_blocks import BlocksCase, BlocksRecord, offsets_in_page
+from ..layouts import shifted
 from ..record import Tensors
 
 
@@ -18,8 +19,9 @@ class KvImportRecord(BlocksRecord):
     def bind(
         self, kernel: KvImportKernel, case: BlocksCase, inputs: Tensors, buffers: Buffers
     ) -> Bound:
-        blocks, data = (buffers.input(name, inputs[name]) for name in ("blocks", "token_major"))
-        return kernel.bind(buffers.updated("pages", inputs["pages"], rows=True), blocks, data)
+        blocks = buffers.input("blocks", shifted(inputs["blocks"], case.first))
+        pages = buffers.updated("pages", inputs["pages"], rows=True, first=case.first)
+        return kernel.bind(pages, blocks, buffers.input("token_major", inputs["token_major"]))
 
     def expected(self, case: BlocksCase, inputs: Tensors) -> dict[str, Expected]:
         pages, offsets = inputs["pages"].clone(), offsets_in_page(case.layout)

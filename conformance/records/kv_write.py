@@ -14,7 +14,7 @@ be as it was. Within a written slot there are three freedoms:
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -24,9 +24,20 @@ from ...reference.attention import KvWriteSpec
 from ...reference.kv_codecs import Codec, Fp8, Rotated, pack_bits, reinterpret, unpack_bits
 from ...reference.kv_layout import KvLayout
 from ...reference.turboquant import centroids, rotation
+from .. import real_sizes as real
 from ..budget import U32, Expected, sum_error
 from ..buffers import Buffers
-from ..layouts import Geometry, awkward_vectors, plain, poisoned_pages, quantized
+from ..layouts import (
+    Geometry,
+    awkward_vectors,
+    first_block,
+    in_each_format,
+    plain,
+    poisoned_pages,
+    quantized,
+    shifted,
+    usual,
+)
 from ..record import Case, Record, Tensors
 from ..values import around, normal
 
@@ -43,6 +54,17 @@ class KvWriteCase(Case):
     extreme: bool = False
     #: Whether tokens fill whole blocks in order, as a prefill's do, after three that end a block.
     runs: bool = False
+    #: Whether its pages lie far into a large pool, so that block ids, slots and offsets are large.
+    far: bool = False
+
+    @property
+    def first(self) -> int:
+        return first_block(self.layout, self.far)
+
+    @property
+    def value_is_strided(self) -> bool:
+        """Not always, since its stride may differ from the key's."""
+        return self.tokens > 20 or self.spread
 
 
 class KvWriteRecord(Record[KvWriteCase]):
@@ -69,6 +91,23 @@ class KvWriteRecord(Record[KvWriteCase]):
             for layout in quantized(*geometry):
                 yield KvWriteCase(layout, 600, extreme=True, runs=True)
 
+    def large_cases(self) -> dict[str, KvWriteCase]:
+        return {
+            "tokens": KvWriteCase(usual(head_dim=16), real.TOKENS, runs=True),
+            "heads": KvWriteCase(usual(kv_heads=real.HEADS), 21),
+            "head size": KvWriteCase(usual(head_dim=real.HEAD_DIM), 21),
+            "block size": KvWriteCase(usual(real.BLOCK_SIZE), 70),
+        }
+
+    def far_cases(self) -> dict[str, KvWriteCase]:
+        return {
+            "slot index": KvWriteCase(usual(), 21, skips=True, far=True),
+            "row offset": KvWriteCase(usual(), 3, spread=True),
+        }
+
+    def in_each_format(self, case: KvWriteCase) -> Iterator[KvWriteCase]:
+        return (replace(case, layout=layout) for layout in in_each_format(case.layout))
+
     def spec(self, case: KvWriteCase) -> KvWriteSpec:
         return KvWriteSpec(case.layout)
 
@@ -93,9 +132,12 @@ class KvWriteRecord(Record[KvWriteCase]):
         self, kernel: KvWriteKernel, case: KvWriteCase, inputs: Tensors, buffers: Buffers
     ) -> Bound:
         key = buffers.input("key", inputs["key"], rows=True)
-        value = buffers.input("value", inputs["value"], rows=case.tokens > 20)  # strides may differ
-        slots = buffers.input("slots", inputs["slots"])
-        return kernel.bind(key, value, slots, buffers.updated("pages", inputs["pages"], rows=True))
+        value = buffers.input("value", inputs["value"], rows=case.value_is_strided)
+        slots = buffers.input(
+            "slots", shifted(inputs["slots"], case.first * case.layout.block_size)
+        )
+        pages = buffers.updated("pages", inputs["pages"], rows=True, first=case.first)
+        return kernel.bind(key, value, slots, pages)
 
     def expected(self, case: KvWriteCase, inputs: Tensors) -> dict[str, Expected]:
         pages, key, slots = inputs["pages"].clone(), inputs["key"], inputs["slots"]

@@ -9,7 +9,7 @@ the format's own fp32 operations, so a kernel must find the same integers: there
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 
@@ -21,12 +21,15 @@ from ...reference.linear import LinearSpec
 from ...reference.quantize import CONVERSIONS
 from ...reference.weight_codes import FP8, INT8
 from ...reference.weight_formats import QuantizedWeight, Weight, WeightFormat, values_of
+from .. import real_sizes as real
 from ..budget import Expected, rounded_once, sum_error
 from ..buffers import Buffers
 from ..record import Case, Record, Tensors
 from ..values import (
     DTYPES,
+    HALVES,
     LANES,
+    PRODUCT_FORMATS,
     ROW_TILES,
     WEIGHT_FORMATS,
     activations,
@@ -93,8 +96,24 @@ class LinearRecord(Record[LinearCase]):
 
     def slow_cases(self) -> Iterator[LinearCase]:
         quick = set(self.cases())
-        for format, dtype in product(WEIGHT_FORMATS, DTYPES[:2]):
+        for format, dtype in product(WEIGHT_FORMATS, HALVES):
             yield from (c for c in _quantized_cases(format, dtype, thorough=True) if c not in quick)
+
+    def large_cases(self) -> dict[str, LinearCase]:
+        case = partial(LinearCase, torch.bfloat16)
+        return {
+            "tokens": case(real.TOKENS, 16, 32),
+            "depth": case(14, 32, real.INTERMEDIATE, fp32_out=True),
+            "vocabulary": case(2, real.VOCABULARY, 32, bias=True, fp32_out=True),
+            "token id": case(9, real.VOCABULARY, 8, lookup=True),
+        }
+
+    def far_cases(self) -> dict[str, LinearCase]:
+        case = partial(LinearCase, torch.bfloat16, 5, 32, 128, spread=True)
+        return {"row offset": case(), "logits' offset": case(fp32_out=True)}
+
+    def in_each_format(self, case: LinearCase) -> Iterator[LinearCase]:
+        return (replace(case, dtype=dtype, weights=format) for dtype, format in PRODUCT_FORMATS)
 
     def spec(self, case: LinearCase) -> LinearSpec:
         return LinearSpec(case.k, case.n, case.dtype, case.weights)
@@ -107,6 +126,7 @@ class LinearRecord(Record[LinearCase]):
         }
         if case.lookup:
             inputs["x"] = torch.randint(case.n, (case.m,), generator=rng)
+            inputs["x"][-1:] = case.n - 1
         if case.saturated and case.weights:
             inputs["x"] = inputs["x"][:, :1].expand(-1, case.k)
             extremes = _EXTREME_BYTES.get(case.weights.code, (0x00, 0x77, 0xFF))

@@ -3,7 +3,7 @@ its bits; there are no near ties. tests/ops/test_weight_formats.py checks the re
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
@@ -11,6 +11,7 @@ import torch
 
 from ...ops.interfaces import Bound, QuantizeKernel
 from ...reference.quantize import CONVERSIONS, QuantizeSpec, quantize
+from .. import real_sizes as real
 from ..budget import Expected
 from ..buffers import Buffers
 from ..record import Case, Record, Tensors
@@ -37,6 +38,17 @@ class QuantizeRecord(Record[QuantizeCase]):
                 yield case(torch.bfloat16, 3, width, strided=True)
             for dtype in DTYPES:
                 yield case(dtype, 70, 300, "awkward")
+
+    def large_cases(self) -> dict[str, QuantizeCase]:
+        case = partial(QuantizeCase, "int8", torch.bfloat16)
+        return {"rows": case(real.VOCABULARY, 32), "width": case(3, real.INTERMEDIATE)}
+
+    def far_cases(self) -> dict[str, QuantizeCase]:
+        return {"row offset": QuantizeCase("int8", torch.bfloat16, 3, 128, spread=True)}
+
+    def in_each_format(self, case: QuantizeCase) -> Iterator[QuantizeCase]:
+        """MXFP4 first, on which the reference spends the least."""
+        return (replace(case, quantization=name) for name in sorted(CONVERSIONS, reverse=True))
 
     def spec(self, case: QuantizeCase) -> QuantizeSpec:
         return QuantizeSpec(case.quantization)

@@ -8,13 +8,14 @@ reciprocal and two products; and one rounding to the dtype.
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 
 from ...ops.interfaces import Bound, RmsNormKernel
 from ...reference.rms_norm import RmsNormSpec
+from .. import real_sizes as real
 from ..budget import U32, Expected, rounded_once
 from ..buffers import Buffers
 from ..record import Case, Record, Tensors
@@ -51,6 +52,20 @@ class RmsNormRecord(Record[RmsNormCase]):
             yield case(2, 4099, eps=0.5)
             yield case(12, 100, extreme=True)
             yield case(12, 100, scale=0.22, extreme=True)
+
+    def large_cases(self) -> dict[str, RmsNormCase]:
+        case = partial(RmsNormCase, torch.bfloat16)
+        return {
+            "tokens": case(real.TOKENS, 16, scale=1.0),
+            "width": case(3, real.HIDDEN, scale=1.0),
+            "heads": case(3, 128, groups=real.HEADS, in_place=True),
+        }
+
+    def far_cases(self) -> dict[str, RmsNormCase]:
+        return {"row offset": RmsNormCase(torch.bfloat16, 3, 128, spread=True)}
+
+    def in_each_format(self, case: RmsNormCase) -> Iterator[RmsNormCase]:
+        return (replace(case, dtype=dtype) for dtype in DTYPES)
 
     def spec(self, case: RmsNormCase) -> RmsNormSpec:
         return RmsNormSpec(case.width, case.eps, case.dtype)

@@ -6,13 +6,14 @@ the error before it.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 
 from ...ops.interfaces import Bound, RopeKernel
 from ...reference.rope import RopeSpec
+from .. import real_sizes as real
 from ..budget import U32, Expected, rounded_once
 from ..buffers import Buffers
 from ..record import Case, Record, Tensors
@@ -29,6 +30,8 @@ class RopeCase(Case):
     head_dim: int
     extreme: bool = False
     affine: bool = False
+    #: Its positions, and the rows of the table that have contents, start here.
+    first_position: int | None = None
 
 
 class RopeRecord(Record[RopeCase]):
@@ -45,6 +48,25 @@ class RopeRecord(Record[RopeCase]):
             yield case(12, 1, 80, extreme=True)
             for head_dim in (2, 34, 64):
                 yield case(5, 3, head_dim, affine=True, strided=True)
+
+    def large_cases(self) -> dict[str, RopeCase]:
+        case = partial(RopeCase, torch.bfloat16)
+        return {
+            "tokens": case(real.TOKENS, 1, 16),
+            "heads": case(3, 2 * real.HEADS, 64, affine=True),
+            "head size": case(3, 2, real.HEAD_DIM),
+        }
+
+    def far_cases(self) -> dict[str, RopeCase]:
+        case = partial(RopeCase, torch.bfloat16, 5, 2, 128)
+        return {
+            "position": case(first_position=real.CONTEXT),
+            "table offset": case(first_position=real.POSITION),
+            "row offset": case(spread=True),
+        }
+
+    def in_each_format(self, case: RopeCase) -> Iterator[RopeCase]:
+        return (replace(case, dtype=dtype) for dtype in DTYPES)
 
     def spec(self, case: RopeCase) -> RopeSpec:
         return RopeSpec(case.head_dim, case.dtype)
@@ -65,7 +87,9 @@ class RopeRecord(Record[RopeCase]):
         return inputs
 
     def bind(self, kernel: RopeKernel, case: RopeCase, inputs: Tensors, buffers: Buffers) -> Bound:
-        positions, table = (buffers.input(name, inputs[name]) for name in ("positions", "table"))
+        first = case.first_position or 0
+        positions = buffers.input("positions", inputs["positions"] + first)
+        table = buffers.input("table", inputs["table"], first=first)
         affine = [buffers.input("affine", inputs["affine"])] if case.affine else []
         return kernel.bind(buffers.updated("x", inputs["x"], rows=True), positions, table, *affine)
 

@@ -28,6 +28,7 @@ from torch import Tensor
 
 from ...ops.interfaces import Bound, RouteKernel
 from ...reference.route import LEAST_TOTAL, Grouping, RouteSpec
+from .. import real_sizes as real
 from ..budget import U32, Expected, rounded_once
 from ..buffers import Buffers
 from ..record import Case, Record, Tensors
@@ -64,6 +65,15 @@ class RouteRecord(Record[RouteCase]):
             for logits in ("tied", "wide", "masked", "extreme"):
                 yield case(14, 19, 6, logits)
         yield from _grouped_cases()
+
+    def large_cases(self) -> dict[str, RouteCase]:
+        kimi = Grouping(1, 1, True, 2.827)
+        return {
+            "tokens": RouteCase(True, real.TOKENS, 8, 2),
+            "experts": RouteCase(False, 9, real.ROUTED_EXPERTS, 8),
+            "top-k": RouteCase(True, 9, 128, real.TOP_K),
+            "group size": RouteCase(True, 9, real.EXPERTS, real.TOP_K, grouping=kimi, bias=True),
+        }
 
     def spec(self, case: RouteCase) -> RouteSpec:
         return RouteSpec(case.experts, case.top_k, case.renormalize, case.grouping)

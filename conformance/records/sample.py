@@ -18,6 +18,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -30,6 +31,7 @@ from ...reference.sample import Logprob, SampleOutput, SampleSpec, sample, score
 from ...reference.sample import logprobs as reference_logprobs
 from ...reference.sample_row import SampleRow
 from ...reference.sampling_params import FP32_TINY, SamplingParams
+from .. import real_sizes as real
 from ..budget import U32, Expected
 from ..buffers import Buffers
 from ..record import Case, Record, Tensors
@@ -57,11 +59,16 @@ class SampleCase(Case):
     dtype: torch.dtype
     rows: int
     vocab_size: int
-    logits: Literal["normal", "tied", "invalid"] = "normal"
+    #: With "last", the last token is the best in every other row.
+    logits: Literal["normal", "tied", "invalid", "last"] = "normal"
     #: The most top logprobs that any row reports.
     top: int = _TOP
     #: Scores the tokens in `numbers`, as for a prompt, and draws none.
     given: bool = False
+    #: For the rows that have one, and then their only cut.
+    top_k: int | None = None
+    #: Draws that each row has made before the three in its history.
+    generated: int | None = None
 
 
 class SampleRecord(Record[SampleCase]):
@@ -78,6 +85,24 @@ class SampleRecord(Record[SampleCase]):
         yield SampleCase(torch.float32, 5, 300, "invalid")
         yield SampleCase(torch.float32, 5, 300, "invalid", given=True)
 
+    def large_cases(self) -> dict[str, SampleCase]:
+        case = partial(SampleCase, torch.bfloat16)
+        return {
+            "vocabulary": case(4, real.VOCABULARY, "last"),
+            "token id": case(2, real.VOCABULARY, given=True),
+            "sequences": case(real.SEQUENCES, 64),
+            "top-k": case(4, 20000, top_k=real.SAMPLED_TOP_K),
+            "logprobs": case(4, 2000, top=real.LOGPROBS),
+            "generated": case(8, 300, generated=real.GENERATED),
+        }
+
+    def far_cases(self) -> dict[str, SampleCase]:
+        return {"row offset": SampleCase(torch.bfloat16, 4, 300, spread=True)}
+
+    def in_each_format(self, case: SampleCase) -> Iterator[SampleCase]:
+        """fp32 first, as the engine's logits are."""
+        return (replace(case, dtype=dtype) for dtype in reversed(DTYPES))
+
     def spec(self, case: SampleCase) -> SampleSpec:
         return SampleSpec(case.vocab_size, case.dtype)
 
@@ -88,7 +113,12 @@ class SampleRecord(Record[SampleCase]):
         elif case.logits == "invalid":
             logits[logits < 0], logits[logits > 3] = -torch.inf, torch.nan
             logits[3, 7], logits[4] = torch.inf, torch.nan
-        return {"logits": logits.to(case.dtype), "numbers": torch.arange(case.rows)}
+        elif case.logits == "last":
+            logits[::2, -1] = logits[::2].amax(1) * 2
+        numbers = torch.arange(case.rows)
+        if case.given:
+            numbers = (case.vocab_size - 1 - numbers) % case.vocab_size
+        return {"logits": logits.to(case.dtype), "numbers": numbers}
 
     def bind(
         self, kernel: SampleKernel, case: SampleCase, inputs: Tensors, buffers: Buffers
@@ -175,10 +205,16 @@ def _rows(case: SampleCase, inputs: Tensors) -> list[SampleRow]:
         requests = rows_from_bytes(inputs["requests"], case.vocab_size)
         return [requests[number] for number in numbers]
     for number in numbers:
-        params = replace(_REQUESTS[number % len(_REQUESTS)], seed=number)
-        rows.append(row := SampleRow(params, case.vocab_size, range(0, case.vocab_size, 3)))
+        params = _REQUESTS[number % len(_REQUESTS)]
+        params = replace(params, seed=number, logprobs=params.logprobs and case.top)
+        if case.top_k and params.top_k:
+            params = replace(params, top_k=case.top_k, top_p=1.0, min_p=0.0)
+        penalizes = params.repetition_penalty != 1 or params.frequency_penalty
+        prompt = range(0, case.vocab_size if penalizes else 0, 3)
+        rows.append(row := SampleRow(params, case.vocab_size, prompt))
         for token in (0, case.vocab_size - 1, 0):
             row.append(token)
+        row.position += case.generated or 0
     return rows
 
 

@@ -1,6 +1,7 @@
 """Every kernel in the catalog, against its op's record."""
 
 from collections import defaultdict
+from itertools import chain
 from statistics import median
 
 import pytest
@@ -26,7 +27,9 @@ def test_every_op_has_a_record():
 
 @pytest.mark.parametrize("op", RECORDS)
 def test_an_id_names_one_case_and_is_read_back(op):
-    cases = (*RECORDS[op].cases(), *RECORDS[op].slow_cases())
+    record = RECORDS[op]
+    real = *record.large_cases().values(), *record.far_cases().values()
+    cases = *record.cases(), *record.slow_cases(), *chain(*map(record.in_each_format, real))
     assert len({case.id for case in cases}) == len(cases)
     assert [RECORDS[op].parse(case.id) for case in cases] == list(cases)
 

@@ -40,6 +40,17 @@ class Experts(ExpertsKernel):
 KERNELS = [vk.Kernel("experts", "planted", "planted", Experts, evidence="hardware")]
 """
 
+SHORT_TABLE = """
+import verikern as vk
+from verikern.ops.interfaces import RopeKernel
+
+class Rope(RopeKernel):
+    def bind(self, x, positions, *rest):
+        return lambda: RopeKernel.bind(self, x, positions % 256, *rest)()
+
+KERNELS = [vk.Kernel("rope", "short", "short", Rope, evidence="hardware")]
+"""
+
 
 def write_package(folder, name, source):
     """As an installer leaves it."""
@@ -136,6 +147,12 @@ def test_a_wrong_plugin_is_not_used_whatever_evidence_it_declares(install):
     assert "numpy kernel for rms_norm is not used: it failed its self-check" in notice
     with pytest.raises(vk.UnsupportedError, match="failed its self-check"):
         catalog.select(SPEC, backend="numpy")
+
+
+def test_the_default_sample_fails_a_rope_that_wraps_at_position_256(install, capsys):
+    install(SHORT_TABLE, "short")
+    assert main(["conform", "short"]) == 1
+    assert re.search(r"rope/short failed: .*\n.*first_position=", capsys.readouterr().out)
 
 
 def run_with(folder, *args):

@@ -63,8 +63,6 @@ def run(
     for case in cases[first:end]:
         question = Question(op, case)
         results += [ask(kernel, question, guard_bytes) for kernel in kernels]
-    if only == "*" and extent != "regular":
-        results += at_real_sizes(kernels, extent == "all", guard_bytes, shard)
     for kernel in (k for k in kernels if only == "*" and place == 1 and not why_not_here(k)):
         for case in dict.fromkeys(at_limits(kernel)):
             with contextlib.suppress(InvalidCase):  # such as a top_k above the number of experts
@@ -72,6 +70,8 @@ def run(
                     results.append(ask(kernel, Question(op, case), guard_bytes))
         for size in untried(kernel, results) if count == 1 else ():
             warn_once(f"{kernel.id} is untried at its limit: no case that it takes has {size}")
+    if only == "*" and extent != "regular":
+        results += at_real_sizes(kernels, extent == "all", guard_bytes, shard)
     return results
 
 

@@ -13,6 +13,7 @@ import torch
 
 from verikern.accelerated.cuda import build, call, library
 from verikern.accelerated.cuda.kernels import KERNELS
+from verikern.conformance import suite
 from verikern.conformance.buffers import Buffers
 from verikern.conformance.kv_blocks import BlocksCase
 from verikern.conformance.layouts import quantized
@@ -72,6 +73,12 @@ def test_every_body_conforms_and_passes_its_self_check():
 @pytest.mark.slow
 def test_the_bodies_conform_in_the_long_tail():
     require_passes(check(k, case) for op, k in HOSTED.items() for case in RECORDS[op].slow_cases())
+
+
+@pytest.mark.slow
+def test_the_bodies_conform_at_real_sizes():
+    for kernel in HOSTED.values():
+        require_passes(suite.at_real_sizes([kernel]))
 
 
 def test_an_index_outside_the_cache_is_treated_as_padding():

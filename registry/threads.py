@@ -1,6 +1,7 @@
 """How many threads the CPU kernels use."""
 
 import contextlib
+import ctypes
 import functools
 import os
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ import torch
 
 from .cgroup import cpu_quota
 
+_OMP_PAUSE_SOFT = 1
 _forced: list[int] = []
 
 
@@ -40,3 +42,14 @@ def _host_limit() -> int:
     if bound or not hasattr(os, "sched_getaffinity"):
         return thread_limit(os.cpu_count() or 1, cpu_quota())
     return thread_limit(len(os.sched_getaffinity(0)), cpu_quota())
+
+
+def _dismiss_team() -> None:
+    """A forked child would wait for ever for the OpenMP threads that it did not inherit.
+
+    So the forking thread lets its team go, and parent and child each start one when they need it.
+    """
+    ctypes.CDLL(torch._C.__file__).omp_pause_resource_all(_OMP_PAUSE_SOFT)
+
+
+os.register_at_fork(before=_dismiss_team)

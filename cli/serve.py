@@ -27,7 +27,8 @@ def run(args: Namespace) -> None:
     if place_for(options.tensor_parallel_size).rank:  # the address is on rank 0's machine
         Model(name, options).load()  # does not return
     with serving.bind(settings) as listener:
-        server = serving.Server(Model(name, options).load(), settings, listener)
+        engine = Model(name, options).load()
+        server = serving.Server(engine, settings, listener)
         # Requests are cycles. Among all of torch's objects, Python would collect them seldom and
         # slowly; the collection makes it forget how many there were.
         gc.freeze()
@@ -38,6 +39,8 @@ def run(args: Namespace) -> None:
         def stop(number: int, frame: object) -> None:
             received.append(number)
             server.stop()
+            if len(received) > 1:
+                engine.runner.hurry()
 
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, stop)

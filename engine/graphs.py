@@ -43,6 +43,11 @@ class DecodeGraphs:
         bisect.insort(self._sizes, size)
         self._owners.append(calls)
 
+    def clear(self) -> None:
+        """Frees the graphs. Steps then run eagerly."""
+        for held in (self._sizes, self.replays, self._owners):
+            held.clear()
+
     def size_for(self, extent: Extent) -> int | None:
         """The smallest graph that holds the batch, if each of its sequences has one token."""
         index = bisect.bisect_left(self._sizes, extent.seqs)

@@ -106,6 +106,9 @@ class Runner:
     def check(self) -> None:
         """Raises if its results can no longer be trusted."""
 
+    def hurry(self) -> None:
+        """From now on, gives up on a silent rank sooner. A signal handler may call this."""
+
 
 def _run(device: torch.device, *calls: Bound) -> None:
     with contextlib.ExitStack() as stack:

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -13,18 +14,21 @@ import torch
 
 from ...registry.errors import RankError
 from ..plan import Plan
+from . import pulse
 from .cores import confine, core_sets
-from .ranks import Ranks, dist
+from .gloo import dist
+from .ranks import Ranks
 from .workers import Workers
 
 _ARRIVING = timedelta(days=1)  # a rank on another machine may still be downloading
+_POLLS_A_BEAT = 20
 _launches = itertools.count()
 
 
 @contextmanager
 def joined(plan: Plan) -> Iterator[tuple[Plan, Ranks | None]]:
     """If the body fails, the other ranks are let go."""
-    place, workers = plan.place, None
+    place, workers, ranks = plan.place, None, None
     if place.ranks == 1:
         yield plan, None
         return
@@ -35,9 +39,13 @@ def joined(plan: Plan) -> Iterator[tuple[Plan, Ranks | None]]:
             workers = None if place.rank else Workers(plan.model, plan.options, place)
             meeting = workers.meeting if workers else place.meeting
             store = dist.FileStore(f"{meeting}/store", -1)
-        notes = _exchange(store, plan, workers)
-        yield _agreed(plan, notes), Ranks(store, place, plan.device, workers)
-    except BaseException:
+        plan = _agreed(plan, _exchange(store, plan, workers))
+        ranks = Ranks(store, place, plan.device, workers)
+        yield plan, ranks
+    except BaseException as error:
+        if ranks:
+            ranks.fail(f"rank {place.rank} left with {type(error).__name__}")
+            ranks.close()
         if workers:
             workers.stop(patience=0)
         raise
@@ -67,10 +75,23 @@ def _exchange(store: Any, plan: Plan, workers: Workers | None) -> list[dict[str,
     }
     note = {"shared": shared, "blocks": plan.num_blocks, "length": plan.max_model_len}
     store.set(keys[plan.place.rank], json.dumps(note))
-    while workers and not store.check(keys):
-        if why := workers.why_ended(patience=0.1):
-            raise RankError(why)
+    _await_arrival(store, keys, workers)
     return [json.loads(store.get(key)) for key in keys]
+
+
+def _await_arrival(store: Any, keys: list[str], workers: Workers | None) -> None:
+    """There is no pulse yet, so the system is asked about our own workers."""
+    polls_suspended = 0
+    while not store.check(keys):
+        time.sleep(pulse.BEAT_SECONDS / _POLLS_A_BEAT)
+        if not workers:
+            continue
+        if why := workers.why_ended():
+            raise RankError(why)
+        rank = workers.suspended()
+        polls_suspended = polls_suspended + 1 if rank else 0
+        if rank and polls_suspended >= pulse.SILENT_BEATS * _POLLS_A_BEAT:
+            raise RankError(pulse.silence(rank, pulse.SILENT_BEATS))
 
 
 def _agreed(plan: Plan, notes: list[dict[str, Any]]) -> Plan:

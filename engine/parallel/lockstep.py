@@ -3,7 +3,6 @@
 import signal
 import sys
 import threading
-import time
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,30 +10,34 @@ from contextlib import contextmanager
 import numpy as np
 from torch import Tensor
 
+from ...accelerated.cuda.capture import Capturer
 from ..inputs import Extent
 from ..runner import Runner
+from .pulse import Pulse
 from .ranks import Ranks
 
-_FORWARD, _LOGITS, _PING = 1, 2, 3
-_PING_SECONDS = 1
+_FORWARD, _LOGITS = 1, 2
 
 
 class LockstepRunner(Runner):
-    _next_ping = 0.0
-
     @property
     def ranks(self) -> Ranks:
         assert self.decoder.ranks
         return self.decoder.ranks
 
+    def capture(self, capturer: Capturer) -> None:
+        self.ranks.free_graphs = self.graphs.clear
+        super().capture(capturer)
+
     def take_part(self) -> None:
         """Rank 0 returns. The others serve it until its runner is dropped, and then exit."""
         if self.ranks.place.rank:
-            if self.ranks.place.launched and threading.current_thread() is threading.main_thread():
-                # torchrun passes a signal to every rank, and rank 0 may have requests to finish.
+            if threading.current_thread() is threading.main_thread():
+                # torchrun and systemd signal every rank, and rank 0 may have requests to finish.
                 for number in (signal.SIGTERM, signal.SIGINT):
                     signal.signal(number, signal.SIG_IGN)
             self._follow()
+            self.ranks.close()
             sys.exit()
         weakref.finalize(self, self.ranks.close)
 
@@ -59,15 +62,13 @@ class LockstepRunner(Runner):
 
     def check(self) -> None:
         self.ranks.check()
-        # Ranks that are not our children are found to be gone only by talking to them.
-        if self.ranks.place.launched and (now := time.monotonic()) >= self._next_ping:
-            self._next_ping = now + _PING_SECONDS
-            with self._in_step():
-                self.ranks.send([_PING])
+
+    def hurry(self) -> None:
+        self.ranks.pulse.hurry = True
 
     @contextmanager
     def _in_step(self) -> Iterator[None]:
-        with _interrupts_deferred():
+        with _interrupts_deferred(self.ranks.pulse):
             try:
                 yield
             except BaseException as error:
@@ -76,20 +77,24 @@ class LockstepRunner(Runner):
 
 
 @contextmanager
-def _interrupts_deferred() -> Iterator[None]:
-    """The first Ctrl-C waits for the end of the call, so that the model survives it."""
+def _interrupts_deferred(pulse: Pulse) -> Iterator[None]:
+    """The first Ctrl-C waits for the end of the call, so that the model survives it.
+
+    It does not wait long for a rank that is silent.
+    """
     handler = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
         yield
         return
 
     def defer(number: int, frame: object) -> None:
+        pulse.hurry = True
         signal.signal(signal.SIGINT, handler)
 
     signal.signal(signal.SIGINT, defer)
     try:
         yield
     finally:
-        interrupted = signal.signal(signal.SIGINT, handler) is not defer
-    if interrupted:
-        signal.raise_signal(signal.SIGINT)
+        if signal.signal(signal.SIGINT, handler) is not defer:
+            pulse.hurry = False
+            signal.raise_signal(signal.SIGINT)

@@ -1,27 +1,24 @@
-"""What the ranks say to each other, over torch.distributed.
+"""What the ranks say to each other, over torch.distributed."""
 
-The groups are this object's own, so a program's default process group is left alone.
-"""
-
-from collections.abc import Callable, Sequence
-from datetime import timedelta
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, distributed
+from torch import Tensor
 
 from ...registry.errors import RankError
+from ...registry.forks import after_fork
+from . import gloo
+from .gloo import dist
 from .place import Place
+from .pulse import Pulse
 from .workers import Workers
 
-dist: Any = distributed  # its names are defined at run time
-
-_CONNECTING = timedelta(seconds=60)
-#: A rank may wait for any time for the next request. One that dies closes its connections.
-_FOREVER = timedelta(days=3650)
 _STOP = 0
+_PARTING_SECONDS = 2
 
 
 class Ranks:
@@ -31,19 +28,28 @@ class Ranks:
         self, store: Any, place: Place, device: torch.device, workers: Workers | None = None
     ) -> None:
         self.place, self._workers = place, workers
+        #: Frees the CUDA graphs that hold our sums. NCCL cannot end while one of them lives.
+        self.free_graphs: Callable[[], None] | None = None
         self._failure: str | None = None
-        self._host = self._device = _gloo(dist.PrefixStore("gloo", store), place)
+        self._closed = False
+        self._host = gloo.connect(
+            store, "gloo", place.rank, place.ranks, loopback=not place.launched
+        )
+        self._nccl: Any = None
         if device.type == "cuda":
-            self._device = dist.ProcessGroupNCCL(
+            self._nccl = dist.ProcessGroupNCCL(
                 dist.PrefixStore("nccl", store), place.rank, place.ranks
             )
-            if workers:  # NCCL would wait for a dead rank
-                workers.when_one_ends(self._device.abort)
+        # NCCL would wait for a lost rank on the GPU, where nothing else can reach it.
+        self.pulse = Pulse(store, place, self._nccl.abort if self._nccl else lambda: None)
+        after_fork(self, Ranks._leave_to_parent)
 
     def sum(self, x: Tensor) -> None:
         """In place. On the CPU it is taken in the ranks' order, whatever the shape of `x`."""
         if x.is_cuda:
-            return self._wait(lambda: self._device.allreduce([x]))
+            with self._talking():
+                self._nccl.allreduce([x]).wait()  # only the stream waits
+            return
         first, *others = self.gather(x)
         total = first.float()
         for other in others:
@@ -53,8 +59,11 @@ class Ranks:
     def gather(self, x: Tensor) -> list[Tensor]:
         """Every rank's `x`, which all have one shape."""
         parts = [torch.empty_like(x) for _ in range(self.place.ranks)]
-        options = _patient(torch._C._distributed_c10d.AllgatherOptions())
-        self._wait(lambda: self._device.allgather([parts], [x], options))
+        if x.is_cuda:
+            with self._talking():
+                self._nccl.allgather([parts], [x]).wait()
+        else:
+            self._on_host(gloo.allgather, parts, x)
         return parts
 
     def send(self, message: Sequence[int] | NDArray[np.int64]) -> None:
@@ -70,57 +79,74 @@ class Ranks:
         return self._broadcast(torch.empty(length, dtype=torch.int64, device="cpu")).numpy()
 
     def wait_for_all(self) -> None:
-        self._wait(
-            lambda: self._host.barrier(_patient(torch._C._distributed_c10d.BarrierOptions()))
-        )
+        self._on_host(gloo.barrier)
 
     def check(self) -> None:
         """Raises if a rank is known to be gone."""
-        if not self._failure and self._workers and (why := self._workers.why_ended()):
+        if not self._failure and (why := self._why_lost()):
             self.fail(why)
         if self._failure:
-            raise RankError(f"{self._failure}; the model must be loaded again")
+            raise self._error()
 
     def fail(self, why: str) -> None:
         """The ranks are out of step for good."""
-        self._failure = self._failure or why
+        if self._failure:
+            return
+        self._failure = why
         if self._workers:
             self._workers.stop(patience=0)
+        else:  # a rank that we cannot kill may never answer what it was last asked
+            gloo.abandon(self._host)
 
     def close(self) -> None:
-        """Rank 0 lets the others go."""
-        try:
-            self._broadcast(torch.tensor([_STOP], device="cpu"))
-        except RankError:
+        """Ends this rank's part. Rank 0 lets the others go."""
+        if self._closed:
             return
-        self._failure = "the ranks have been stopped"
+        self._closed = self.pulse.hurry = True
+        if not self.place.rank:
+            with suppress(RankError):
+                self._broadcast(torch.tensor([_STOP], device="cpu"))
+        if self.free_graphs:
+            self.free_graphs()
+        if self._nccl and not self.pulse.failure:  # or the pulse has aborted it
+            (self._nccl.abort if self._failure else self._nccl.shutdown)()
+        self.pulse.close(0 if self._failure else _PARTING_SECONDS)
+        self._failure = self._failure or "the ranks have been stopped"
         if self._workers:
             self._workers.stop()
 
+    def _leave_to_parent(self) -> None:
+        """A forked child shares the parent's connections, and must neither use nor close them."""
+        self._failure, self._closed = "the ranks belong to the process that forked this one", True
+        for group in (self._host, self._nccl, *(link.group for link in self.pulse.links)):
+            gloo.abandon(group)
+
+    def _why_lost(self) -> str | None:
+        lost = self.pulse.failure
+        patience = _PARTING_SECONDS if lost and not self.pulse.silent else 0
+        return (self._workers and self._workers.why_ended(patience)) or lost
+
     def _broadcast(self, x: Tensor) -> Tensor:
-        self._wait(lambda: self._host.broadcast([x], _patient(dist.BroadcastOptions())))
+        self._on_host(gloo.broadcast, x)
         return x
 
-    def _wait(self, start: Callable[[], Any]) -> None:
+    def _on_host(self, start: Callable[..., Any], *arguments: object) -> None:
+        with self._talking():
+            work = start(self._host, *arguments)
+            while not gloo.ends_soon(work):
+                self.check()
+
+    @contextmanager
+    def _talking(self) -> Iterator[None]:
         if self._failure:
             self.check()
         try:
-            start().wait()
+            yield
         except RuntimeError as error:
-            why = self._workers and self._workers.why_ended(patience=2)
-            self.fail(why or f"rank {self.place.rank} lost another rank ({error})")
-            self.check()
+            if not self._failure:
+                why = self._workers and self._workers.why_ended(_PARTING_SECONDS)
+                self.fail(why or f"rank {self.place.rank} lost another rank ({error})")
+            raise self._error() from error
 
-
-def _gloo(store: Any, place: Place) -> Any:
-    gloo = dist.ProcessGroupGloo
-    if place.launched:
-        return gloo(store, place.rank, place.ranks, _CONNECTING)
-    options = gloo._Options()  # our own workers need no port that another machine can reach
-    options._devices, options._timeout = [gloo.create_device(hostname="127.0.0.1")], _CONNECTING
-    return gloo(store, place.rank, place.ranks, options)
-
-
-def _patient(options: Any) -> Any:
-    options.timeout = _FOREVER
-    return options
+    def _error(self) -> RankError:
+        return RankError(f"{self._failure}; the model must be loaded again")

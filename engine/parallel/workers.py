@@ -1,30 +1,33 @@
 """The processes that rank 0 starts on its own machine."""
 
+import contextlib
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import tempfile
-import threading
 import time
-from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
+
+import psutil
 
 from ..options import Options
 from .cores import confine, core_sets, unconfined
 from .place import Place
 
 _POLL_SECONDS = 0.05
+_SUSPENDED = psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP
 
 
 class Workers:
     """Until `stop`, this process keeps to rank 0's cores."""
 
     def __init__(self, model: str, options: Options, place: Place) -> None:
-        self._folder = tempfile.TemporaryDirectory(prefix="verikern-")
-        self.meeting = self._folder.name
+        # Not a TemporaryDirectory, which a forked child would remove as it exits.
+        self.meeting = tempfile.mkdtemp(prefix="verikern-")
         self.processes: dict[int, subprocess.Popen[bytes]] = {}
         self._stopped = False
         cores, threads = core_sets(place.ranks), max(1, unconfined().threads // place.ranks)
@@ -64,14 +67,13 @@ class Workers:
             return f"rank {rank} was ended by {signal.Signals(-status).name}"
         return f"rank {rank} exited with status {status}"
 
-    def when_one_ends(self, action: Callable[[], object]) -> None:
-        def watch() -> None:
-            while not self.why_ended(patience=1):
-                if self._stopped:
-                    return
-            action()
-
-        threading.Thread(target=watch, daemon=True).start()
+    def suspended(self) -> int | None:
+        """A rank that a signal or a debugger has stopped."""
+        for rank, process in self.processes.items():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if psutil.Process(process.pid).status() in _SUSPENDED:
+                    return rank
+        return None
 
     def stop(self, patience: float = 5) -> None:
         """Kills those that have not left by themselves in time."""
@@ -86,7 +88,7 @@ class Workers:
                 process.wait()
         self._stopped = True
         self._release()
-        self._folder.cleanup()
+        shutil.rmtree(self.meeting, ignore_errors=True)
 
 
 def failure_file(meeting: str, rank: int) -> Path:

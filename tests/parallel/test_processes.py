@@ -54,6 +54,7 @@ def test_two_ranks_against_one(tiny):
     if len(cores) > 1:
         assert not os.sched_getaffinity(0) & os.sched_getaffinity(worker.pid)
 
+    worker.terminate()  # as systemd does to every process of a service
     interrupt_the_next_step(two._engine.runner.ranks)
     with pytest.raises(KeyboardInterrupt):
         tokens(two)

@@ -42,6 +42,9 @@ def _ranks_are_threads(monkeypatch, tmp_path_factory):
         def why_ended(self, patience=0):
             return None
 
+        def suspended(self):
+            return None
+
         def stop(self, patience=0):
             pass
 

@@ -2,9 +2,11 @@
 
 import contextlib
 import os
+import re
 import signal
 import socket
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from served import COMMAND, COMPLETIONS, LONG, PATIENCE, error_of, serve_command, wait_for
@@ -48,6 +50,39 @@ def test_an_idle_server_notices_a_dead_rank(tiny, tmp_path):
         other.kill()
         wait_for(lambda: http.get("/health").status_code != 200)
         assert error_of(http.get("/health"), 503)["code"] == "engine_failed"
+
+
+@contextlib.contextmanager
+def stuck_in_a_request(http, other):
+    """Yields the future of a request that waits for a suspended rank."""
+    other.send_signal(signal.SIGSTOP)
+    with ThreadPoolExecutor(1) as pool:
+        response = pool.submit(http.post, COMPLETIONS, json=LONG, timeout=2 * PATIENCE)
+        http.wait_until_holding(1)
+        yield response
+
+
+def test_a_suspended_rank_fails_the_request_and_the_health_check(tiny, tmp_path):
+    with two_ranks(tiny("dense"), tmp_path / "log") as (http, other):
+        with stuck_in_a_request(http, other) as response:
+            assert error_of(response.result(), 503)["code"] == "engine_failed"
+        assert error_of(http.get("/health"), 503)["code"] == "engine_failed"
+        http.process.send_signal(signal.SIGTERM)
+        assert http.process.wait(PATIENCE) == 1
+    assert "rank 1 gave no sign of life for 30 s" in (tmp_path / "log").read_text()
+
+
+def test_a_second_signal_does_not_wait_for_a_suspended_rank(tiny, tmp_path):
+    with (
+        two_ranks(tiny("dense"), tmp_path / "log") as (http, other),
+        stuck_in_a_request(http, other) as response,
+    ):
+        http.process.send_signal(signal.SIGTERM)
+        wait_for(http.refuses_connections)
+        http.process.send_signal(signal.SIGTERM)
+        assert http.process.wait(PATIENCE) == 1
+        error_of(response.result(), 503)
+    assert int(re.search(r"sign of life for (\d+) s", (tmp_path / "log").read_text())[1]) < 30
 
 
 def test_only_rank_0_needs_the_address(tiny, tmp_path):

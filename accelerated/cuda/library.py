@@ -40,17 +40,15 @@ def installed() -> Library:
 
 
 def describe_gpu(device: torch.device) -> Device:
-    """With everything that stands in the way of the CUDA kernels. Triton's need a GPU too."""
+    """With all that stands in the way of the CUDA kernels. Triton's need such a GPU too."""
     name, why = "", why_no_gpu()
-    unavailable = {"triton": why} if why else {}
     if not why:
         name = torch.cuda.get_device_name(device)
         if (capability := torch.cuda.get_device_capability(device)) < _OLDEST_CAPABILITY:
             why = "it needs compute capability {}.{}, and this GPU has {}.{}".format(
                 *_OLDEST_CAPABILITY, *capability
             )
-    if why:
-        unavailable[CUBLAS_NAME] = why
+    unavailable = dict.fromkeys(("triton", CUBLAS_NAME), why) if why else {}
     if reasons := "; ".join(filter(None, (why, installed().missing))):
         unavailable[build.NAME] = reasons
     return Device("cuda", name, unavailable=unavailable)

@@ -40,7 +40,7 @@ _PIXELS_PER_TOKEN = 16  # along a side, in Flux and QwenImage
 def run(args: Namespace) -> None:
     require("diffusers")
     cache_dit = step_cache.requested(False, args.cache_dit)
-    if cached := cache_dit and not args.breakable_cuda_graph:
+    if cache_dit and not args.breakable_cuda_graph:
         require("cache-dit")
     named = None if args.output is None else Path(args.output).expanduser()
     image_format = _check_output(named or next(_free_names()))
@@ -55,9 +55,6 @@ def run(args: Namespace) -> None:
     torch.set_num_threads(thread_count())
     pipeline = saved.load(device, None if args.dtype == "auto" else dtype)
     pipeline.set_progress_bar_config(desc="Denoising", unit="step")
-    if cached:  # one cache for each prompt, where cache-dit would go by the model's family
-        cache_dit = step_cache.config_for(True, len(saved.family.blocks(pipeline.transformer)))
-        cache_dit.enable_separate_cfg = "negative_prompt" in request
     stage = DenoisingStage(pipeline, breakable_cuda_graph=args.breakable_cuda_graph)
     generator = torch.Generator().manual_seed(seed)  # on the CPU: the same noise on any device
     image = _draw(stage, device, **request, generator=generator, cache_dit=cache_dit)

@@ -15,6 +15,8 @@ class Family:
     block_lists: tuple[str, ...] = ("transformer_blocks",)
     #: The transformer's modules that no graph may hold.
     eager_modules: tuple[str, ...] = ()
+    #: Each set of arguments that gives a negative prompt.
+    negative_prompts: tuple[tuple[str, ...], ...] = ()
 
     def blocks(self, transformer: torch.nn.Module) -> list[torch.nn.Module]:
         return [block for name in self.block_lists for block in getattr(transformer, name)]
@@ -22,9 +24,20 @@ class Family:
 
 FAMILIES = {
     "DiTPipeline": Family(None),
-    "FluxPipeline": Family(pad_flux, ("transformer_blocks", "single_transformer_blocks")),
+    "FluxPipeline": Family(
+        pad_flux,
+        ("transformer_blocks", "single_transformer_blocks"),
+        negative_prompts=(
+            ("negative_prompt",),
+            ("negative_prompt_embeds", "negative_pooled_prompt_embeds"),
+        ),
+    ),
     # Its rotary tables live in an LRU cache, which could free one that a graph reads.
-    "QwenImagePipeline": Family(pad_qwen_image, eager_modules=("pos_embed",)),
+    "QwenImagePipeline": Family(
+        pad_qwen_image,
+        eager_modules=("pos_embed",),
+        negative_prompts=(("negative_prompt",), ("negative_prompt_embeds",)),
+    ),
 }
 
 

@@ -8,7 +8,8 @@ from typing import Any
 
 from ..accelerated.cuda.graph_cache import GraphCounts
 from ..registry import warn_once
-from . import step_cache
+from ..registry.forks import after_fork
+from . import guidance, step_cache
 from .extra import require
 from .families import family_named
 from .graphed import GraphedTransformer
@@ -69,6 +70,8 @@ class DenoisingStage:
             GraphedTransformer(self._family, tuple(text_buckets)) if breakable_cuda_graph else None
         )
         self._lock = threading.Lock()
+        self._torn = False
+        after_fork(self, DenoisingStage._note_fork)
         if cache_dit and not breakable_cuda_graph:
             self._cache_config(None)  # refuses now what every request would
 
@@ -76,6 +79,11 @@ class DenoisingStage:
         self, *args: Any, cache_dit: step_cache.Setting | None = None, **kwargs: Any
     ) -> Any:
         """The pipeline's own arguments and result. `cache_dit` decides for this request alone."""
+        if self._torn:
+            raise RuntimeError(
+                "this process was forked during a request, which left the pipeline half changed; "
+                "fork between requests, or load the pipeline again"
+            )
         with self._lock, contextlib.ExitStack() as stack:
             self.stats = None
             transformer = self.pipeline.transformer
@@ -84,13 +92,14 @@ class DenoisingStage:
             if self._graphed:
                 graphs = stack.enter_context(self._graphed.mounted(transformer))
             elif config:
+                guidance.fit_caches(config, self._family, self.pipeline, args, kwargs)
                 skippable = self._family.blocks(transformer)
                 stack.enter_context(step_cache.mounted(transformer, config))
             steps = StepCounter(self.pipeline, skippable)
             stack.enter_context(steps.watching())
             result = self.pipeline(*args, **kwargs)
             if config:
-                _warn_of_mismatched_caches(config, steps)
+                guidance.check_caches(config, steps)
             self.stats = RequestStats(
                 bool(config),
                 steps.computed_steps,
@@ -99,6 +108,11 @@ class DenoisingStage:
                 **asdict(graphs),
             )
             return result
+
+    def _note_fork(self) -> None:
+        self._torn = not self._lock.acquire(blocking=False)
+        if not self._torn:
+            self._lock.release()
 
     def _cache_config(self, by_request: step_cache.Setting | None) -> Any:
         """The config that is in effect, or None. Every route to Cache-DiT comes through here."""
@@ -111,18 +125,3 @@ class DenoisingStage:
             )
             return None
         return step_cache.config_for(setting, len(self._family.blocks(self.pipeline.transformer)))
-
-
-def _warn_of_mismatched_caches(config: Any, steps: StepCounter) -> None:
-    """cache-dit takes the number of passes in a step from its config, not from what runs."""
-    two_passes = steps.forwards > steps.computed_steps + steps.skipped_steps
-    if two_passes and steps.skipped_steps and not config.enable_separate_cfg:
-        warn_once(
-            "The prompt and the negative prompt shared one Cache-DiT cache, which weakens "
-            "guidance; set enable_separate_cfg=True in its DBCacheConfig."
-        )
-    if config.enable_separate_cfg and not two_passes:
-        warn_once(
-            "Cache-DiT expected a pass for a negative prompt, and took every other step for it; "
-            "set enable_separate_cfg=False in its DBCacheConfig."
-        )

@@ -96,7 +96,7 @@ def test_a_negative_prompt_gets_its_own_cache(saved, image):
 
 
 def test_qwen_image_without_a_negative_prompt_has_one_cache(saved, image):
-    """The stage would warn of two."""
+    """The stage would refuse two."""
     out, _ = image(saved("qwen"), "--json", "--cache-dit", "--seed=0", "--steps=4", *SIZE)
     assert json.loads(out)["cache_dit"]
     assert vk.notices() == []

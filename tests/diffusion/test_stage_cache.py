@@ -1,11 +1,13 @@
 """The stage against the plain pipeline, and against cache-dit used directly."""
 
 import copy
+import functools
 import logging
 import sys
 
 import pytest
 import torch
+from forking import Gate, assert_in_a_child
 
 import verikern as vk
 
@@ -186,18 +188,48 @@ def test_no_request_no_warning(dit, route, monkeypatch, warnings):
     assert warnings() == vk.notices() == [NO_GPU]
 
 
-def test_one_cache_for_two_prompts_is_warned_of(saved):
-    stage = vk.diffusion.DenoisingStage(load(saved("flux")), cache_dit=eager_config())
-    stage(**request("flux", guided=True))
-    (notice,) = vk.notices()
-    assert "enable_separate_cfg=True" in notice
+@pytest.mark.parametrize("kind", ["flux", "qwen"])
+@pytest.mark.parametrize("asked", [None, False, True])
+def test_each_request_gets_a_cache_for_each_of_its_passes(saved, kind, asked):
+    config = eager_config(enable_separate_cfg=asked)
+    stage = vk.diffusion.DenoisingStage(load(saved(kind)), cache_dit=config)
+    for guided, scale in ((True, 3), (False, 3), (True, 1)):
+        arguments = functools.partial(request, kind, guided=guided, true_cfg_scale=scale)
+        right = eager_config(enable_separate_cfg=guided and scale > 1)
+        expected, skipped = directly(saved(kind), right, arguments())
+        assert torch.equal(stage(**arguments()).images, expected)
+        assert stage.stats.skipped_steps == len(skipped) > 0
+    assert vk.notices() == []
 
 
-def test_two_caches_for_one_prompt_are_warned_of(saved):
-    stage = vk.diffusion.DenoisingStage(load(saved("qwen")), cache_dit=True)
-    stage(**request("qwen"))
-    (notice,) = vk.notices()
-    assert "enable_separate_cfg=False" in notice
+def test_a_subclass_whose_passes_cannot_be_foreseen_is_refused_until_it_says(saved):
+    class AlwaysGuided(diffusers.FluxPipeline):
+        def __call__(self):
+            return super().__call__(**request("flux", guided=True))
+
+    pipeline, right = load(saved("flux")), eager_config(enable_separate_cfg=True)
+    pipeline.__class__ = AlwaysGuided
+    stage = vk.diffusion.DenoisingStage(pipeline, cache_dit=eager_config())
+    with pytest.raises(vk.UnsupportedError, match=f"{2 * STEPS} passes in {STEPS} steps"):
+        stage()
+    expected, _ = directly(saved("flux"), right, request("flux", guided=True))
+    assert torch.equal(stage(cache_dit=right).images, expected)
+
+
+def test_a_forked_child_draws_unless_the_fork_tore_a_request(dit):
+    stage, gate = vk.diffusion.DenoisingStage(dit, cache_dit=eager_config()), Gate()
+    expected = stage(**request("dit")).images
+    assert_in_a_child(lambda: torch.equal(stage(**request("dit")).images, expected))
+
+    def refused():
+        with pytest.raises(RuntimeError, match="forked during a request"):
+            stage(**request("dit"))
+        return True
+
+    dit.transformer.register_forward_pre_hook(gate.wait)
+    with gate.holding(lambda: stage(**request("dit"))) as running:
+        assert_in_a_child(refused)
+    assert torch.equal(running.result().images, expected)
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,9 +9,11 @@ from torch import Tensor, nn
 
 from ..ops import checks
 from ..ops.experts import Experts
+from ..ops.tracing import OPS, Traceable, custom_op, owner, traced
 from ..reference.activation import SILU, ClampedSwiGLU
 from ..reference.experts import experts as reference_experts
 from ..registry import UnsupportedError
+from .stamps import is_between_processes, stamp
 
 _NAME, _ATTRIBUTE = "verikern", "_verikern_experts"
 _PARAMETERS = "gate_up_proj", "down_proj", "gate_up_proj_bias", "down_proj_bias"
@@ -35,10 +36,13 @@ def use_experts(model: Any, *, quantization: str | None = None, backend: str = "
     if not modules:
         raise UnsupportedError(f"{type(model).__name__} has no experts that transformers can swap")
     with torch.no_grad():
-        described = [_describe(name, module) for name, module in modules.items()]
-        layers = [Experts(**d, quantization=quantization, backend=backend) for d in described]
+        activations = [_checked_activation(name, module) for name, module in modules.items()]
+        layers = [
+            _Packed(name, module, activation=activation, quantization=quantization, backend=backend)
+            for (name, module), activation in zip(modules.items(), activations, strict=True)
+        ]
     for module, layer in zip(modules.values(), layers, strict=True):
-        setattr(module, _ATTRIBUTE, _Packed(layer, _fingerprint(module)))
+        setattr(module, _ATTRIBUTE, layer)
     ExpertsInterface.register(_NAME, _forward)
     model.set_experts_implementation(_NAME)
     if any(module.config._experts_implementation != _NAME for module in modules.values()):
@@ -46,21 +50,60 @@ def use_experts(model: Any, *, quantization: str | None = None, backend: str = "
     return list(modules)
 
 
-@dataclass
-class _Packed:
-    layer: Experts
-    #: Of the weights that the layer is a copy of.
-    fingerprint: list[object]
+class _Packed(Traceable):
+    """A packed copy of a module's weights, which is made again whenever they may have changed."""
+
+    def __init__(self, name: str, module: nn.Module, **settings: Any) -> None:
+        self._name, self._settings = name, settings
+        # Not the module itself, which holds this: a cycle would delay freeing the model.
+        self._parameters: dict[str, Any] = module._parameters
+        self._layout = _layout(module)
+        for parameter in module.parameters():
+            if stamp(parameter) is None:  # such as one that maps the checkpoint
+                with torch.inference_mode(parameter.is_inference()):
+                    parameter.data = parameter.detach().clone()
+        self._pack(self._stamps())
+
+    def __call__(self, hidden: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        if (stamps := self._stamps()) != self._packed_stamps:
+            self._pack(stamps)
+        return self.layer(hidden.to(self._dtype), ids, weights).to(hidden.dtype)
+
+    def _stamps(self) -> list[object]:
+        stamps = [stamp(p) for p in self._parameters.values() if p is not None]
+        if None in stamps:
+            raise ValueError(
+                f"the weights of {self._name} are now shared with NumPy, a file or another "
+                "process, whose writes would go unseen; call use_experts again"
+            )
+        return stamps
+
+    def _pack(self, stamps: list[object]) -> None:
+        # From copies, as a kernel asks for a pointer that can write, which changes the stamps.
+        copies = {k: p.detach().clone() for k, p in self._parameters.items() if p is not None}
+        weights = _weights(self._name, copies, *self._layout)
+        self.layer, self._dtype = Experts(**weights, **self._settings), weights["down"].dtype
+        self._packed_stamps = stamps
+
+
+@custom_op(
+    "model_experts(Tensor layer, Tensor hidden, Tensor topk_ids, Tensor topk_weights) -> Tensor",
+    lambda layer, hidden, *_: hidden.new_empty(hidden.shape),
+)
+def _model_experts(layer: Tensor, *arguments: Tensor) -> object:
+    return owner(layer)(*arguments)
 
 
 def _forward(module: Any, hidden: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     packed: _Packed | None = getattr(module, _ATTRIBUTE, None)
-    if packed is None or not (
-        torch.compiler.is_compiling() or packed.fingerprint == _fingerprint(module)
-    ):
-        raise ValueError("the experts' weights are new or have changed; call use_experts again")
-    out: Tensor = packed.layer(hidden.to(module.down_proj.dtype), ids, weights).to(hidden.dtype)
-    if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+    if packed is None:
+        raise ValueError("these experts are new; call use_experts again")
+    out: Tensor
+    if torch.compiler.is_compiling():
+        out = OPS.model_experts(packed._handle, *traced(hidden, ids, weights))
+    else:
+        out = packed(hidden, ids, weights)
+    if torch.is_grad_enabled():
         out = _NoGradient.apply(out, hidden, module.down_proj)  # type: ignore[no-untyped-call]
     return out
 
@@ -70,56 +113,64 @@ class _NoGradient(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, out: Tensor, *sources: Tensor) -> Tensor:
+        context.sources = [(source.shape, source.dtype) for source in sources]
         return out.clone()
 
     @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> None:
-        raise UnsupportedError("verikern's experts have no gradient; they are for inference")
+    def backward(context: Any, gradient: Tensor) -> tuple[None, Tensor, Tensor]:
+        # As ops, so that compiling the backward pass does not raise, and running it does.
+        hidden, down = (OPS.no_gradient(gradient, *like) for like in context.sources)
+        return None, hidden, down
 
 
-def _fingerprint(module: nn.Module) -> list[object]:
-    """Writing through `.data`, as merging an adapter does, leaves a tensor's version as it was."""
-    return [(p.data_ptr(), p.is_inference() or p._version, _spot(p)) for p in module.parameters()]
+@custom_op(
+    "no_gradient(Tensor gradient, SymInt[] shape, ScalarType dtype) -> Tensor",
+    lambda gradient, shape, dtype: gradient.new_empty(shape, dtype=dtype),
+)
+def _no_gradient(*_: object) -> None:
+    raise UnsupportedError("verikern's experts have no gradient; they are for inference")
 
 
-def _spot(parameter: Tensor) -> bytes:
-    """A few values of each expert; as bytes, in which NaN equals itself."""
-    first_rows = parameter.detach()[:, 0] if parameter.ndim > 2 else parameter.detach()
-    return first_rows[:, :4].float().cpu().numpy().tobytes()
-
-
-def _describe(name: str, module: Any) -> dict[str, Any]:
-    """The arguments of the `Experts` that computes what `module` does."""
-
-    def declined(why: str) -> UnsupportedError:
-        return UnsupportedError(f"{name} ({type(module).__name__}) is not implemented: {why}")
-
-    parameters = dict(module.named_parameters())
+def _checked_activation(name: str, module: Any) -> ClampedSwiGLU:
+    """The activation with which an `Experts` computes what `module` does."""
+    name = f"{name} ({type(module).__name__})"
     if not module.has_gate:
-        raise declined("its experts have no gate")
+        raise _declined(name, "its experts have no gate")
     if getattr(module, "_is_expert_parallel", False):
-        raise declined("its experts are spread over several processes")
+        raise _declined(name, "its experts are spread over several processes")
+    if any(map(is_between_processes, module.parameters())):
+        raise _declined(name, "other processes can write to its weights; use a copy.deepcopy")
+    weights = _weights(name, dict(module.named_parameters()), *_layout(module))
+    if (activation := _activation(module)) is None:
+        raise _declined(name, "its activation is neither SiLU nor a clamped SwiGLU")
+    if not _agrees(module, weights | {"activation": activation}):
+        raise _declined(name, "it does more than down(activation(gate, up))")
+    return activation
+
+
+def _declined(name: str, why: str) -> UnsupportedError:
+    return UnsupportedError(f"{name} is not implemented: {why}")
+
+
+def _layout(module: Any) -> tuple[bool, bool]:
+    """Whether its matrices are transposed, and whether gate and up are interleaved."""
+    return module.is_transposed, not getattr(module, "is_concatenated", True)
+
+
+def _weights(
+    name: str, parameters: dict[str, Any], transposed: bool, interleaved: bool
+) -> dict[str, Any]:
+    """A module's parameters as the arguments of an `Experts`."""
     if extra := [key for key in parameters if key not in _PARAMETERS]:
-        raise declined(f"it has the parameter {extra[0]}")
+        raise _declined(name, f"it has the parameter {extra[0]}")
     gate_up, down, gate_up_bias, down_bias = map(parameters.get, _PARAMETERS)
     if any(w is None or w.is_meta or w.dtype not in checks.FLOAT_DTYPES for w in (gate_up, down)):
-        raise declined("its weights are quantized, or are not in memory")
-    if module.is_transposed:
-        gate_up, down = module.gate_up_proj.mT, module.down_proj.mT
-    if not getattr(module, "is_concatenated", True):
+        raise _declined(name, "its weights are quantized, or are not in memory")
+    if transposed:
+        gate_up, down = parameters["gate_up_proj"].mT, parameters["down_proj"].mT
+    if interleaved:
         gate_up, gate_up_bias = _gate_first(gate_up), _gate_first(gate_up_bias)
-    if (activation := _activation(module)) is None:
-        raise declined("its activation is neither SiLU nor a clamped SwiGLU")
-    arguments = {
-        "gate_up": gate_up,
-        "down": down,
-        "gate_up_bias": gate_up_bias,
-        "down_bias": down_bias,
-        "activation": activation,
-    }
-    if not _agrees(module, arguments):
-        raise declined("it does more than down(activation(gate, up))")
-    return arguments
+    return {"gate_up": gate_up, "down": down, "gate_up_bias": gate_up_bias, "down_bias": down_bias}
 
 
 def _gate_first(interleaved: Any) -> Any:

@@ -1,11 +1,14 @@
 """`use_experts` on tiny random transformers models, which are their own oracle."""
 
+import copy
+
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import verikern as vk
 from verikern import use_experts
+from verikern.integrations import transformers as integration
 
 TOKENS = torch.arange(24).view(2, 12)
 SIZES = {
@@ -78,6 +81,7 @@ def doubled(experts):
         (lambda m: setattr(m, "has_gate", False), "no gate"),
         (lambda m: setattr(m, "norm", torch.nn.LayerNorm(4)), "the parameter norm.weight"),
         (lambda m: m.to(torch.float8_e4m3fn), "quantized"),
+        (lambda m: m.share_memory(), "other processes can write"),
         (doubled, "does more than"),
     ],
 )
@@ -98,18 +102,102 @@ def test_a_model_with_no_experts_is_refused():
         use_experts("a/name")
 
 
-def test_neither_a_gradient_nor_a_stale_copy_passes_in_silence():
+def compiled(model):
+    torch.compiler.reset()
+    return torch.compile(model, fullgraph=True, backend="aot_eager")
+
+
+RUNS = [lambda model: model, pytest.param(compiled, marks=pytest.mark.slow)]
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_a_backward_pass_raises(run):
     model = tiny()
     use_experts(model)
+    logits = run(model)(TOKENS, use_cache=False).logits
     with pytest.raises(vk.UnsupportedError, match="no gradient"):
-        model(TOKENS).logits.sum().backward()
-    model.load_state_dict(tiny().state_dict())
-    with pytest.raises(ValueError, match="call use_experts again"):
-        model(TOKENS)
+        logits.sum().backward()
+
+
+def last_experts(model):
+    return model.model.layers[1].block_sparse_moe.experts
+
+
+def anew(model):
+    """The logits of a model that is given these weights before its experts are packed."""
+    other = tiny(dtype=model.dtype)
+    other.load_state_dict(model.state_dict())
+    use_experts(other)
+    return other(TOKENS).logits
+
+
+CHANGES = {
+    "a row through .data": lambda model, _: last_experts(model).down_proj.data[2, 17].add_(1),
+    "one value": lambda model, _: last_experts(model).gate_up_proj.data[1, 5, 63].fill_(9),
+    "an older alias": lambda _, alias: alias[1, 9:11].zero_(),
+    "new data": lambda model, alias: setattr(last_experts(model).down_proj, "data", alias * 2),
+    "a new parameter": lambda model, alias: setattr(
+        last_experts(model), "down_proj", torch.nn.Parameter(alias * 2)
+    ),
+    "another dtype": lambda model, _: model.half(),
+}
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("change", CHANGES)
+def test_changed_weights_are_used(change, mode):
+    with mode():
+        model = tiny()
+        alias = last_experts(model).down_proj.data
+        use_experts(model)
+        before = model(TOKENS).logits
+        CHANGES[change](model, alias)
+        expected = model(TOKENS).logits
+        assert not torch.equal(before, expected)
+        use_experts(model)
+        assert torch.equal(model(TOKENS).logits, expected)
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_a_layer_is_packed_again_only_after_a_change(run, monkeypatch):
+    model, packed = tiny(), []
+    model.model.layers[0].block_sparse_moe.experts.down_proj = last_experts(model).down_proj
     use_experts(model)
-    model.model.layers[1].block_sparse_moe.experts.down_proj.data[2] += 0.1
-    with pytest.raises(ValueError, match="call use_experts again"):
+    forward = run(model)
+    forward(TOKENS, use_cache=False)
+    monkeypatch.setattr(integration, "Experts", lambda **w: packed.append(1) or vk.Experts(**w))
+    last_experts(model).down_proj.data[2, 17] += 1
+    for _ in range(3):
+        logits = forward(TOKENS, use_cache=False).logits
+    assert len(packed) == 2  # the two layers that share the weight, once each
+    assert torch.equal(logits, anew(model))
+
+
+@torch.no_grad()
+def test_a_loaded_model_is_followed_and_can_be_saved_and_copied(tmp_path):
+    tiny().save_pretrained(tmp_path / "first")
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "first")
+    use_experts(model)
+    last_experts(model).down_proj.data[2, 17] += 1
+    model.save_pretrained(tmp_path / "second")
+    expected = anew(AutoModelForCausalLM.from_pretrained(tmp_path / "second"))
+    twin = copy.deepcopy(model)
+    last_experts(twin).down_proj.data[0, 3] += 1
+    assert torch.equal(model(TOKENS).logits, expected)
+    assert torch.equal(twin(TOKENS).logits, anew(twin))
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("share", [torch.Tensor.numpy, torch.Tensor.share_memory_])
+def test_weights_that_others_can_write_unseen_are_refused(share):
+    model = tiny(dtype=torch.float16)
+    use_experts(model)
+    expected = model(TOKENS).logits
+    share(last_experts(model).down_proj.data)
+    with pytest.raises(ValueError, match=r"layers\.1.*call use_experts again"):
         model(TOKENS)
+    use_experts(model := model if share is torch.Tensor.numpy else copy.deepcopy(model))
+    assert torch.equal(model(TOKENS).logits, expected)
 
 
 @pytest.mark.slow
@@ -117,5 +205,5 @@ def test_neither_a_gradient_nor_a_stale_copy_passes_in_silence():
 def test_the_model_compiles_whole():
     model = tiny()
     use_experts(model, quantization="int8")
-    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
-    assert torch.equal(*(run(TOKENS, use_cache=False).logits for run in (compiled, model)))
+    runs = compiled(model), model
+    assert torch.equal(*(run(TOKENS, use_cache=False).logits for run in runs))

@@ -48,10 +48,8 @@ def within_limits(kernel: Kernel, case: Case) -> Case | None:
     for name in dict.fromkeys(limit.attribute for limit in kernel.limits if limit.edges):
         if type(size := getattr(record.spec(fitted), name, None)) is int:
             allowed = nearest_allowed(kernel, name, size)
-            fitted, growth = (
-                _resized(record, fitted, name, allowed) or fitted,
-                growth * allowed / size,
-            )
+            fitted = _resized(record, fitted, name, allowed) or fitted
+            growth *= allowed / size
     if not accepts(kernel, record.spec(fitted)):
         return None
     if growth > _MOST_GROWTH:

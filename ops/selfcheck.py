@@ -2,9 +2,9 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -40,7 +40,8 @@ def failure(kernel: Kernel, spec: Spec, device: torch.device) -> str | None:
     """How `kernel` differs from the reference in the spec's dtype and format; None if it agrees."""
     # A kernel is never given a call that its limits refuse.
     stand_ins = [small for small in _stand_ins(kernel, spec) if accepts(kernel, small)] or [spec]
-    return next(filter(None, (_failure(kernel, small, device) for small in stand_ins)), None)
+    failures = (_failure(kernel, cast(Hashable, small), device) for small in stand_ins)
+    return next(filter(None, failures), None)
 
 
 def _stand_ins(kernel: Kernel, spec: Spec) -> list[Spec]:

@@ -10,9 +10,11 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from ..registry import UnsupportedError
 from .source import Source
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_ADAPTER = "adapter_config.json"
 FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
 _SLAB_ELEMENTS = 1 << 24
 _MAPPED_BYTES = 1 << 26
@@ -60,6 +62,15 @@ class Checkpoint:
         """(first row, rows) of a matrix."""
         for rows in slices(*self.entries[name].shape):
             yield rows.start, self.read(name, rows)
+
+
+def refuse_adapter(source: Source) -> None:
+    """transformers would apply it, so the weights alone are not the model that was meant."""
+    if source.find(_ADAPTER):
+        raise UnsupportedError(
+            f"{source.name} has an adapter ({_ADAPTER}), and adapters are not implemented; merge "
+            "it into the weights, or load a folder without it"
+        )
 
 
 def slices(rows: int, columns: int, multiple: int = 1) -> Iterator[slice]:

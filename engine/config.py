@@ -13,9 +13,11 @@ from ..reference.quantize import CONVERSIONS
 from ..reference.weight_formats import WeightFormat
 from ..registry import UnsupportedError
 from .families import Family, family_of
+from .foreign_settings import position_limits, refuse_foreign_settings
 from .packings import Packing
 from .quantization import Quantization, read_quantization
-from .rotary import Rotary, read_rotary
+from .rotary import Rotary, read_rotary, with_one_rope
+from .settings import errors_in
 
 LAYER_TYPES = ("full_attention", "sliding_attention")
 _MAX_LAYERS = 4096
@@ -62,6 +64,8 @@ class ModelConfig:
     kv_heads: int
     head_dim: int
     max_positions: int
+    #: What would give it more positions, if that were implemented.
+    positions_limited_by: str | None
     eps: float
     rotary: Rotary
     dtype: torch.dtype | None
@@ -99,9 +103,12 @@ class ModelConfig:
         return (self.heads + 2 * self.kv_heads) * self.head_dim
 
 
-def read_config(raw: dict[str, Any]) -> ModelConfig:
+def read_config(
+    raw: dict[str, Any], side_files: Mapping[str, dict[str, Any]] | None = None
+) -> ModelConfig:
+    """`side_files` are the quantization settings from beside config.json."""
     family = family_of(raw)
-    stored = read_quantization(raw.get("quantization_config") or raw.get("compression_config"))
+    stored = read_quantization(raw, side_files or {})
     if stored and stored.method not in family.quant_methods:
         raise UnsupportedError(
             f"config.json: quantization_config ({stored.method}) is not implemented for "
@@ -109,12 +116,15 @@ def read_config(raw: dict[str, Any]) -> ModelConfig:
         )
     if positive_int("config.json: num_hidden_layers", raw.get("num_hidden_layers")) > _MAX_LAYERS:
         raise UnsupportedError(f"config.json: num_hidden_layers must be at most {_MAX_LAYERS}")
+    with errors_in("config.json"):
+        refuse_foreign_settings(raw, family)
+        raw, limits = with_one_rope(raw), position_limits(raw, family)
     from transformers import AutoConfig  # slow, so after the checks that do not need it
 
     try:
-        return replace(_reduce(AutoConfig.for_model(**raw), family), quantization=stored)
-    except UnsupportedError:
-        raise
+        return replace(_reduce(AutoConfig.for_model(**raw), family, limits), quantization=stored)
+    except UnsupportedError as error:
+        raise UnsupportedError(f"config.json: {error}") from None
     except Exception as error:  # transformers reports bad fields with many types
         cause = (
             f"{error} is missing" if isinstance(error, KeyError) else " ".join(str(error).split())
@@ -151,7 +161,7 @@ def converted_to(config: ModelConfig, quantization: str | None) -> ModelConfig:
     )
 
 
-def _reduce(parsed: Any, family: Family) -> ModelConfig:
+def _reduce(parsed: Any, family: Family, limits: Mapping[str, int]) -> ModelConfig:
     def size(name: str) -> int:
         return positive_int(name, getattr(parsed, name))
 
@@ -162,9 +172,7 @@ def _reduce(parsed: Any, family: Family) -> ModelConfig:
         return value
 
     if parsed.hidden_act not in ("silu", "swish"):
-        raise UnsupportedError(f"config.json: hidden_act {parsed.hidden_act!r} is not implemented")
-    if not getattr(parsed, "is_causal", True):
-        raise UnsupportedError("config.json: is_causal=false is not implemented")
+        raise UnsupportedError(f"hidden_act {parsed.hidden_act!r} is not implemented")
     hidden, heads, kv_heads = map(
         size, ("hidden_size", "num_attention_heads", "num_key_value_heads")
     )
@@ -174,6 +182,8 @@ def _reduce(parsed: Any, family: Family) -> ModelConfig:
     if not 0 <= parsed.rms_norm_eps < math.inf:
         raise ValueError(f"rms_norm_eps must not be {parsed.rms_norm_eps}")
     rotary = read_rotary(parsed.rope_parameters, head_dim, size("max_position_embeddings"))
+    ends = (rotary.limited_by, rotary.max_positions), *limits.items()
+    limited_by, max_positions = min(ends, key=lambda end: end[1])
     return ModelConfig(
         model_type=parsed.model_type,
         family=family,
@@ -184,7 +194,8 @@ def _reduce(parsed: Any, family: Family) -> ModelConfig:
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
-        max_positions=rotary.max_positions,
+        max_positions=max_positions,
+        positions_limited_by=limited_by,
         eps=parsed.rms_norm_eps,
         rotary=rotary,
         dtype=parsed.dtype,
@@ -205,10 +216,10 @@ def _layer(parsed: Any, family: Family, index: int) -> LayerConfig:
     window = parsed.sliding_window if family.sliding else None
     if layer_types := getattr(parsed, "layer_types", None):
         if layer_types[index] not in LAYER_TYPES:
-            raise UnsupportedError(
-                f"config.json: layer type {layer_types[index]!r} is not implemented"
-            )
+            raise UnsupportedError(f"layer type {layer_types[index]!r} is not implemented")
         slides = layer_types[index] == "sliding_attention"
+        if slides and not family.sliding:
+            raise UnsupportedError(f"sliding layers are not implemented for {parsed.model_type}")
         window = positive_int("sliding_window", window) if slides else None
     elif window is not None:
         window = positive_int("sliding_window", window)

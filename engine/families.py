@@ -1,7 +1,7 @@
 """The model families. One decoder serves them all; a family says only how it differs."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from ..reference.activation import SILU, ClampedSwiGLU
@@ -11,13 +11,25 @@ from ..registry import UnsupportedError
 Setting = Callable[[Any], Any]
 
 
+def _each(*parts: str) -> tuple[str, ...]:
+    return tuple(f"experts.{{}}.{part}.weight" for part in parts)
+
+
+_EACH = _each("gate_proj", "up_proj", "down_proj")
+_STACKED = "experts.gate_up_proj", "experts.down_proj"
+
+
 @dataclass(frozen=True)
 class MoeNames:
-    """One way that checkpoints name an MoE block's tensors, below the layer."""
+    """The ways that checkpoints name an MoE block's tensors, below the layer.
 
-    router: str
+    Writers mix them freely. The first of each is the family's original one.
+    """
+
+    blocks: tuple[str, ...] = ("mlp",)
+    routers: tuple[str, ...] = ("gate",)
     #: Either (gate_up, down), each with all experts, or (gate, up, down) with "{}" for the expert.
-    experts: tuple[str, ...]
+    experts: tuple[tuple[str, ...], ...] = (_EACH, _STACKED)
     #: Whether gate and up rows alternate, and unquantized matrices are stored transposed.
     interleaved: bool = False
 
@@ -38,25 +50,18 @@ class Family:
     sliding: bool = False
     #: Whether Granite's four multipliers apply.
     multipliers: bool = False
-    moe_names: tuple[MoeNames, ...] = ()
+    moe_names: MoeNames = MoeNames()
     is_moe_layer: Callable[[Any, int], bool] = lambda config, layer: False
     expert_width: Setting = lambda config: config.intermediate_size
     renormalize: Setting = lambda config: True
+    #: Matches the tensors that have no part in the logits: RoPE's tables, which follow from the
+    #: config, and the value head that reinforcement learning leaves behind.
+    harmless_tensors: str = r".*\.rotary_emb\.(inv_freq|cos_cached|sin_cached)|v_head\..*"
 
 
 def _attention_bias(config: Any) -> bool:
     return bool(config.attention_bias)
 
-
-def _names(block: str, router: str, *experts: str) -> MoeNames:
-    return MoeNames(f"{block}.{router}.weight", tuple(f"{block}.{name}" for name in experts))
-
-
-def _each(*parts: str) -> list[str]:
-    return [f"experts.{{}}.{part}.weight" for part in parts]
-
-
-_STACKED = "experts.gate_up_proj", "experts.down_proj"
 
 FAMILIES = {
     "llama": Family(_attention_bias, _attention_bias, mlp_bias=lambda config: config.mlp_bias),
@@ -68,10 +73,6 @@ FAMILIES = {
         _attention_bias,
         qk_norm=True,
         sliding=True,
-        moe_names=(
-            _names("mlp", "gate", *_each("gate_proj", "up_proj", "down_proj")),
-            _names("mlp", "gate", *_STACKED),
-        ),
         is_moe_layer=lambda config, layer: (
             config.num_local_experts > 0
             and layer not in config.mlp_only_layers
@@ -82,9 +83,8 @@ FAMILIES = {
     ),
     "mixtral": Family(
         sliding=True,
-        moe_names=(
-            _names("block_sparse_moe", "gate", *_each("w1", "w3", "w2")),
-            _names("mlp", "gate", *_STACKED),
+        moe_names=MoeNames(
+            blocks=("block_sparse_moe", "mlp"), experts=(_each("w1", "w3", "w2"), _EACH, _STACKED)
         ),
         is_moe_layer=lambda config, layer: True,
     ),
@@ -92,11 +92,10 @@ FAMILIES = {
         _attention_bias,
         _attention_bias,
         multipliers=True,
-        moe_names=(
-            _names(
-                "block_sparse_moe", "router.layer", "input_linear.weight", "output_linear.weight"
-            ),
-            _names("block_sparse_moe", "router", *_STACKED),
+        moe_names=MoeNames(
+            blocks=("block_sparse_moe",),
+            routers=("router.layer", "router"),
+            experts=(("input_linear.weight", "output_linear.weight"), _EACH, _STACKED),
         ),
         is_moe_layer=lambda config, layer: True,
     ),
@@ -111,7 +110,7 @@ FAMILIES = {
         ),
         quant_methods=("mxfp4",),
         sliding=True,
-        moe_names=(replace(_names("mlp", "router", *_STACKED), interleaved=True),),
+        moe_names=MoeNames(routers=("router",), experts=(_STACKED,), interleaved=True),
         is_moe_layer=lambda config, layer: True,
     ),
 }

@@ -1,7 +1,8 @@
 """The check of a checkpoint's tensors against its config, and the KV scales among them."""
 
 import math
-from collections.abc import Iterable
+import re
+from collections.abc import Container, Iterable
 from dataclasses import replace
 
 import torch
@@ -13,17 +14,12 @@ from .packings import Part
 from .stored_formats import with_packings
 from .weight_names import EMBEDDING, HEAD, Weight, unquantized_names, weights_of
 
-_ACTIVATION_SCALES = (
-    ".input_scale",
-    ".input_zero_point",
-    ".output_scale",
-    ".output_zero_point",
-    "activation_scale",
-)
-# What follows from the config, or is checked apart.
-_REDUNDANT = ".inv_freq", ".weight_shape", "g_idx"
+# Below a module that the model has. They say how the writer's kernels round its activations.
+_ACTIVATION_SCALES = re.compile(r"[._]((input|output)_(scale|zero_point)|activation_scale)$")
+# The same for attention's queries and probabilities, and the zero points of a symmetric cache.
+_ATTENTION_SCALES = re.compile(r"\.self_attn\.(attn\.)?((q|prob)_scale|[qkv]_zero_point)$")
 # Some exporters write these even where the model has none, and fill them with zeros.
-_PLACEHOLDERS = ".bias", ".weight_zero_point"
+_PLACEHOLDERS = re.compile(r"\.(bias|weight_zero_point)$")
 # Below self_attn, as different exporters name the scales of the key and the value.
 _KV_SCALES = (
     ("k_scale", "v_scale"),
@@ -47,21 +43,18 @@ def reconcile(config: ModelConfig, checkpoint: Checkpoint) -> ModelConfig:
         raise ValueError(f"{checkpoint.name} lacks {_listed(missing)}")
     for part in parts:
         _check(part, checkpoint)
+    used = {part.name for part in parts} | ({HEAD} if config.tied else set())
     for weight in weights:
         if packing := packings.get(weight.name):
-            packing.check_order(checkpoint, weight.name, weight.shape[-1])
+            used.update(packing.check_extras(checkpoint, weight.name, weight.shape))
+    used.update(*(_kv_scale_names(checkpoint, layer) for layer in range(len(config.layers))))
+    modules = {name.removesuffix(".weight") for name in (HEAD, *(w.name for w in weights))}
+    _refuse_unused(config, checkpoint, modules, (name for name in entries if name not in used))
     if config.quantization and not packings:
         warn_once(
             f"{checkpoint.name} has a quantization_config, but no quantized tensors, and runs "
             "unquantized; without that entry in config.json, quantization= can convert it."
         )
-    known = {HEAD, *(part.name for part in parts)}
-    scales = [_kv_scale_names(checkpoint, layer) for layer in range(len(config.layers))]
-    known.update(*scales)
-    if any(scales) and not all(scales):
-        unscaled = [f"model.layers.{i}.self_attn.k_scale" for i, s in enumerate(scales) if not s]
-        warn_once(f"{checkpoint.name} has KV scales but lacks {_listed(unscaled)}; 1 is used.")
-    _warn_of_unused(checkpoint, (name for name in entries if name not in known))
     plain = next(weight.name for weight in weights if weight.name not in packings)
     return replace(config, dtype=config.dtype or FLOATS[entries[plain].dtype])
 
@@ -88,20 +81,28 @@ def _check(part: Part, checkpoint: Checkpoint) -> None:
         )
 
 
-def _warn_of_unused(checkpoint: Checkpoint, names: Iterable[str]) -> None:
+def _refuse_unused(
+    config: ModelConfig, checkpoint: Checkpoint, modules: Container[str], names: Iterable[str]
+) -> None:
+    def is_a_modules(ending: re.Pattern[str], name: str) -> bool:
+        return (match := ending.search(name)) is not None and name[: match.start()] in modules
+
     unused = []
     for name in names:
-        if name.endswith(_ACTIVATION_SCALES):
+        if is_a_modules(_ACTIVATION_SCALES, name) or _ATTENTION_SCALES.search(name):
             warn_once(
                 f"{checkpoint.name} has static activation scales, which are not used: int8 and "
                 "int4 weights scale each block of activations as it comes, and fp8 keeps 16 bits."
             )
-        elif not name.endswith(_REDUNDANT) and (
-            not name.endswith(_PLACEHOLDERS) or checkpoint.read(name).float().any()
+        elif not re.fullmatch(config.family.harmless_tensors, name) and (
+            not is_a_modules(_PLACEHOLDERS, name) or checkpoint.read(name).float().any()
         ):
             unused.append(name)
     if unused:
-        warn_once(f"{checkpoint.name} has {_listed(unused)}, which this model does not use.")
+        raise UnsupportedError(
+            f"{checkpoint.name} has {_listed(unused)}, which the {config.model_type} of its "
+            "config.json does not use, so it is some other model"
+        )
 
 
 def kv_scales(checkpoint: Checkpoint, layer: int) -> tuple[float, float] | None:

@@ -11,7 +11,7 @@ from ..reference.kv_formats import kv_format
 from ..registry import thread_count
 from . import report
 from .calibration import calibrate
-from .checkpoint import Checkpoint
+from .checkpoint import Checkpoint, refuse_adapter
 from .config import ModelConfig, converted_to, read_config
 from .core import Engine
 from .decoder import Decoder
@@ -23,6 +23,7 @@ from .parallel.place import Place, place_for
 from .placement import device_for
 from .plan import Plan, make_plan
 from .prompts import PromptEncoder
+from .quantization import read_side_files
 from .source import Source
 from .specs import Kernels
 from .tokenizer import Tokenizer
@@ -39,7 +40,9 @@ class Model:
         kernels, self._engine_class = _classes(options.debug)
         self._kernels = kernels(options.backend, options.op_backends, device)
         self._source = Source(model)
-        config = read_config(self._source.read_json("config.json"))
+        refuse_adapter(self._source)
+        raw = self._source.read_json("config.json")
+        config = read_config(raw, read_side_files(self._source, raw))
         config = converted_to(config, options.quantization)
         self.plan = self._plan(config, options)
 

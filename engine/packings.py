@@ -1,6 +1,6 @@
 """The ways that checkpoints store a quantized matrix of n rows and k columns.
 
-Reading one moves its codes and changes no value. In every int32, the first nibble is the lowest.
+Reading one moves its codes, and never requantizes. In every int32, the first code is the lowest.
 """
 
 from collections.abc import Callable, Iterator
@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 
 from ..ops.quantized import quantized_weight, weight_format
-from ..reference.weight_codes import FP8, INT4, Code
+from ..reference.weight_codes import FP8, INT4, INT8, Code
 from ..reference.weight_formats import QuantizedWeight, WeightFormat
 from ..registry import UnsupportedError
 from .checkpoint import Checkpoint, slices
 
 _SCALES = "BF16", "F16", "F32"
 _WORDS = ("I32",)
-_IN_A_WORD = 8
+_NIBBLES_IN_A_WORD = 8
 
 #: Reads a slice of the tensor that holds a matrix's codes.
 Read = Callable[..., Tensor]
@@ -63,16 +63,22 @@ class Packing:
         parts = self._parts(name, n, k).items()
         return {role: part._replace(shape=(*lead, *part.shape)) for role, part in parts}
 
-    def check_order(self, checkpoint: Checkpoint, name: str, k: int) -> None:
-        """Refuses a weight whose groups are not runs of columns."""
-        for index in (f"{name}_g_idx", f"{name.removesuffix('weight')}g_idx"):
-            if index in checkpoint.entries:
-                groups = checkpoint.read(index).long()
-                plain = torch.arange(k, device="cpu") // (self.columns or k)
-                if not torch.equal(groups, plain) and not (groups == -1).all():  # -1 is unset
-                    raise UnsupportedError(
-                        f"tensor {index} is not in plain order, and act-order is not implemented"
-                    )
+    def check_extras(self, checkpoint: Checkpoint, name: str, shape: tuple[int, ...]) -> list[str]:
+        """The tensors beside its parts that say nothing new. Any that does is refused."""
+        k, indices = shape[-1], (f"{name}_g_idx", f"{name.removesuffix('weight')}g_idx")
+        extras = [index for index in indices if index in checkpoint.entries]
+        for index in extras:
+            groups = checkpoint.read(index).long()
+            plain = torch.arange(k, device="cpu") // (self.columns or k)
+            if not torch.equal(groups, plain) and not (groups == -1).all():  # -1 is unset
+                raise UnsupportedError(
+                    f"tensor {index} is not in plain order, and act-order is not implemented"
+                )
+        if (sizes := f"{name}_shape") in checkpoint.entries:
+            if (said := checkpoint.read(sizes).flatten()[:4].tolist()) != list(shape):
+                raise ValueError(f"tensor {sizes} is {said}, but config.json calls for {[*shape]}")
+            extras.append(sizes)
+        return extras
 
     def slabs(
         self, checkpoint: Checkpoint, name: str, shape: tuple[int, ...], *expert: int
@@ -84,14 +90,15 @@ class Packing:
         format = self.format(k)
         scales = self._scales(read["scales"](), n, k).to(format.scale_dtype)
         zeros = self._zeros(read["zeros"]())[:n] if "zeros" in read else None
-        if zeros is not None and not self.zero_points and (zeros != INT4.zero).any():
+        middle = 1 << (self.code.bits - 1)
+        if zeros is not None and not self.zero_points and (zeros != middle).any():
             raise ValueError(
                 f"config.json says that the weights are symmetric, but {parts['zeros'].name} has "
-                f"zero points other than {INT4.zero}"
+                f"zero points other than {middle}"
             )
-        for rows in slices(n, k, _IN_A_WORD):
-            codes = self._codes(read["codes"], rows)
+        for rows in slices(n, k, _NIBBLES_IN_A_WORD):
             try:
+                codes = self._codes(read["codes"], rows)
                 weight = quantized_weight(
                     self.code.name,
                     codes[: rows.stop - rows.start, : format.code_bytes(k)],
@@ -126,6 +133,26 @@ class Packing:
         raise NotImplementedError
 
 
+class Dividing(Packing):
+    """GPTQModel's FP8: a weight is its code divided by its scale."""
+
+    def format(self, k: int) -> WeightFormat:
+        return weight_format(self.code, self.columns, k, torch.float32)
+
+    def _scales(self, stored: Tensor, n: int, k: int) -> Tensor:
+        return super()._scales(stored.float().reciprocal(), n, k)
+
+
+class Int4InBytes(Packing):
+    """compressed-tensors' where activations are quantized too: a signed code in each byte."""
+
+    def _codes(self, read: Read, rows: slice) -> Tensor:
+        codes = read(rows).view(torch.uint8) + INT4.zero
+        if (codes > 15).any():
+            raise ValueError("codes has values outside -8 to 7")
+        return INT4.pack(codes)
+
+
 class Mxfp4(Packing):
     """gpt-oss's: each block's 32 codes in 16 bytes."""
 
@@ -139,51 +166,69 @@ class Mxfp4(Packing):
         return read(rows).flatten(1)
 
 
-class PackedInt4(Packing):
+class _InWords(Packing):
+    """Unsigned codes of 4 or 8 bits in int32 words."""
+
+    def _words(self, codes: int) -> int:
+        return -(-codes * self.code.bits // 32)
+
+    def _rows_of_codes(self, words: Tensor) -> Tensor:
+        packed = _bytes(words)
+        return (packed ^ 0x80).view(torch.int8) if self.code == INT8 else packed
+
+    def _unpacked(self, words: Tensor) -> Tensor:
+        """A byte for each code."""
+        packed = _bytes(words)
+        if self.code == INT8:
+            return packed
+        return torch.stack([packed & 15, packed >> 4], dim=-1).flatten(1)
+
+
+class PackedInts(_InWords):
     """compressed-tensors': words of codes run along a row, and of zero points down a column."""
 
     def _parts(self, name: str, n: int, k: int) -> dict[str, Part]:
         groups = self._grid(n, k)[1]
-        zeros = Part(f"{name}_zero_point", (_words(n), groups), _WORDS)
+        zeros = Part(f"{name}_zero_point", (self._words(n), groups), _WORDS)
         return {
             **super()._parts(name, n, k),
-            "codes": Part(f"{name}_packed", (n, _words(k)), _WORDS),
+            "codes": Part(f"{name}_packed", (n, self._words(k)), _WORDS),
             **({"zeros": zeros} if self.zero_points else {}),
         }
 
     def _codes(self, read: Read, rows: slice) -> Tensor:
-        return _bytes(read(rows))
+        return self._rows_of_codes(read(rows))
 
     def _zeros(self, stored: Tensor) -> Tensor:
-        return _nibbles(stored.T).T
+        return self._unpacked(stored.T).T
 
 
-class GptqV2(Packing):
+class GptqV2(_InWords):
     """Everything is transposed. Words of codes run along k, and those of zero points along n."""
 
     def _parts(self, name: str, n: int, k: int) -> dict[str, Part]:
         module, groups = name.removesuffix(".weight"), self._grid(n, k)[1]
         return {
-            "codes": Part(f"{module}.qweight", (_words(k), n), _WORDS),
+            "codes": Part(f"{module}.qweight", (self._words(k), n), _WORDS),
             "scales": Part(f"{module}.scales", (groups, n), _SCALES),
-            "zeros": Part(f"{module}.qzeros", (groups, _words(n)), _WORDS),
+            "zeros": Part(f"{module}.qzeros", (groups, self._words(n)), _WORDS),
         }
 
     def _codes(self, read: Read, rows: slice) -> Tensor:
-        return _bytes(read(slice(None), rows).T)
+        return self._rows_of_codes(read(slice(None), rows).T)
 
     def _scales(self, stored: Tensor, n: int, k: int) -> Tensor:
         return stored.T
 
     def _zeros(self, stored: Tensor) -> Tensor:
-        return _nibbles(stored).T
+        return self._unpacked(stored).T
 
 
 class GptqV1(GptqV2):
     """Takes one from each zero point a whole word at a time, so a 0 borrows from the next."""
 
     def _zeros(self, stored: Tensor) -> Tensor:
-        return super()._zeros(stored + 0x11111111)
+        return super()._zeros(stored + (0x01010101 if self.code == INT8 else 0x11111111))
 
 
 class Awq(GptqV2):
@@ -191,29 +236,21 @@ class Awq(GptqV2):
 
     def _parts(self, name: str, n: int, k: int) -> dict[str, Part]:
         parts = super()._parts(name, n, k)
-        return parts | {"codes": parts["codes"]._replace(shape=(k, _words(n)))}
+        return parts | {"codes": parts["codes"]._replace(shape=(k, self._words(n)))}
 
     def _codes(self, read: Read, rows: slice) -> Tensor:
-        words = slice(_words(rows.start), _words(rows.stop))
+        words = slice(self._words(rows.start), self._words(rows.stop))
         return INT4.pack(self._rows(read(slice(None), words)))
 
     def _zeros(self, stored: Tensor) -> Tensor:
         return self._rows(stored)
 
-    @staticmethod
-    def _rows(words: Tensor) -> Tensor:
-        by_parity = _nibbles(words).T.contiguous().view(-1, 2, _IN_A_WORD // 2, len(words))
+    def _rows(self, words: Tensor) -> Tensor:
+        by_parity = (
+            self._unpacked(words).T.contiguous().view(-1, 2, _NIBBLES_IN_A_WORD // 2, len(words))
+        )
         return by_parity.transpose(1, 2).flatten(0, 2)
-
-
-def _words(codes: int) -> int:
-    return -(-codes // _IN_A_WORD)
 
 
 def _bytes(words: Tensor) -> Tensor:
     return words.contiguous().view(-1).view(torch.uint8).view(len(words), -1)
-
-
-def _nibbles(words: Tensor) -> Tensor:
-    packed = _bytes(words)
-    return torch.stack([packed & 15, packed >> 4], dim=-1).flatten(1)

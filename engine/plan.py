@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ..reference.kv_formats import kv_format
-from ..registry import Selection
+from ..reference.kv_codecs import Fp8
+from ..reference.kv_formats import KvFormat, kv_format
+from ..registry import Selection, UnsupportedError, warn_once
 from .buffers import working_bytes
 from .config import ModelConfig
 from .kv_plan import BLOCK_SIZE, KvPlan, plan_kv, skipped_layers
@@ -86,6 +87,8 @@ def make_plan(
     chosen = kv_format(options.kv_cache_dtype)
     formats = [chosen.scaled(*s) if s else chosen for s in kv_scales or [None] * len(config.layers)]
     skipped = skipped_layers(config, chosen, options.kv_cache_dtype_skip_layers)
+    if kv_scales and any(kv_scales) and any(isinstance(c, Fp8) for c in (chosen.key, chosen.value)):
+        skipped = _with_unscaled_layers(model, options, chosen, skipped, kv_scales)
     kv = plan_kv(config, dtype, formats, skipped)
     # All ranks use rank 0's block tables, so they group their layers as the whole model does.
     config = share_of(config, place.rank, place.ranks)
@@ -120,6 +123,23 @@ def size(nbytes: int) -> str:
     return f"{nbytes} bytes"
 
 
+def _with_unscaled_layers(
+    model: str,
+    options: Options,
+    chosen: KvFormat,
+    skipped: list[int],
+    kv_scales: Sequence[tuple[float, float] | None],
+) -> list[int]:
+    """Where only some layers have KV scales, the others were not meant to be quantized."""
+    unscaled = [i for i, scales in enumerate(kv_scales) if not scales and i not in skipped]
+    if unscaled:
+        lacks = f"{model} has KV scales, but not model.layers.{unscaled[0]}.self_attn.k_scale"
+        if options.kv_cache_dtype_skip_layers is not None:
+            raise ValueError(f"{lacks}; add {unscaled} to kv_cache_dtype_skip_layers")
+        warn_once(f"{lacks}, so the layers {unscaled} keep the model's dtype, not {chosen.name}.")
+    return sorted([*skipped, *unscaled])
+
+
 def _size_cache(config: ModelConfig, options: Options, kv: KvPlan, spare: int) -> tuple[int, int]:
     """The number of blocks, and a max_model_len whose sequence fits in them."""
 
@@ -129,9 +149,12 @@ def _size_cache(config: ModelConfig, options: Options, kv: KvPlan, spare: int) -
     asked, budget = options.max_model_len, options.kv_cache_memory_bytes
     longest = asked or config.max_positions
     if longest > config.max_positions:
-        raise ValueError(
+        message = (
             f"max_model_len is {asked:,}, but the model has {config.max_positions:,} positions"
         )
+        if cause := config.positions_limited_by:
+            raise UnsupportedError(f"{message}; beyond them, {cause} is not implemented")
+        raise ValueError(message)
     if budget is None:
         least = blocks_for(asked or min(longest, _LEAST_DEFAULT_LENGTH))
         share = spare // kv.block_bytes

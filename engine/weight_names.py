@@ -80,22 +80,25 @@ def _feed_forward(
             yield Weight("mlp.up_proj.bias", (layer.width,), "gate_up_bias", first=layer.width)
             yield Weight("mlp.down_proj.bias", (hidden,), "down_bias")
         return
-    names = max(
-        config.family.moe_names,
-        key=lambda names: sum(prefix + name.format(0) in present for name in names.experts),
-    )
-    yield Weight(names.router, (layer.experts, hidden), "router")
-    if len(names.experts) == len(_PARTS):
+    names = config.family.moe_names
+
+    def spelled(spellings: Iterable[tuple[str, ...]]) -> list[str]:
+        choices = ([f"{block}.{name}" for name in s] for s in spellings for block in names.blocks)
+        return max(choices, key=lambda s: sum(prefix + name.format(0) in present for name in s))
+
+    (router,) = spelled((f"{name}.weight",) for name in names.routers)
+    yield Weight(router, (layer.experts, hidden), "router")
+    if len(experts := spelled(names.experts)) == len(_PARTS):
         for expert in range(layer.experts):
-            for name, part, shape in zip(names.experts, _PARTS, shapes, strict=True):
+            for name, part, shape in zip(experts, _PARTS, shapes, strict=True):
                 yield Weight(name.format(expert), shape, part, first=expert)
         return
-    (gate_up, down), interleaved = names.experts, names.interleaved
+    (gate_up, down), interleaved = experts, names.interleaved
     gate_up_rows, down_rows = (layer.experts, 2 * layer.width), (layer.experts, hidden)
     stacked = partial(Weight, transposed=interleaved)
     yield stacked(gate_up, (*gate_up_rows, hidden), "stacked_gate_up", interleaved=interleaved)
     yield stacked(down, (*down_rows, layer.width), "stacked_down")
     if config.mlp_bias:
-        yield Weight(names.router.replace(".weight", ".bias"), (layer.experts,), "router_bias")
+        yield Weight(router.replace(".weight", ".bias"), (layer.experts,), "router_bias")
         yield Weight(f"{gate_up}_bias", gate_up_rows, "gate_up_bias", interleaved=interleaved)
         yield Weight(f"{down}_bias", down_rows, "down_bias")

@@ -28,6 +28,23 @@ def write(source, to, writer):
     return folders
 
 
+def kernels(decoder):
+    for i, owner in enumerate((*decoder.layers, decoder)):
+        yield from ((f"{i} {role}", kernel) for role, kernel in owner.linears.items())
+    yield from ((f"{i} experts", layer.experts) for i, layer in enumerate(decoder.layers))
+
+
+def matrices(engine):
+    """Every matrix as its kernel gives it back."""
+    found = {"embedding": engine.decoder.embedding}
+    for name, kernel in kernels(engine.decoder):
+        if name.endswith("experts"):
+            found[f"{name} gate_up"], found[f"{name} down"] = kernel.dequantized()
+        else:
+            found[name] = kernel.rows(torch.arange(kernel.spec.out_features))
+    return {name: matrix.float() for name, matrix in found.items()}
+
+
 def _each(settings, pack, names):
     def writer(tensors):
         stored, decoded = dict(tensors), dict(tensors)

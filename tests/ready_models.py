@@ -45,6 +45,12 @@ READY = {
         compressed_tensors({"weights": INT8 | {"num_bits": 4, "symmetric": False}}, ignore=()),
         ["int4-zp"],
     ),
+    "ct-w8a16": ("ragged", compressed_tensors({"weights": INT8}), ["int8"]),
+    "ct-w4a8": (
+        "dense",
+        compressed_tensors(W8A8 | {"weights": INT4, "format": "int-quantized"}),
+        ["int4-g64"],
+    ),
     "ct-mixed": (
         "dense",
         compressed_tensors(

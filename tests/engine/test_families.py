@@ -2,7 +2,9 @@
 
 import copy
 import json
+import math
 import random
+import re
 
 import pytest
 import torch
@@ -163,6 +165,60 @@ def test_rope_scalings_in_the_new_and_old_spellings(scaling, tmp_path):
         old = {key if name == "rope_type" else name: value for name, value in scaling.items()}
         path.write_text(json.dumps(config | {"rope_theta": 700, "rope_scaling": old}))
         assert torch.equal(ours(tmp_path), new)
+
+
+def test_linear_scaling_extends_the_positions(tmp_path):
+    scaling = {"rope_type": "linear", "factor": 4.0, "rope_theta": 700.0}
+    model, tokens = build("llama", max_position_embeddings=64, rope_parameters=scaling), TOKENS * 2
+    model.save_pretrained(tmp_path)
+    actual = logits(vk.LLM(tmp_path, backend="reference", max_model_len=256)._engine, tokens[:255])
+    torch.testing.assert_close(actual, theirs(model, tokens[:255]), atol=FP32_ERROR, rtol=0)
+    with pytest.raises(ValueError, match="the model has 256 positions"):
+        vk.LLM(tmp_path, max_model_len=257)
+
+
+@pytest.mark.parametrize(
+    ("meant", "added"),
+    [({}, {}), ({"attention_factor": 1.0}, {"attn_factor": 1 / (1 + 0.1 * math.log(4))})],
+    ids=["keeps-theta", "attn_factor"],
+)
+def test_rope_scaling_added_to_a_saved_config(tmp_path, meant, added):
+    yarn, plain = {"rope_type": "yarn", "factor": 4.0, **TRAINED}, {"rope_theta": 700.0}
+    model = build("llama", rope_parameters=plain | yarn | meant)
+    model.save_pretrained(tmp_path)
+    path = tmp_path / "config.json"
+    written = {"rope_parameters": plain | {"rope_type": "default"}, "rope_scaling": yarn | added}
+    path.write_text(json.dumps(json.loads(path.read_text()) | written))
+    assert_matches(tmp_path, model)
+
+
+@pytest.mark.parametrize(
+    ("name", "block", "router"),
+    [
+        ("mixtral", "block_sparse_moe", "gate"),
+        ("mixtral", "mlp", "gate"),
+        ("granitemoe-tied", "block_sparse_moe", "router.layer"),
+        ("granitemoe-tied", "block_sparse_moe", "router"),
+    ],
+)
+def test_experts_as_quantizers_name_them(tmp_path, name, block, router):
+    def rename(tensors):
+        for key in list(tensors):
+            if not (found := re.fullmatch(r"(.*)\.(?:mlp|block_sparse_moe)\.(.*)", key)):
+                continue
+            tensor, prefix = tensors.pop(key), f"{found[1]}.{block}"
+            if tensor.ndim == 2:
+                tensors[f"{prefix}.{router}.weight"] = tensor
+                continue
+            parts = ("gate", "up") if "gate_up" in key else ("down",)
+            for i, expert in enumerate(tensor):
+                for part, rows in zip(parts, expert.chunk(len(parts)), strict=True):
+                    tensors[f"{prefix}.experts.{i}.{part}_proj.weight"] = rows.clone()
+
+    model_type, settings = MODELS[name]
+    model = build(model_type, **settings)
+    model.save_pretrained(tmp_path, save_original_format=False)
+    assert_matches(edit_tensors(tmp_path, rename), model)
 
 
 def test_positions_beyond_the_first_rows_of_the_rope_table(tmp_path):

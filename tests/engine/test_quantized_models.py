@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from quantized_checkpoints import PROJECTIONS, fp8, gptq, write
+from quantized_checkpoints import PROJECTIONS, awq, fp8, gptq, kernels, matrices, write
 from ready_models import FP8, INT4, INT8, READY
 from tiny_models import TIERS, copy, edit_tensors, random_ids
 
@@ -23,23 +23,6 @@ Q = "model.layers.0.self_attn.q_proj"
 
 def engine(folder, backend="reference", dtype="float32", **options):
     return vk.LLM(folder, backend=backend, dtype=dtype, max_model_len=64, **options)._engine
-
-
-def kernels(decoder):
-    for i, owner in enumerate((*decoder.layers, decoder)):
-        yield from ((f"{i} {role}", kernel) for role, kernel in owner.linears.items())
-    yield from ((f"{i} experts", layer.experts) for i, layer in enumerate(decoder.layers))
-
-
-def matrices(engine):
-    """Every matrix as its kernel gives it back."""
-    found = {"embedding": engine.decoder.embedding}
-    for name, kernel in kernels(engine.decoder):
-        if name.endswith("experts"):
-            found[f"{name} gate_up"], found[f"{name} down"] = kernel.dequantized()
-        else:
-            found[name] = kernel.rows(torch.arange(kernel.spec.out_features))
-    return {name: matrix.float() for name, matrix in found.items()}
 
 
 def assert_logits_near(ours, exact):
@@ -81,6 +64,40 @@ def test_a_ready_checkpoint_loads_as_it_is(ready, name, monkeypatch):
 def test_float_formats_give_the_decoded_models_logits_in_fp32(ready, name):
     actual, expected = (logits(engine(folder), TOKENS) for folder in ready(name))
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("method", ["row", "tensor", "block"])
+def test_fp8_scales_that_divide(plain, tmp_path, method):
+    block = {"row": [1, 0], "tensor": None, "block": [128, 128]}[method]
+    said = {
+        "weight_scale_semantics": "inverse",
+        "weight_scale_method": method,
+        "weight_block_size": block if method == "block" else None,
+    }
+
+    def invert(tensors):
+        for name in filter(lambda name: name.endswith("_scale_inv"), tensors):
+            tensors[name] = 1 / (tensors[name].flatten() if method == "row" else tensors[name])
+
+    quantized, decoded = write(plain("dense"), tmp_path, fp8(block, **said))
+    ours = engine(edit_tensors(quantized, invert))
+    torch.testing.assert_close(matrices(ours), matrices(engine(decoded)), atol=0, rtol=2**-21)
+
+
+def test_awq_applies_its_stored_zero_points_though_zero_point_is_false(plain, tmp_path):
+    quantized, decoded = write(plain("dense"), tmp_path, awq(128, zero_point=False))
+    ours, exact = matrices(engine(quantized)), matrices(engine(decoded))
+    torch.testing.assert_close(ours, exact, atol=0, rtol=0)
+
+
+def test_a_side_file_says_what_config_json_leaves_out(plain, tmp_path):
+    quantized, decoded = write(
+        plain("dense"), tmp_path, gptq(32, False, checkpoint_format="gptq_v2")
+    )
+    side = json.loads((quantized / "config.json").read_text())["quantization_config"]
+    folder = copy(quantized, tmp_path, quantization_config=side | {"checkpoint_format": None})
+    (folder / "quantize_config.json").write_text(json.dumps(side))
+    torch.testing.assert_close(matrices(engine(folder)), matrices(engine(decoded)), atol=0, rtol=0)
 
 
 def test_the_files_settle_what_the_config_leaves_out(plain, tmp_path):
@@ -128,7 +145,7 @@ def _ct(weights=INT4, format="pack-quantized", targets=("Linear",), **settings):
     } | settings
 
 
-def _settings(method, **settings):
+def _settings(method, /, **settings):
     return {"quant_method": method} | settings
 
 
@@ -139,7 +156,12 @@ def _settings(method, **settings):
         (_settings("modelopt", quant_algo="NVFP4"), "(modelopt)"),
         ({"bits": 4, "group_size": 64}, "(None)"),
         (_settings("mxfp4"), "(mxfp4) is not implemented for llama"),
-        (_settings("gptq", bits=8), "bits=8"),
+        (_settings("gptq", bits=2), "bits=2"),
+        (_settings("gptq", bits=8, sym=False), "asymmetric int8"),
+        (_settings("gptq", rotation="hadamard"), "rotation='hadamard'"),
+        (_settings("gptq", adapter={"name": "lora", "rank": 8}), "adapter={'name': 'lora'"),
+        (_settings("gptq", method="qqq"), "method='qqq'"),
+        (_settings("gptq", format="gptq_p"), "format='gptq_p'"),
         (_settings("gptq", dynamic={"+:.*mlp": {"bits": 3}}), "bits=3"),
         (_settings("gptq", desc_act=True), "act-order"),
         (_settings("gptq", checkpoint_format="marlin"), "checkpoint_format='marlin'"),
@@ -150,13 +172,16 @@ def _settings(method, **settings):
             "up_proj.weight is int4",
         ),
         (_settings("awq", version="GEMV"), "version='gemv'"),
-        (_settings("awq", zero_point=False), "zero_point=False"),
+        (_settings("awq", desc_act=True), "desc_act=True"),
         (_settings("awq", backend="llm-awq"), "llm-awq"),
         (_settings("awq", modules_to_not_convert=["k_proj"]), "k_proj.weight is unquantized"),
         (_settings("fp8", fmt="e5m2"), "fmt='e5m2'"),
+        (_settings("fp8", format="float8_e4m3fnuz"), "format='float8_e4m3fnuz'"),
+        (_settings("fp8", weight_scale_semantics="log"), "weight_scale_semantics='log'"),
         (_settings("fp8", weight_block_size=[64, 64]), "a scale for every 64 weights"),
         (_ct(INT4 | {"type": "float"}, "nvfp4-pack-quantized"), "nvfp4-pack-quantized"),
-        (_ct(INT8), "int8 weights in the format pack-quantized"),
+        (_ct(FP8), "float8 weights in the format pack-quantized"),
+        (_ct(kv_cache_scheme={"symmetric": False}), "kv_cache_scheme.symmetric=False"),
         (_ct(format="marlin-24"), "marlin-24"),
         (_ct(format="dense"), "format dense"),
         (_ct(INT4 | {"actorder": "group"}), "act-order"),
@@ -181,7 +206,9 @@ def test_a_variant_is_refused_from_the_config_alone(plain, tmp_path, settings, m
         (_settings("awq", modules_to_not_convert="gate"), "must be a list of strings"),
         (_settings("fp8", weight_block_size=[128]), "weight_block_size must be"),
         (_ct(targets=["re:("]), "is not a regular expression"),
-        (_ct(FP8 | {"strategy": "block"}, "float-quantized"), "'block_structure' is missing"),
+        (_ct(FP8 | {"strategy": "block"}, "float-quantized"), ".block_structure' is missing"),
+        (_settings("gptq", sym="false"), "sym must be true or false"),
+        (_settings("gptq", format="gptq_v2", checkpoint_format="gptq"), "but format is 'gptq_v2'"),
         (_ct(config_groups=[1]), "quantization_config (compressed-tensors)"),
     ],
 )
@@ -209,6 +236,7 @@ def _changed(folder, tmp_path, name, change):
         ("awq", "scales", lambda t: t.T, ValueError),
         ("awq", "qzeros", lambda t: None, ValueError),
         ("awq", "qweight", lambda t: t.view(32, -1), ValueError),
+        ("ct-w4a16-zp", "weight_shape", lambda t: t - 1, ValueError),
         ("gptq-v1", "g_idx", lambda t: t.flip(0), vk.UnsupportedError),
     ],
 )
@@ -225,6 +253,7 @@ def test_a_wrong_part_is_named_before_loading(
     [
         ("awq", "scales", lambda t: t / 0, "qweight: scales has NaN"),
         ("fp8-block", "weight", lambda t: torch.full_like(t, torch.nan), "weight: codes has NaN"),
+        ("ct-w4a8", "weight", lambda t: t * 2, "weight: codes has values outside -8 to 7"),
         ("gptq-rows", "qzeros", lambda t: t + 1, "qzeros has zero points other than 8"),
     ],
 )

@@ -41,6 +41,13 @@ def llm(tiny):
         ({"architectures": ["MixtralForSequenceClassification"]}, "ForSequenceClassification"),
         ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
         ({"is_causal": False}, "is_causal"),
+        ({"final_logit_softcapping": 30.0}, "final_logit_softcapping=30.0"),
+        ({"rope_interleaved": True}, "rope_interleaved=True"),
+        ({"residual_multiplier": 0.2}, "residual_multiplier=0.2"),
+        ({"transformers_weights": "tuned.safetensors"}, "transformers_weights"),
+        ({"auto_map": {"AutoModelForCausalLM": "bit.BitnetForCausalLM"}}, "BitnetForCausalLM"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 1.0, "alpha": 1e3}}, ".alpha=1000.0"),
+        ({"rope_scaling": {"factor": 2.0}}, "rope_parameters.factor=2.0"),
         ({"quantization_config": {"quant_method": "hqq"}}, "quantization_config (hqq)"),
         ({"rope_parameters": {"rope_type": "novel", "rope_theta": 1e4}}, "RoPE scaling 'novel'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
@@ -65,6 +72,9 @@ def test_what_is_not_implemented(tiny, tmp_path, refused, config, message):
         ({"rms_norm_eps": -1.0}, "rms_norm_eps"),
         ({"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4}}, "factor"),
         ({"rope_parameters": {"rope_type": "default", "rope_theta": 0}}, "RoPE parameters"),
+        ({"rope_theta": 5.0}, "rope_theta is both 5.0 and 1000000.0"),
+        ({"rope_scaling": {"type": "linear", "rope_type": "yarn"}}, "both 'linear' and 'yarn'"),
+        ({"rope_scaling": {"type": "linear", "factor": -2.0}}, "RoPE parameters"),
         ({"num_hidden_layers": 3}, "lacks the tensors model.layers.2."),
         ({"vocab_size": 301}, "embed_tokens.weight has shape [300, 96]"),
     ],
@@ -95,6 +105,21 @@ def test_a_wrong_config(tiny, tmp_path, refused, config, message):
 )
 def test_a_wrong_argument(tiny, tmp_path, refused, options, message):
     refused(ValueError, message, copy(tiny("dense"), tmp_path, without=["model.*"]), **options)
+
+
+@pytest.mark.parametrize(
+    ("config", "positions", "cause"),
+    [
+        ({"rope_scaling": {"type": "dynamic", "factor": 4.0}}, 512, "dynamic RoPE scaling"),
+        ({"sliding_window": 40}, 40, "sliding_window for llama"),
+        ({"dual_chunk_attention_config": {"chunk_size": 96, "local_size": 32}}, 64, "dual_chunk"),
+    ],
+)
+def test_a_setting_that_acts_only_on_long_texts(tiny, tmp_path, refused, config, positions, cause):
+    folder = copy(tiny("dense"), tmp_path, **config)
+    assert model.Model(folder, Options()).plan.max_model_len == positions
+    message = f"{positions} positions; beyond them, {cause}"
+    refused(vk.UnsupportedError, message, folder, max_model_len=positions + 1)
 
 
 def test_a_named_kernel_that_cannot_run(tiny, refused):
@@ -155,10 +180,43 @@ def test_a_wrong_tensor(tiny, tmp_path, refused, edit, kind):
     refused(kind, NORM, edit_tensors(copy(tiny("dense"), tmp_path), edit))
 
 
-def test_a_tensor_nobody_uses_is_named(tiny, tmp_path):
-    extra = {"model.sinks": torch.ones(1), "model.rotary_emb.inv_freq": torch.ones(1)}
-    vk.LLM(edit_tensors(copy(tiny("dense"), tmp_path), lambda tensors: tensors.update(extra)))
-    assert any("has the tensor model.sinks, which" in notice for notice in vk.notices())
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("model.sinks", 1),
+        ("model.layers.0.self_attn.q_norm.weight", 1),
+        ("model.layers.0.self_attn.q_proj.bias", 1),
+        ("model.layers.0.self_attn.q_proj.lora_A.weight", 1),
+        ("model.layers.0.self_attn.q_proj.weight_scale", 1),
+        ("model.layers.0.self_attn.q_proj.g_idx", 0),
+        ("model.layers.0.mlp.other.input_scale", 1),
+        ("model.layers.0.mlp.other.bias", 0),
+        ("model.layers.2.input_layernorm.weight", 1),
+        ("lm_head.bias", 1),
+    ],
+)
+def test_a_tensor_nobody_uses(tiny, tmp_path, refused, name, value):
+    extra = {name: torch.full([96], float(value))}
+    folder = edit_tensors(copy(tiny("dense"), tmp_path), lambda tensors: tensors.update(extra))
+    refused(vk.UnsupportedError, f"has the tensor {name}, which", folder)
+
+
+def test_tensors_that_are_known_to_be_harmless(tiny, tmp_path, llm):
+    extra = {
+        "model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(12),
+        "model.layers.0.self_attn.q_proj.bias": torch.zeros(96),
+        "v_head.summary.weight": torch.ones(1, 96),
+    }
+    folder = edit_tensors(copy(tiny("dense"), tmp_path), lambda tensors: tensors.update(extra))
+    assert generate(vk.LLM(folder), ["hi"])[0].outputs == generate(llm, ["hi"])[0].outputs
+    assert not vk.notices()
+
+
+@pytest.mark.parametrize("without", [[], ["config.json", "model.*"]])
+def test_an_adapter(tiny, tmp_path, refused, without):
+    folder = copy(tiny("dense"), tmp_path, without=without)
+    (folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    refused(vk.UnsupportedError, "has an adapter (adapter_config.json)", folder)
 
 
 def test_a_weight_that_fp16_cannot_hold_is_named(tiny, tmp_path):
@@ -201,6 +259,17 @@ class TestHub:
         (result,) = generate(vk.LLM("some/model"), ["hi"])
         assert result.outputs == generate(llm, ["hi"])[0].outputs
         assert fetched[-1] == "model.safetensors" and "chat_template.jinja" in fetched
+
+    def test_an_adapter(self, serve, refused, tmp_path, monkeypatch):
+        fetched, download = serve(), hub.hf_hub_download
+
+        def with_adapter(repository, name, revision=None):
+            is_adapter = name == "adapter_config.json"
+            return str(tmp_path / name) if is_adapter else download(repository, name, revision)
+
+        monkeypatch.setattr(hub, "hf_hub_download", with_adapter)
+        refused(vk.UnsupportedError, "some/model has an adapter", "some/model")
+        assert fetched == ["config.json"]
 
     def test_an_unknown_name(self, serve, refused):
         serve("config", OSError("404: no such\nrepository"))

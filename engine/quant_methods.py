@@ -45,7 +45,7 @@ _PACKED = "pack-quantized"
 _BYTE_FORMATS = "int-quantized", "float-quantized", "naive-quantized"
 
 
-def _fp8(settings: Settings) -> Method:
+def fp8(settings: Settings) -> Method:
     settings.harmless("modules_to_convert")  # more modules to pack, which the files show
     packings, rule = _by_module(settings, _fp8_packing, "Linear", "Experts")
     # Under either name, a scale multiplies unless the settings say that it divides.
@@ -77,11 +77,11 @@ def _fp8_packing(settings: Settings) -> Packing:
     return Packing(FP8, rows, columns, torch.float32, scale_suffix="_scale" + "_inv" * bool(block))
 
 
-def _mxfp4(settings: Settings) -> Method:
+def mxfp4(settings: Settings) -> Method:
     return _by_module(settings, lambda _: Mxfp4(MXFP4, 1, 32, torch.uint8), "Experts")
 
 
-def _awq(settings: Settings) -> Method:
+def awq(settings: Settings) -> Method:
     if settings.get("backend") == "llm-awq":  # the others are kernels for one layout
         raise UnsupportedError("backend='llm-awq' is not implemented")
     return _by_module(settings, _awq_packing, "Linear")
@@ -99,7 +99,7 @@ def _awq_packing(settings: Settings) -> Packing:
     return Awq(INT4, 1, group, torch.float16, zero_points=True)
 
 
-def _gptq(settings: Settings) -> Method:
+def gptq(settings: Settings) -> Method:
     settings.harmless("backend")
     return _by_module(settings, _gptq_packing, "Linear")
 
@@ -151,7 +151,7 @@ def _by_module(settings: Settings, read: Callable[[Settings], Packing], *kinds: 
     return [usual, *filter(None, exceptions.values())], rule
 
 
-def _compressed_tensors(settings: Settings) -> Method:
+def compressed_tensors(settings: Settings) -> Method:
     # The tensors' own dtypes show whether they are compressed.
     settings.harmless("version", "provider", "global_compression_ratio", "quantization_status")
     settings.harmless(*_KERNELS.split())
@@ -266,12 +266,3 @@ def _regex(pattern: str) -> re.Pattern[str]:
         return re.compile(pattern)
     except re.error as error:
         raise ValueError(f"{shown(pattern)} is not a regular expression: {error}") from None
-
-
-METHODS: dict[str, Callable[[Settings], Method]] = {
-    "compressed-tensors": _compressed_tensors,
-    "fp8": _fp8,
-    "awq": _awq,
-    "gptq": _gptq,
-    "mxfp4": _mxfp4,
-}

@@ -3,16 +3,23 @@
 Every key is honoured, listed as harmless, or refused. `quant_methods` knows each method's keys.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ..registry import UnsupportedError
 from .packings import Packing
-from .quant_methods import METHODS, Rule
+from .quant_methods import Method, Rule, awq, compressed_tensors, fp8, gptq, mxfp4
 from .settings import Settings, errors_in
 from .source import Source
 
+METHODS: dict[str, Callable[[Settings], Method]] = {
+    "compressed-tensors": compressed_tensors,
+    "fp8": fp8,
+    "awq": awq,
+    "gptq": gptq,
+    "mxfp4": mxfp4,
+}
 #: The writers of these methods keep settings in files of their own, which may say more.
 _WITH_SIDE_FILES = "gptq", "awq", "fp8"
 _SIDE_FILES = "quantize_config.json", "quant_config.json"

@@ -62,6 +62,13 @@ def test_a_suspended_rank_is_found_while_idle(tiny):
 
 
 @pytest.mark.slow
+def test_closing_does_not_wait_for_a_suspended_rank(tiny, monkeypatch):
+    monkeypatch.setattr(pulse, "SILENT_BEATS", 10**9)
+    with suspended(tiny("dense")) as llm:
+        llm._engine.runner.ranks.close()
+
+
+@pytest.mark.slow
 def test_one_ctrl_c_ends_the_wait_for_a_suspended_rank(tiny, monkeypatch):
     monkeypatch.setattr(pulse, "SILENT_BEATS", 10**9)
     with suspended(tiny("dense")) as llm:

@@ -57,7 +57,8 @@ class SampleRow:
         if not all(self.bad_words):
             raise ValueError("bad_words has a word with no tokens")
 
-        self._banned: set[int] = set()
+        #: The tokens that would finish a bad word now.
+        self._finishing: set[int] = set()
         self.edits: TokenEdits | None = None
         self._penalizes = bool(
             params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
@@ -78,8 +79,10 @@ class SampleRow:
         self.position += 1
         if self.edits is None:
             return
-        before, self._banned = self._banned, self._banned_now()
-        changed = before ^ self._banned
+        before, self._finishing = self._finishing, self._finishing_a_bad_word()
+        changed = before ^ self._finishing
+        if len(self.output) == self.params.min_tokens:
+            changed |= self.stop_ids
         if self._penalizes:
             self._counts[token] = self._counts.get(token, 0) + 1
             changed.add(token)
@@ -97,26 +100,32 @@ class SampleRow:
         self._endings: dict[tuple[int, ...], list[int]] = {}
         for word in self.bad_words:
             self._endings.setdefault(word[:-1], []).append(word[-1])
-        self._prefix_lengths = set(map(len, self._endings))
-        self._banned = self._banned_now()
-        tokens = self._banned | self._ids("logit_bias", list(self._bias))
+        self._always_banned = set(self._endings.pop((), ()))
+        #: By their last token, the lengths of the bad words' beginnings.
+        self._prefix_lengths: dict[int, set[int]] = {}
+        for prefix in self._endings:
+            self._prefix_lengths.setdefault(prefix[-1], set()).add(len(prefix))
+        tokens = self._always_banned | self._ids("logit_bias", list(self._bias))
+        if self.params.min_tokens:
+            tokens |= self.stop_ids
         if self._repetition != 1:
             tokens |= self.prompt
         # With allowed_token_ids the table lists exactly those, and the kernels ban the rest.
         self.edits = TokenEdits(self.allowed or tokens, self._terms)
 
-    def _banned_now(self) -> set[int]:
-        done = len(self.output)
-        banned = set(self.stop_ids) if done < self.params.min_tokens else set()
-        for length in self._prefix_lengths:
-            if length <= done:
-                banned.update(self._endings.get(tuple(self.output[done - length :]), ()))
-        return banned
+    def _finishing_a_bad_word(self) -> set[int]:
+        output, tokens = self.output, set[int]()
+        for length in self._prefix_lengths.get(output[-1], ()):
+            if length <= len(output):
+                tokens.update(self._endings.get(tuple(output[-length:]), ()))
+        return tokens
 
     def _terms(self, token: int) -> Terms:
         params, count = self.params, self._counts.get(token, 0)
+        too_early = token in self.stop_ids and len(self.output) < params.min_tokens
+        banned = too_early or token in self._always_banned or token in self._finishing
         return (
-            -math.inf if token in self._banned else self._bias.get(token, 0.0),
+            -math.inf if banned else self._bias.get(token, 0.0),
             self._repetition if count or token in self.prompt else 1.0,
             params.frequency_penalty * count + params.presence_penalty if count else 0.0,
         )

@@ -3,6 +3,7 @@
 import functools
 import json
 import math
+import reprlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
@@ -110,7 +111,7 @@ def integer(name: str, value: Any, low: int, high: int = 2**63 - 1) -> int:
     whole = type(value) is int or (isinstance(value, Integral) and not isinstance(value, bool))
     if not whole or not low <= value <= high:
         span = f"of at least {low}" if high == 2**63 - 1 else f"from {low} to {high}"
-        raise ValueError(f"{name} must be an integer {span}, not {value!r}")
+        raise ValueError(f"{name} must be an integer {span}, not {reprlib.repr(value)}")
     return int(value)
 
 
@@ -144,7 +145,7 @@ def _number(span: str, allows: Callable[[Any], bool]) -> Check:
         if real and hasattr(value, "item"):
             value = value.item()  # numpy would compare in fp16, where FP32_MAX is infinite
         if not (real and abs(value) <= FP32_MAX and allows(value)):
-            raise ValueError(f"{name} must be a finite number {span}, not {value!r}")
+            raise ValueError(f"{name} must be a finite number {span}, not {reprlib.repr(value)}")
         return float(value)
 
     return check
@@ -156,7 +157,7 @@ def _optional(check: Check, absent: object = None) -> Check:
 
 def _flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool):
-        raise ValueError(f"{name} must be True or False, not {value!r}")
+        raise ValueError(f"{name} must be True or False, not {reprlib.repr(value)}")
     return value
 
 
@@ -164,7 +165,9 @@ def _strings(name: str, value: Any) -> tuple[str, ...]:
     strings = tuple(_items(name, [value] if isinstance(value, str) else value, MAX_STRINGS))
     for string in strings:
         if not isinstance(string, str) or not string:
-            raise ValueError(f"{name} must hold strings that are not empty, not {string!r}")
+            raise ValueError(
+                f"{name} must hold strings that are not empty, not {reprlib.repr(string)}"
+            )
     return strings
 
 
@@ -183,7 +186,9 @@ def _biases(name: str, value: Any) -> dict[int, float]:
 
 def _mode(name: str, value: Any) -> str:
     if value not in ("raw_logprobs", "processed_logprobs"):
-        raise ValueError(f"{name} must be 'raw_logprobs' or 'processed_logprobs', not {value!r}")
+        raise ValueError(
+            f"{name} must be 'raw_logprobs' or 'processed_logprobs', not {reprlib.repr(value)}"
+        )
     return str(value)
 
 

@@ -78,7 +78,7 @@ def _queue(queued: int) -> Callable[[], float]:
 
     def step() -> float:
         while len(scheduler.waiting) < queued:
-            scheduler.add(next(arrivals))
+            scheduler.add([next(arrivals)])
         start = time.thread_time()
         for seq, count in scheduler.schedule().items():
             pages.advance(seq, count)

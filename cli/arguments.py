@@ -60,7 +60,13 @@ def _server_flags(sub: ArgumentParser) -> None:
     flag("model_tag", nargs="?", metavar="MODEL", help="the same as --model")
     flag("--host", help=f"default {Settings.host}")
     flag("--port", type=int, help=f"default {Settings.port}; 0 takes a free one")
-    flag("--api-key", metavar="KEY", help="what /v1 asks of clients; default $VERIKERN_API_KEY")
+    flag(
+        "--api-key",
+        action="append",
+        dest="api_keys",
+        metavar="KEY",
+        help="what /v1 asks of clients; may be repeated; default: the lines of $VERIKERN_API_KEY",
+    )
     flag("--served-model-name", metavar="NAME", help="what clients call it; default: as --model")
     flag(
         "--max-queued-requests",
@@ -115,8 +121,9 @@ def _image_flags(sub: ArgumentParser) -> None:
 
 
 def _sampling_flags(sub: ArgumentParser) -> None:
-    flag = sub.add_argument_group("sampling", argument_default=SUPPRESS).add_argument
-    flag("--max-tokens", type=int, default=DEFAULT_MAX_TOKENS, help="default %(default)s")
+    about = "The model's generation_config.json comes before these defaults."
+    flag = sub.add_argument_group("sampling", about, argument_default=SUPPRESS).add_argument
+    flag("--max-tokens", type=int, help=f"default {DEFAULT_MAX_TOKENS}")
     flag("--temperature", type=float, help="default 0, or 1 if a filter or a seed is given")
     for name in ("top-k", "min-tokens", "seed"):
         flag(f"--{name}", type=int, metavar="N")
@@ -153,6 +160,11 @@ def _model_flags(sub: ArgumentParser) -> None:
         "--max-num-batched-tokens", type=int, metavar="N", help=f"default {DEFAULT_BATCHED_TOKENS}"
     )
     flag("--max-num-seqs", type=int, metavar="N", help=f"default {DEFAULT_SEQS}")
+    flag(
+        "--generation-config",
+        metavar="FROM",
+        help="sampling defaults: auto (the model's), vllm (none), or a folder",
+    )
     flag("--enable-prefix-caching", action=BooleanOptionalAction, help="default: on")
     flag("--debug", metavar="shadow", help="check every accelerated call against the reference")
     flag(

@@ -4,11 +4,12 @@ from argparse import Namespace
 from ..engine.model import Model
 from ..engine.stream import Stream
 from . import shared
+from .terminal import complain
 
 
 def run(args: Namespace) -> None:
-    params = shared.sampling_params(args)
     model = Model(args.model, shared.options(args))
+    params = shared.sampling_params(args, model.prompts().generation)
     model.prompts().chat([*shared.opening(args), {"role": "user", "content": "?"}])
     engine = model.load()
     print("Ctrl-C stops an answer, /clear starts afresh, and /exit leaves.", file=sys.stderr)
@@ -21,7 +22,7 @@ def run(args: Namespace) -> None:
             try:
                 stream = Stream(engine, engine.request(engine.prompts.chat(asked), params))
             except ValueError as error:
-                print(f"verikern: {error}; /clear forgets the conversation", file=sys.stderr)
+                complain(f"{error}; /clear forgets the conversation")
                 continue
             try:
                 shared.print_stream(stream)

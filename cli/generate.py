@@ -12,10 +12,10 @@ def run(args: Namespace) -> None:
         raise ValueError("the prompt is empty")
     if args.raw and args.system:
         raise ValueError("--system needs the chat template, which --raw leaves out")
-    params = shared.sampling_params(args)
     model = Model(args.model, shared.options(args))
     prompts = model.prompts()
-    if args.system or (prompts.tokenizer.has_chat_template and not args.raw):
+    params = shared.sampling_params(args, prompts.generation)
+    if args.system or (prompts.template.expected and not args.raw):
         prompt = prompts.chat([*shared.opening(args), {"role": "user", "content": text}])
     else:
         prompt = prompts.prompt(text)

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from importlib import import_module
 
 from .arguments import parser
+from .terminal import HarmlessFormatter, complain
 
 _INTERRUPTED, _BROKEN_PIPE = 130, 141
 
@@ -17,6 +18,7 @@ _INTERRUPTED, _BROKEN_PIPE = 130, 141
 def main(argv: Sequence[str] | None = None) -> int:
     args = parser().parse_args(argv)
     logger, handler = logging.getLogger("verikern"), logging.StreamHandler()
+    handler.setFormatter(HarmlessFormatter())
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -45,7 +47,7 @@ def _run(command: str, args: object) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for the flush at exit
         return _BROKEN_PIPE
     except (ValueError, UnsupportedError, RankError, OSError, MemoryError) as error:
-        print(f"verikern: error: {str(error) or type(error).__name__}", file=sys.stderr)
+        complain(f"error: {str(error) or type(error).__name__}")
         return 1
     return 0
 

@@ -3,6 +3,7 @@ import gc
 import os
 import signal
 from argparse import Namespace
+from typing import Any
 
 from ..engine.defaults import DEFAULT_MODEL
 from ..engine.model import Model
@@ -22,7 +23,9 @@ def run(args: Namespace) -> None:
     name = getattr(args, "model_tag", args.model)
     if args.model not in (name, DEFAULT_MODEL):
         warn_once(f"--model {args.model} has no effect, as {name} was named too.")
-    defaults = {"served_model_name": name, "api_key": os.environ.get("VERIKERN_API_KEY")}
+    defaults: dict[str, Any] = {"served_model_name": name}
+    if (keys := os.environ.get("VERIKERN_API_KEY")) is not None:
+        defaults["api_keys"] = keys.strip("\r\n").splitlines() or [""]
     settings, options = Settings(**defaults | shared.given(args, Settings)), shared.options(args)
     if place_for(options.tensor_parallel_size).rank:  # the address is on rank 0's machine
         Model(name, options).load()  # does not return

@@ -7,10 +7,13 @@ from collections.abc import Iterator
 from dataclasses import fields
 from typing import Any
 
+from ..engine.generation import Generation
 from ..engine.options import Options
 from ..engine.outputs import RequestOutput
 from ..engine.stream import Stream
 from ..reference.sampling_params import SamplingParams
+from .arguments import DEFAULT_MAX_TOKENS
+from .terminal import harmless
 
 
 def options(args: Namespace) -> Options:
@@ -22,11 +25,11 @@ def options(args: Namespace) -> Options:
     return Options(**chosen)
 
 
-def sampling_params(args: Namespace) -> SamplingParams:
+def sampling_params(args: Namespace, generation: Generation) -> SamplingParams:
     chosen = given(args, SamplingParams)
-    wants_a_draw = chosen.keys() & {"top_k", "top_p", "min_p", "seed"}
-    chosen.setdefault("temperature", 1 if wants_a_draw else 0)
-    return SamplingParams(**chosen)
+    return generation.params(
+        chosen, temperature=int("seed" in chosen), max_tokens=DEFAULT_MAX_TOKENS
+    )
 
 
 def opening(args: Namespace) -> list[dict[str, str]]:
@@ -50,7 +53,7 @@ def print_json(data: object) -> None:
 def print_stream(stream: Stream) -> None:
     try:
         for piece in stream:
-            print(piece, end="", flush=True)
+            print(harmless(piece, sys.stdout), end="", flush=True)
     finally:
         stream.close()
     print(flush=True)

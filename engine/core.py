@@ -2,7 +2,7 @@
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 from ..reference.sampling_params import SamplingParams
@@ -22,9 +22,9 @@ from .scheduler import Scheduler
 from .specs import Kernels
 from .stats import StepStats, StepWatch, load_of
 from .stats_log import StatsLog
-from .tokenizer import Tokenizer
 
 _PEAK_TRIES = 3
+_BRIEF_TOKENS = 4  # of output, for a request that may go ahead of the others
 
 
 def start_runner(plan: Plan, decoder: Decoder, kernels: Kernels) -> Runner:
@@ -50,10 +50,10 @@ class Engine:
     """Any thread may call it. Whoever steps it advances every request."""
 
     def __init__(
-        self, plan: Plan, decoder: Decoder, kernels: Kernels, tokenizer: Tokenizer
+        self, plan: Plan, decoder: Decoder, kernels: Kernels, prompts: PromptEncoder
     ) -> None:
         self.plan, self.decoder = plan, decoder
-        self.prompts = PromptEncoder(tokenizer, plan.config.vocab_size, plan.max_model_len)
+        self.prompts = prompts
         self.runner = start_runner(plan, decoder, kernels)
         self.scheduler = self._new_scheduler()
         self._lock = fork_safe_lock()
@@ -71,19 +71,26 @@ class Engine:
         if plan.options.logs_stats:
             self.observers.append(self.log.record)
 
-    def request(self, prompt: EncodedPrompt, params: SamplingParams | None) -> Request:
+    def request(
+        self, prompt: EncodedPrompt, params: SamplingParams | None, cache_scope: bytes = b""
+    ) -> Request:
         """Checks and prepares a request, without queueing it."""
-        params = SamplingParams() if params is None else params
         prompts = self.prompts
+        params = prompts.generation.params({}) if params is None else params
         prompts.check_length(prompt.token_ids)  # it may have been encoded under an earlier plan
-        return Request(prompt, params, prompts, next(self._numbers))
+        return Request(prompt, params, prompts, next(self._numbers), cache_scope)
 
-    def add(self, requests: Iterable[Request]) -> None:
+    def add(self, requests: list[Request], client: Hashable = None) -> None:
+        """Queues one call's requests. Calls share the steps, as do the clients that made them."""
+        seqs = [completion for request in requests for completion in request.completions]
+        brief = len(seqs) == 1 and self._is_brief(seqs[0])
         with self._lock, self._changing():
-            for request in requests:
-                self._live.add(request)
-                for completion in request.completions:
-                    self.scheduler.add(completion)
+            self._live.update(requests)
+            self.scheduler.add(seqs, client, brief=brief)
+
+    def _is_brief(self, seq: Completion) -> bool:
+        one_step = len(seq.tokens) <= self.plan.options.max_num_batched_tokens
+        return one_step and seq.max_length - len(seq.tokens) <= _BRIEF_TOKENS
 
     def abort(self, requests: Iterable[Request]) -> None:
         """Frees what they hold: now, or after the step in progress. A finalizer may call this."""

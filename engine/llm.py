@@ -5,18 +5,18 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
-from tqdm import tqdm
 
 from ..reference.sampling_params import SamplingParams
 from . import report
+from .chat import Message
 from .defaults import DEFAULT_BATCHED_TOKENS, DEFAULT_MODEL, DEFAULT_SEQS
 from .kv_plan import SkipLayers
 from .model import Model
 from .options import Options
 from .outputs import RequestOutput
+from .progress import Progress
 from .prompts import EncodedPrompt, Prompt
 from .stream import Stream, step_for
-from .tokenizer import Message
 
 if TYPE_CHECKING:
     from ..conformance.shadow import Report
@@ -45,6 +45,7 @@ class LLM:
         op_backends: Mapping[str, str] | None = None,
         *,
         max_num_seqs: int = DEFAULT_SEQS,
+        generation_config: str | os.PathLike[str] = "auto",
         disable_log_stats: bool = True,
         enable_logging_iteration_details: bool = False,
         enable_mfu_metrics: bool = False,
@@ -64,6 +65,7 @@ class LLM:
             tensor_parallel_size=tensor_parallel_size,
             debug=debug,
             op_backends=op_backends,
+            generation_config=generation_config,
             disable_log_stats=disable_log_stats,
             enable_logging_iteration_details=enable_logging_iteration_details,
             enable_mfu_metrics=enable_mfu_metrics,
@@ -120,7 +122,11 @@ class LLM:
 
     def get_tokenizer(self) -> Any:
         """The model's transformers tokenizer."""
-        return self._engine.prompts.tokenizer.require()
+        return self._engine.prompts.tokenizer.for_transformers
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What a call without `sampling_params` uses: the model's generation_config.json."""
+        return self._engine.prompts.generation.params({})
 
     def _run(
         self, prompts: list[EncodedPrompt], params: Params, use_tqdm: bool
@@ -132,10 +138,11 @@ class LLM:
         requests = list(map(engine.request, prompts, each))
         try:
             engine.add(requests)
-            with tqdm(requests, "Generating", unit=" prompts", disable=not use_tqdm) as progress:
-                for request in progress:
+            with Progress("Generating", len(requests), "prompts", shown=bool(use_tqdm)) as progress:
+                for request in requests:
                     while not request.finished:
                         step_for(engine, request)
+                    progress.update()
         finally:
             engine.abort(requests)
         return [request.output() for request in requests]

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from ..ops.catalog import CPU
 from ..ops.checks import converted
@@ -14,6 +13,7 @@ from ..reference.weight_formats import QuantizedWeight, values_of
 from .checkpoint import Checkpoint
 from .decoder import Decoder, Layer
 from .parallel import cuts
+from .progress import Progress
 from .specs import Kernels, conversion_specs
 from .stored_formats import format_of
 from .weight_names import Weight, unquantized_names, weights_of
@@ -28,15 +28,8 @@ def load_weights(decoder: Decoder, checkpoint: Checkpoint, kernels: Kernels) -> 
     pairs = zip(weights_of(config.whole, present), weights_of(config, present), strict=True)
     weights = {whole: own.first for whole, own in pairs}
     total = sum(math.prod(weight.shape) for weight in weights)
-    # Shown only on a terminal, and when it takes a while.
-    with tqdm(
-        desc="Loading",
-        total=total,
-        unit=" weights",
-        unit_scale=True,
-        delay=0.5,
-        disable=True if config.share and config.share.rank else None,
-    ) as progress:
+    shown = False if config.share and config.share.rank else None
+    with Progress("Loading", total, "weights", shown=shown, delay=0.5, unit_scale=True) as progress:
         for weight, first in weights.items():
             loader.load(weight, first)
             progress.update(math.prod(weight.shape))

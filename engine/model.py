@@ -11,10 +11,12 @@ from ..reference.kv_formats import kv_format
 from ..registry import thread_count
 from . import report
 from .calibration import calibrate
+from .chat import ChatTemplate
 from .checkpoint import Checkpoint, refuse_adapter
 from .config import ModelConfig, converted_to, read_config
 from .core import Engine
 from .decoder import Decoder
+from .generation import read_generation
 from .loader import load_weights
 from .manifest import kv_scales, reconcile
 from .options import Options
@@ -27,6 +29,7 @@ from .quantization import read_side_files
 from .source import Source
 from .specs import Kernels
 from .tokenizer import Tokenizer
+from .tokenizer_files import read_tokenizer
 
 
 class Model:
@@ -48,13 +51,12 @@ class Model:
 
     def prompts(self) -> PromptEncoder:
         """Lets a prompt be checked before the weights load."""
-        plan = self.plan
-        return PromptEncoder(self._tokenizer, plan.config.vocab_size, plan.max_model_len)
+        return replace(self._prompts, max_model_len=self.plan.max_model_len)
 
     def load(self) -> Engine:
         """On a rank other than 0 this does not return: it serves rank 0, and then exits."""
         self.plan.check_memory()
-        tokenizer, options = self._tokenizer, self.plan.options
+        tokenizer, options = self._prompts.tokenizer, self.plan.options
         checkpoint = Checkpoint(self._source)
         config = reconcile(self.plan.config.whole, checkpoint)
         scales = None
@@ -73,11 +75,11 @@ class Model:
         ):
             self.plan = plan
             if not plan.place.rank:
-                report.log_start(plan)
+                report.log_start(plan, self._prompts.generation.defaults)
             decoder = Decoder(plan.config, plan.dtype, self._kernels, ranks)
             load_weights(decoder, checkpoint, self._kernels)
             calibrate(decoder, self._kernels, plan.kv, tokenizer)
-            return self._engine_class(plan, decoder, self._kernels, tokenizer)
+            return self._engine_class(plan, decoder, self._kernels, self.prompts())
 
     def _plan(
         self,
@@ -91,8 +93,12 @@ class Model:
         return replace(plan, working_bytes=plan.working_bytes + copies)
 
     @functools.cached_property
-    def _tokenizer(self) -> Tokenizer:
-        return Tokenizer(self._source, self.plan.config)
+    def _prompts(self) -> PromptEncoder:
+        source, plan = self._source, self.plan
+        tokenizer = Tokenizer(source, read_tokenizer(source, plan.config.parsed))
+        vocab_size, template = plan.config.vocab_size, ChatTemplate(tokenizer)
+        generation = read_generation(source, tokenizer, vocab_size, plan.options.generation_config)
+        return PromptEncoder(tokenizer, template, generation, vocab_size, plan.max_model_len)
 
 
 def _classes(debug: str | None) -> tuple[type[Kernels], type[Engine]]:

@@ -1,6 +1,7 @@
 """The arguments of `LLM`, checked before any file is read."""
 
 import json
+import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
@@ -44,6 +45,7 @@ class Options:
     debug: str | None = None
     op_backends: Mapping[str, str] | None = None
     max_num_seqs: int = DEFAULT_SEQS
+    generation_config: str | os.PathLike[str] = "auto"
     disable_log_stats: bool = True
     enable_logging_iteration_details: bool = False
     enable_mfu_metrics: bool = False
@@ -71,6 +73,13 @@ class Options:
             if field.type is bool and getattr(self, field.name) not in (True, False):
                 raise ValueError(f"{field.name} must be True or False")
         ranks = checks.positive_int("tensor_parallel_size", self.tensor_parallel_size)
+        folder = self.generation_config
+        if not isinstance(folder, str | os.PathLike) or not (
+            folder in ("auto", "vllm") or os.path.isdir(folder)
+        ):
+            raise ValueError(
+                f"generation_config must be 'auto', 'vllm' or a folder, not {folder!r}"
+            )
         if self.debug not in (None, "shadow"):
             raise ValueError(f"unknown debug mode {self.debug!r}; use None or 'shadow'")
         if self.debug and (ranks > 1 or str(self.device).startswith("cuda")):
@@ -78,7 +87,8 @@ class Options:
 
     def as_data(self) -> dict[str, Any]:
         """The arguments that make an equal object, in JSON's types."""
-        data = vars(self) | {"device": str(self.device), "dtype": str(self.dtype)}
+        named = "device", "dtype", "generation_config"
+        data = vars(self) | {name: str(getattr(self, name)) for name in named}
         plain: dict[str, Any] = json.loads(json.dumps(data, default=_plain))
         return plain
 

@@ -2,6 +2,7 @@
 
 import hashlib
 from array import array
+from bisect import bisect_left
 from collections.abc import Iterable
 
 from .pool import BlockPool
@@ -12,8 +13,10 @@ NO_BLOCK = -1
 class Sequence:
     """A run of tokens, of which the first `computed` are in the KV cache."""
 
-    def __init__(self, tokens: Iterable[int]) -> None:
+    def __init__(self, tokens: Iterable[int], scope: bytes = b"") -> None:
         self.tokens = list(tokens)
+        #: It shares cached blocks only with sequences of the same scope.
+        self.scope = scope
         self.computed = 0
         #: For each group of layers. Entries behind the group's window are NO_BLOCK.
         self.tables: list[list[int]] = []
@@ -56,22 +59,29 @@ class PageManager:
             for group, first in enumerate(self._firsts_seen(seq.computed))
         ]
 
-    def can_finish(self, seq: Sequence, chunk: int) -> bool:
-        """Whether there are blocks enough for all the tokens that the sequence has now."""
+    def needed(self, seq: Sequence, chunk: int) -> int:
+        """The most blocks that a started sequence will yet take, for the tokens that it has now."""
         length, size = len(seq.tokens), self.block_size
-        peak = sum(peak_blocks(length, window, chunk, size) for window in self.windows)
-        held = sum(len(table) - table.count(NO_BLOCK) for table in seq.tables)
-        return peak - held <= self.pool.available
+        chunk = min(chunk, length - seq.computed)
+        whole, firsts = -(-length // size), self._firsts_seen(seq.computed)
+        return sum(
+            min(whole - first, peak_blocks(length, window, chunk, size)) - (len(table) - first)
+            for table, window, first in zip(seq.tables, self.windows, firsts, strict=True)
+        )
 
-    def awaited_digest(self, seq: Sequence) -> bytes | None:
-        """The digest of the next block that the sequence would take from the cache."""
-        index = seq.computed // self.block_size
-        wanted = index < min(seq.reusable // self.block_size, len(seq.digests))
-        return seq.digests[index] if wanted else None
+    def held(self, seq: Sequence) -> list[int]:
+        return [block for table in seq.tables for block in table if block != NO_BLOCK]
 
-    def coming_digests(self, seq: Sequence) -> list[bytes]:
-        """The digests of the blocks that the sequence has yet to compute."""
-        return seq.digests[seq.computed // self.block_size :]
+    def awaited_from(self, seq: Sequence, other: Sequence) -> int:
+        """How far `other` must get to have cached all that `seq` could reuse of it; 0 if it has."""
+        size = self.block_size
+        first = max(seq.computed, other.computed) // size
+        last = min(seq.reusable // size, len(seq.digests), len(other.digests))
+        own, others = seq.digests, other.digests
+        shared = bisect_left(
+            range(first, last), True, key=lambda index: own[index] != others[index]
+        )
+        return (first + shared) * size if shared else 0
 
     def grow(self, seq: Sequence, count: int) -> bool:
         """Makes room for `count` more tokens, or changes nothing and returns False."""
@@ -111,7 +121,8 @@ class PageManager:
 
     def _digests(self, seq: Sequence) -> list[bytes]:
         size, digests = self.block_size, seq.digests
+        root = b"" if digests else hashlib.sha256(seq.scope).digest()
         while self._prefix_caching and (start := len(digests) * size) + size <= len(seq.tokens):
             block = array("q", seq.tokens[start : start + size]).tobytes()
-            digests.append(hashlib.sha256(b"".join([*digests[-1:], block])).digest())
+            digests.append(hashlib.sha256((digests[-1] if digests else root) + block).digest())
         return digests

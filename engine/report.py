@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+from collections.abc import Mapping
 from itertools import groupby
 from typing import Any
 
@@ -18,13 +19,19 @@ from .plan import Plan, size
 _logger = logging.getLogger("verikern")
 
 
-def log_start(plan: Plan) -> None:
+def log_start(plan: Plan, sampling_defaults: Mapping[str, Any]) -> None:
     kernels = dict.fromkeys(selection.require().name for selection in plan.selections)
     running = f"{_precision(plan)} on {', '.join(kernels)} with {thread_count()} threads"
     if plan.place.ranks > 1:
         running += f" in each of {plan.place.ranks} ranks"
     for line in (f"{plan.model}: {running}", *_cache_lines(plan)):
         _logger.info(line)
+    if sampling_defaults:
+        values = ", ".join(f"{name}={value}" for name, value in sampling_defaults.items())
+        _logger.info(
+            f"Sampling defaults from generation_config.json: {values}; "
+            "generation_config='vllm' leaves them out"
+        )
     if plan.options.device == "auto" and torch.version.cuda and torch.cuda.device_count():
         _logger.info("There is a GPU, which is used only if the device is named: cuda")
 
@@ -97,7 +104,7 @@ def _precision(plan: Plan) -> str:
 def _cache_lines(plan: Plan) -> list[str]:
     options, lines = plan.options, []
     if options.kv_cache_dtype != "auto" and plan.skipped_layers:
-        by_default = " by default; an empty kv_cache_dtype_skip_layers quantizes them too"
+        by_default = " by default; kv_cache_dtype_skip_layers chooses them"
         lines.append(
             f"KV cache format {options.kv_cache_dtype} skips layers "
             f"{', '.join(map(str, plan.skipped_layers))}, which keep {show(plan.dtype)}"

@@ -11,41 +11,51 @@ from ..reference.sampling_params import SamplingParams
 from .outputs import CompletionOutput, RequestMetrics, RequestOutput
 from .pages import Sequence
 from .prompts import EncodedPrompt, PromptEncoder
-from .text import Detokenizer, StoppingText
-from .tokenizer import Tokenizer
+from .text import Detokenizer, StoppingText, Stops
 
 _logger = logging.getLogger("verikern")
 
 
 class Request:
     def __init__(
-        self, prompt: EncodedPrompt, params: SamplingParams, encoder: PromptEncoder, number: int
+        self,
+        prompt: EncodedPrompt,
+        params: SamplingParams,
+        encoder: PromptEncoder,
+        number: int,
+        cache_scope: bytes,
     ) -> None:
-        tokenizer, max_model_len = encoder.tokenizer, encoder.max_model_len
+        tokenizer = encoder.tokenizer
         if not isinstance(params, SamplingParams):
             raise ValueError(f"params must be SamplingParams, not {type(params).__name__}")
         if params.stop:
             tokenizer.require()
-        self.prompt, self._number = prompt, number
+        self.prompt, self.params, self._number = prompt, params, number
+        self.cache_scope = cache_scope
         self.metrics = RequestMetrics(time.monotonic())
         #: Set when the engine had to drop it.
         self.lost = False
+        skipped = tokenizer.specials if params.stop and params.skip_special_tokens else {}
+        self.stops = Stops(params.stop or (), skipped)
+        self.stop_token_ids = frozenset(params.stop_token_ids or ())
         bad_word_ids = [ids for word in params.bad_words or () for ids in tokenizer.spellings(word)]
-        eos_token_ids = tuple(tokenizer.eos_token_ids)
+        eos_token_ids = tuple(encoder.generation.eos_token_ids)
+        # A row needs the prompt only as the set of tokens that the penalty applies to.
+        repeated = tuple(set(prompt.token_ids)) if params.repetition_penalty != 1 else ()
         self.completions: list[Completion] = []
         seed = None
         for index in range(params.n):
             row = SampleRow(
                 params,
                 encoder.vocab_size,
-                prompt.token_ids,
+                repeated,
                 index=index,
                 seed=seed,
                 eos_token_ids=eos_token_ids,
                 bad_word_ids=bad_word_ids,
             )
             seed = row.seed
-            self.completions.append(Completion(self, index, params, row, tokenizer, max_model_len))
+            self.completions.append(Completion(self, index, row, encoder))
 
     @property
     def finished(self) -> bool:
@@ -68,15 +78,10 @@ class Request:
 
 class Completion(Sequence):
     def __init__(
-        self,
-        request: Request,
-        index: int,
-        params: SamplingParams,
-        row: SampleRow,
-        tokenizer: Tokenizer,
-        max_model_len: int,
+        self, request: Request, index: int, row: SampleRow, encoder: PromptEncoder
     ) -> None:
-        super().__init__(request.prompt.token_ids)
+        super().__init__(request.prompt.token_ids, request.cache_scope)
+        params, max_model_len = request.params, encoder.max_model_len
         self.request, self.index, self.params, self.row = request, index, params, row
         self.prompt_length = len(self.tokens)
         self.cached_tokens: int | None = None
@@ -86,7 +91,7 @@ class Completion(Sequence):
         self.start_time: float | None = None
         self.first_token_time: float | None = None
         self.last_token_time: float | None = None
-        self.text = StoppingText(tuple(params.stop or ()), params.include_stop_str_in_output)
+        self.text = StoppingText(request.stops, params.include_stop_str_in_output)
         #: The first completion gathers them for the request.
         self.prompt_logprobs: list[dict[int, Logprob] | None] | None = None
         if index == 0 and params.prompt_logprobs is not None:
@@ -94,8 +99,8 @@ class Completion(Sequence):
         self.logprobs: list[dict[int, Logprob]] = []
         #: For each token with logprobs, where its text starts.
         self.text_offsets: list[int] = []
-        self._tokenizer = tokenizer
-        self._max_length = min(
+        self._tokenizer, self._ends = encoder.tokenizer, encoder.generation.eos_token_ids
+        self.max_length = min(
             max_model_len, len(self.tokens) + (params.max_tokens or max_model_len)
         )
 
@@ -128,17 +133,17 @@ class Completion(Sequence):
         if logprobs is not None:
             self.logprobs.append(self._with_text(logprobs))
             self.text_offsets.append(len(self.text.text))
-        is_eos = token in self._tokenizer.eos_token_ids and not params.ignore_eos
-        is_stop = is_eos or token in (params.stop_token_ids or ())
+        is_eos = token in self._ends and not params.ignore_eos
+        is_stop = is_eos or token in self.request.stop_token_ids
         if params.detokenize and (params.include_stop_str_in_output or not is_stop):
-            may_stop = len(self.tokens) - self.prompt_length >= params.min_tokens
-            if stop := self.text.append(self._detokenizer.push(token), may_stop=may_stop):
+            may_stop = len(self.tokens) - self.prompt_length > params.min_tokens
+            if stop := self.text.append(self._detokenizer.push(token), token, may_stop=may_stop):
                 self.stop_reason, self.finish_reason = stop, "stop"
                 return
         if is_stop:
             self.stop_reason = None if is_eos else token
             self._finish("stop")
-        elif len(self.tokens) >= self._max_length:
+        elif len(self.tokens) >= self.max_length:
             self._finish("length")
 
     def output(self) -> CompletionOutput:
@@ -157,8 +162,8 @@ class Completion(Sequence):
     @functools.cached_property
     def _detokenizer(self) -> Detokenizer:
         skip = self.params.skip_special_tokens
-        decode = functools.partial(self._tokenizer.decode, skip_special_tokens=skip)
-        return Detokenizer(decode, self.request.prompt.token_ids)
+        prompt = self.request.prompt
+        return Detokenizer(self._tokenizer, prompt.token_ids if prompt.continued else (), skip)
 
     def _finish(self, reason: str) -> None:
         if self.params.detokenize:

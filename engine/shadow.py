@@ -1,7 +1,6 @@
 """debug="shadow": the same decoder and engine, on kernels whose every call is checked."""
 
 import logging
-import threading
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -9,12 +8,13 @@ import torch
 
 from ..conformance.shadow import Shadow, Watched, watch
 from ..registry import Spec
+from ..registry.forks import fork_safe_lock
 from .core import Engine
 from .decoder import Decoder
 from .plan import Plan
+from .prompts import PromptEncoder
 from .request import Request
 from .specs import Kernels
-from .tokenizer import Tokenizer
 
 _logger = logging.getLogger("verikern")
 
@@ -34,9 +34,9 @@ class ShadowEngine(Engine):
     """Counts the steps, and logs the report whenever its callers have all finished."""
 
     def __init__(
-        self, plan: Plan, decoder: Decoder, kernels: ShadowKernels, tokenizer: Tokenizer
+        self, plan: Plan, decoder: Decoder, kernels: ShadowKernels, prompts: PromptEncoder
     ) -> None:
-        super().__init__(plan, decoder, kernels, tokenizer)
+        super().__init__(plan, decoder, kernels, prompts)
         for index, (layer, cache) in enumerate(
             zip(decoder.layers, self.runner.caches, strict=True)
         ):
@@ -45,7 +45,7 @@ class ShadowEngine(Engine):
                     part.layer = index
         self.shadow = kernels.shadow
         self.shadow.started, self._logged_step = True, 0
-        self._stepping = threading.Lock()
+        self._stepping = fork_safe_lock()
 
     def step(self) -> int:
         with self._stepping:

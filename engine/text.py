@@ -1,91 +1,101 @@
 """A completion's text as its tokens arrive: detokenizing, and stop strings."""
 
-from collections.abc import Callable, Sequence
+import codecs
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence
 
-Decode = Callable[[list[int]], str]
+from .tokenizer import Tokenizer
 
-_UNFINISHED = "\ufffd"  # what the bytes of an incomplete character decode to
-_LOOK_BACK = 12  # tokens; a character has at most four
+_UNFINISHED_BYTES = 3  # a character has at most four
+_SURROGATES = range(0xD800, 0xE000)  # no decoded text has one
 
 
 class Detokenizer:
-    """Gives pieces that join to the decoding of all the tokens.
+    """Gives each token's text, as soon as its characters are whole. It continues `before`."""
 
-    A token's text depends on its neighbours (leading spaces, split characters), so the pending
-    tokens are decoded after a context: a few whose text is whole and has been given out.
-    """
-
-    def __init__(self, decode: Decode, prompt: list[int]) -> None:
-        self._decode = decode
-        ends = range(len(prompt), -1, -1)[:_LOOK_BACK]
-        whole = (end for end in ends if not decode(self._tail(prompt[:end])).endswith(_UNFINISHED))
-        end = next(whole, len(prompt))
-        self._restart(self._tail(prompt[:end]), prompt[end:])
-        self._given = self._pending_text()
+    def __init__(self, tokenizer: Tokenizer, before: Sequence[int], skip_special: bool) -> None:
+        self._tokenizer = tokenizer
+        self._skipped = tokenizer.special_ids if skip_special else frozenset()
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+        shown = (token for token in reversed(before) if token not in self._skipped)
+        last = [token for _, token in zip(range(_UNFINISHED_BYTES), shown, strict=False)]
+        self._opening = not last
+        self._utf8.decode(b"".join(map(tokenizer.token_bytes, reversed(last))))
 
     def push(self, token: int) -> str:
-        self._pending.append(token)
-        text = self._pending_text()
-        piece = self._take(text.rstrip(_UNFINISHED))
-        if text and not text.endswith(_UNFINISHED):
-            self._restart(self._pending, [])
-        return piece
+        if token in self._skipped:
+            return ""
+        opening, self._opening = self._opening, False
+        return self._utf8.decode(self._tokenizer.token_bytes(token, opening=opening))
 
     def flush(self) -> str:
         """What was held back in case a later token completed it."""
-        return self._take(self._pending_text())
+        return self._utf8.decode(b"", final=True)
 
-    def _restart(self, context: list[int], pending: list[int]) -> None:
-        self._context, self._context_text = context, self._decode(context)
-        self._pending, self._given = pending, ""
 
-    def _tail(self, tokens: list[int]) -> list[int]:
-        """The fewest last tokens that have some text, and start where a character does."""
-        tails = (tokens[-size:] for size in range(1, _LOOK_BACK))
-        return next((t for t in tails if self._decode(t)[:1] not in ("", _UNFINISHED)), tokens)
+def pieces(tokenizer: Tokenizer, tokens: Sequence[int]) -> list[str]:
+    """Each token's part of the text that they spell, special ones included."""
+    detokenizer = Detokenizer(tokenizer, (), skip_special=False)
+    found = list(map(detokenizer.push, tokens))
+    return [*found[:-1], "".join(found[-1:]) + detokenizer.flush()]
 
-    def _pending_text(self) -> str:
-        text = self._decode(self._context + self._pending)
-        if text.startswith(self._context_text):
-            return text[len(self._context_text) :]
-        # Byte-fallback decoders spoil a whole run of byte tokens for one stray byte.
-        return self._decode(self._pending)
 
-    def _take(self, text: str) -> str:
-        if self._given.startswith(text):
-            return ""
-        given, self._given = self._given, text
-        pairs = enumerate(zip(given, text, strict=False))
-        return text[next((i for i, (old, new) in pairs if old != new), len(given)) :]
+class Stops:
+    """A request's stop strings. One may spell special tokens that are left out of the text.
+
+    Such a token is matched as a stand-in: one character, which no text can hold.
+    """
+
+    def __init__(self, strings: Sequence[str], skipped: Mapping[str, int]) -> None:
+        joined = "\0".join(strings)
+        spelled = sorted((one for one in skipped if one in joined), key=len, reverse=True)
+        codes = dict(zip(spelled, map(chr, _SURROGATES), strict=False))
+        self.stand_ins = {skipped[spelling]: code for spelling, code in codes.items()}
+        self.hidden = dict.fromkeys(map(ord, codes.values()))
+        #: Each form that is matched, with the string that it came from.
+        self.strings = {string: string for string in strings}
+        for string in strings:
+            form = string
+            for spelling, code in codes.items():
+                form = form.replace(spelling, code)
+            self.strings[form] = string
+        self.forms = tuple(sorted(self.strings))
+        self.firsts = frozenset(form[0] for form in self.forms)
+
+    def begin_with(self, text: str) -> bool:
+        at = bisect_left(self.forms, text)
+        return at < len(self.forms) and self.forms[at].startswith(text)
 
 
 class StoppingText:
     """Text that ends at the first stop string."""
 
-    def __init__(self, stops: Sequence[str], include_stop: bool) -> None:
+    def __init__(self, stops: Stops, include_stop: bool) -> None:
         self.text = ""
         self._stops, self._include_stop = stops, include_stop
+        #: The longest end of the text that begins a stop string.
+        self._held = ""
 
-    def append(self, piece: str, *, may_stop: bool = True) -> str | None:
-        """Returns the stop string that the piece completed, if any."""
-        before = len(self.text)
+    def append(self, piece: str, token: int | None = None, *, may_stop: bool = True) -> str | None:
+        """Takes a token's piece of text, and returns the stop string that it completed, if any."""
+        stops = self._stops
         self.text += piece
-        if not (piece and may_stop):
+        marked = piece + stops.stand_ins.get(-1 if token is None else token, "")
+        if not self._held and stops.firsts.isdisjoint(marked):
             return None
-        starts = ((self.text.find(s, max(0, before + 1 - len(s))), s) for s in self._stops)
-        matches = [(start + len(stop), start, stop) for start, stop in starts if start >= 0]
-        if not matches:
-            return None
-        end, start, stop = min(matches)
-        self.text = self.text[: end if self._include_stop else start]
-        return stop
+        for taken, character in enumerate(marked, 1):
+            held = self._held + character
+            while held and not stops.begin_with(held):
+                held = held[1:]
+            self._held = held
+            if may_stop and held and held.endswith(stops.forms):
+                form = max(filter(held.endswith, stops.forms), key=len)
+                cut = marked[taken:] if self._include_stop else form + marked[taken:]
+                self.text = self.text[: len(self.text) - len(cut.translate(stops.hidden))]
+                return stops.strings[form]
+        return None
 
     def settled(self) -> int:
         """How many characters no later piece can take back."""
-        text = self.text
-        longest = 0 if self._include_stop else max(map(len, self._stops), default=0)
-        for start in range(max(0, len(text) + 1 - longest), len(text)):
-            tail = text[start:]
-            if any(stop.startswith(tail) for stop in self._stops):
-                return start
-        return len(text)
+        held = "" if self._include_stop else self._held
+        return len(self.text) - len(held.translate(self._stops.hidden))

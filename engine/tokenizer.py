@@ -1,170 +1,135 @@
-"""The model's tokenizer and chat template, through transformers."""
+"""Text to token ids, and each token's bytes."""
 
+import functools
 import re
-from codecs import BOM_UTF8
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
-from ..registry import warn_once
-from .config import ModelConfig
+import tokenizers
+
 from .source import Source
+from .tokenizer_files import TokenizerFiles
 
-Message = Mapping[str, Any]
-
-_VOCABULARIES = "tokenizer.json", "tokenizer.model", "vocab.json"
-_COMPANIONS = (
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "merges.txt",
-    "chat_template.jinja",
-)
 # A byte-level vocabulary writes a printable byte as itself, and the others from U+0100 upwards.
 _UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
 _BYTE_LEVEL = {0x100 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
+_NEIGHBOUR = "a"
+_BEFORE_A_WORD = "\n", "("
+_REMEMBERED_WORDS = 1024
 
 
 class Tokenizer:
     """A model without tokenizer files still takes and gives token ids; its text is empty."""
 
-    def __init__(self, source: Source, config: ModelConfig) -> None:
-        self._source = source
-        self._inner = _load(source, config)
-        self._token_texts: dict[int, str] = {}
-        settings = "generation_config.json"
-        ends = (
-            config.parsed.eos_token_id,
-            source.read_json(settings).get("eos_token_id") if source.find(settings) else None,
-            getattr(self._inner, "eos_token_id", None),
-        )
-        needed = [settings, "tokenizer_config.json"]
-        if not self.has_chat_template:
-            needed.append("chat_template.jinja")
-        for name in filter(source.unreached, needed):
-            warn_once(f"{source.missing(name)}, so a chat template or stop tokens may be missing.")
-        ids = {i for end in ends for i in (end if isinstance(end, list) else [end])}
-        self.eos_token_ids = frozenset(
-            i for i in ids if type(i) is int and 0 <= i < config.vocab_size
-        )
+    def __init__(self, source: Source, files: TokenizerFiles | None) -> None:
+        self.source, self._files = source, files
+        self.exists = files is not None
+        #: The tokens that are matched whole, before the rest of a text is split.
+        self.added = files.backend.get_added_tokens_decoder() if files else {}
+        named = set(files.named.values()) if files else set()
+        #: Those of them that are no part of any text, by their spellings.
+        self.specials = {
+            token.content: id
+            for id, token in self.added.items()
+            if token.special or token.content in named
+        }
+        self.special_ids = frozenset(self.specials.values())
+        self._bytes: dict[tuple[int, bool], bytes] = {}
+        self._spellings: dict[str, list[list[int]]] = {}
 
-    @property
-    def exists(self) -> bool:
-        return self._inner is not None
-
-    @property
-    def has_chat_template(self) -> bool:
-        return bool(getattr(self._inner, "chat_template", None))
-
-    def require(self) -> Any:
-        if self._inner is None:
+    def require(self) -> TokenizerFiles:
+        if self._files is None:
             raise ValueError(
-                f"{self._source.missing('tokenizer.json')}, so it cannot work with text; "
+                f"{self.source.missing('tokenizer.json')}, so it cannot work with text; "
                 "give {'prompt_token_ids': [...]}"
             )
-        return self._inner
+        return self._files
 
-    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise ValueError(f"the text is not valid Unicode at character {error.start}") from None
-        return list(
-            self.require().encode(text, add_special_tokens=add_special_tokens, verbose=False)
+    @functools.cached_property
+    def for_transformers(self) -> Any:
+        """A copy, as transformers keeps each call's padding and truncation in the backend."""
+        from transformers import PreTrainedTokenizerFast
+
+        files = self.require()
+        usual = PreTrainedTokenizerFast.SPECIAL_TOKENS_ATTRIBUTES
+        settings = {role: token for role, token in files.named.items() if role in usual}
+        for name in ("model_max_length", "padding_side", "truncation_side"):
+            if files.settings.get(name) is not None:
+                settings[name] = files.settings[name]
+        templates = dict(files.templates)
+        return PreTrainedTokenizerFast(
+            tokenizer_object=files.backend,
+            chat_template=templates if len(templates) > 1 else templates.get("default"),
+            name_or_path=self.source.name,
+            **settings,
         )
 
-    def decode(self, ids: list[int], *, skip_special_tokens: bool) -> str:
-        if self._inner is None:
-            return ""
-        return str(self._inner.decode(ids, skip_special_tokens, clean_up_tokenization_spaces=False))
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        ids: list[int] = encoding(self.require().backend, text, add_special_tokens).ids
+        return ids
+
+    def offsets(self, text: str) -> list[int]:
+        """Where each token of a prompt starts. What the tokenizer adds, as a BOS, has no length."""
+        offsets, reached = [], 0
+        for start, end in encoding(self.require().backend, text, True).offsets:
+            # A span may leave out its token's leading space, or be shared by a character's bytes.
+            offsets.append(min(start, reached) if end else reached)
+            reached = max(reached, end)
+        return offsets
+
+    def token_bytes(self, token: int, *, opening: bool = False) -> bytes:
+        """What a token adds to a text. One that opens the text may drop its leading space."""
+        if (key := (token, opening)) not in self._bytes:
+            self._bytes[key] = self._decode(token, opening)
+        return self._bytes[key]
 
     def token_text(self, token: int) -> str:
-        if token not in self._token_texts:
-            self._token_texts[token] = self.decode([token], skip_special_tokens=False)
-        return self._token_texts[token]
-
-    def token_bytes(self, token: int) -> bytes:
-        """What a token stands for. Its text alone loses a leading space, or part of a character."""
-        piece = self._inner.convert_ids_to_tokens(token) if self.exists else None
-        text = self.token_text(token)
-        if piece is None or piece == text:
-            return text.encode()
-        if re.fullmatch("<0x[0-9A-F]{2}>", piece):
-            return bytes.fromhex(piece[3:5])
-        if "\ufffd" in text and max(raw := piece.translate(_BYTE_LEVEL)) <= "\xff":
-            return bytes(raw, "latin-1")
-        return bytes(piece.replace("▁", " ") if piece.startswith("▁") else text, "utf-8")
-
-    def render_chat(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
-        """The prompt that asks for the assistant's turn. It has its own special tokens."""
-        tokenizer = self.require()
-        if not self.has_chat_template:
-            cause = self._source.missing("chat_template.jinja")
-            raise ValueError(f"there is no chat template ({cause}); give a plain prompt")
-        if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
-            raise ValueError("messages must be a non-empty list of {'role': ..., 'content': ...}")
-        conversation = list(map(_plain_message, messages))
-        options = {"add_generation_prompt": True, **variables, "tokenize": False}
-        try:
-            return str(tokenizer.apply_chat_template(conversation, **options))
-        except Exception as error:  # a template can raise anything
-            raise ValueError(f"the chat template refused these messages: {error}") from None
+        return self.token_bytes(token).decode(errors="replace")
 
     def spellings(self, word: str) -> list[list[int]]:
-        """A bad word's tokens, both bare and after a space."""
-        bare = self.encode(word.lstrip() or word, add_special_tokens=False)
-        spaced = self.encode(" " + word.lstrip(), add_special_tokens=False)
-        # Where the space is a token of its own, the bare spelling already covers the word.
-        return [ids for ids in ([bare] if spaced[-len(bare) :] == bare else [bare, spaced]) if ids]
+        """A bad word's tokens: as a text starts, after a space, and with no space before it."""
+        if (found := self._spellings.get(word)) is None:
+            if len(self._spellings) >= _REMEMBERED_WORDS:
+                self._spellings = {}
+            self._spellings[word] = found = self._spell(word.lstrip() or word)
+        return found
+
+    def _spell(self, word: str) -> list[list[int]]:
+        encode = functools.partial(self.encode, add_special_tokens=False)
+        ways = {tuple(encode(word)), tuple(encode(" " + word))}
+        for before in _BEFORE_A_WORD:
+            start, whole = encode(before), encode(before + word)
+            if whole[: len(start)] == start:
+                ways.add(tuple(whole[len(start) :]))
+        ways.discard(())
+        # Where a space is a token of its own, the spelling without it already covers the word.
+        return [list(way) for way in sorted(ways) if way[1:] not in ways]
+
+    def _decode(self, token: int, opening: bool) -> bytes:
+        """A decoder treats a text's ends apart, so the token is decoded between neighbours."""
+        if not self._files or (piece := self._files.backend.id_to_token(token)) is None:
+            return b""
+        if token in self.special_ids:
+            return str(self.added[token].content).encode()
+        decoder = self._files.backend.decoder
+        decode = decoder.decode if decoder else " ".join
+        before, after = decode([_NEIGHBOUR]), decode([_NEIGHBOUR] * 2)[len(_NEIGHBOUR) :]
+        if opening:
+            text = decode([piece, _NEIGHBOUR]).removesuffix(after)
+        else:
+            text = decode([_NEIGHBOUR, piece, _NEIGHBOUR]).removeprefix(before).removesuffix(after)
+        if "\ufffd" not in text or "\ufffd" in piece:
+            return str(text).encode()
+        if token in self.added:  # its letters were taken for a byte-level vocabulary's
+            return str(self.added[token].content).encode()
+        if re.fullmatch("<0x[0-9A-Fa-f]{2}>", piece):
+            return bytes.fromhex(piece[3:5])
+        return bytes(piece.translate(_BYTE_LEVEL), "latin-1")
 
 
-def _plain_message(message: object) -> dict[str, Any]:
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise ValueError("each message must be a dict with a 'role' and a 'content'")
-    content = message.get("content")
-    if isinstance(content, list) and all(map(_is_text_part, content)):
-        content = "\n".join(part["text"] for part in content)
-    if not isinstance(content, str) and not (content is None and message.get("tool_calls")):
-        raise ValueError("a message's 'content' must be a string, or a list of text parts")
-    return {**message, "content": content or ""}
-
-
-def _is_text_part(part: object) -> bool:
-    return isinstance(part, Mapping) and isinstance(part.get("text"), str)
-
-
-def _load(source: Source, config: ModelConfig) -> Any:
-    if not any(map(source.find, _VOCABULARIES)):
-        return None
-    for name in _COMPANIONS:
-        if source.find(name) and name.endswith(".json"):
-            source.read_json(name)
-    from transformers import AutoTokenizer
-
-    config.parsed.name_or_path = source.name
+def encoding(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> Any:
     try:
-        with _without_boms(source.folder) as folder:
-            return AutoTokenizer.from_pretrained(
-                folder, config=config.parsed, trust_remote_code=False, local_files_only=True
-            )
-    except Exception as error:  # the tokenizers library raises plain Exception
-        if source.find("tokenizer.json"):
-            source.read_json("tokenizer.json")
-        cause = " ".join(str(error).split())
-        raise ValueError(f"the tokenizer of {source.name} did not load: {cause}") from None
-
-
-@contextmanager
-def _without_boms(folder: Path) -> Iterator[Path]:
-    """The folder, or a clean copy. transformers fails on a BOM, or puts it in every chat prompt."""
-    paths = (folder / name for name in (*_VOCABULARIES, *_COMPANIONS, "config.json"))
-    files = {path.name: path.read_bytes() for path in paths if path.is_file()}
-    if not any(content.startswith(BOM_UTF8) for content in files.values()):
-        yield folder
-        return
-    with TemporaryDirectory() as copy:
-        for name, content in files.items():
-            Path(copy, name).write_bytes(content.removeprefix(BOM_UTF8))
-        yield Path(copy)
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"the text is not valid Unicode at character {error.start}") from None
+    # Unlike `encode`, this lets other threads run meanwhile.
+    return backend.encode_batch([text], add_special_tokens=add_special_tokens)[0]

@@ -1,28 +1,26 @@
 """The routes."""
 
 import asyncio
-import os
-import secrets
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any, TypeVar
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.responses import StreamingResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from ..registry import UnsupportedError
-from . import fields, replies
+from ..engine.generation import Generation
+from . import body, fields, replies
+from .clients import Client, Ledger, Ticket, identify
 from .errors import ApiError
 from .job import Job, News
-from .prepare import prepare
+from .prepare import prepare, size_of
 from .settings import Settings
 from .worker import Worker
 
-T = TypeVar("T")
+Reader = Callable[[bytes, str, Generation], fields.Call]
+
 _JSON = "application/json"
 
 
@@ -36,17 +34,13 @@ def make_app(worker: Worker, settings: Settings) -> FastAPI:
         "max_model_len": worker.engine.plan.max_model_len,
     }
 
-    async def authorize(http: Request) -> None:
-        if settings.api_key is not None:
-            scheme, _, key = http.headers.get("authorization", "").partition(" ")
-            right = secrets.compare_digest(key.encode("latin-1"), os.fsencode(settings.api_key))
-            if not (right and scheme.lower() == "bearer"):
-                raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
+    ledger = Ledger(worker.engine.plan.options.max_num_seqs + settings.max_queued_requests)
 
-    async def generate(http: Request, read: Callable[[bytes, str], fields.Call]) -> Response:
-        arrival_time = time.monotonic()
-        call = await _checked(read, await _body(http), name)
-        return _Generation(worker, call, name, arrival_time)
+    async def authorize(http: Request) -> None:
+        http.state.client = identify(http, settings.api_keys)
+
+    def generate(http: Request, read: Reader) -> Response:
+        return _Generation(http, read, worker, ledger, name)
 
     app = FastAPI(openapi_url=None)
     v1 = APIRouter(prefix="/v1", dependencies=[Depends(authorize)])
@@ -62,11 +56,11 @@ def make_app(worker: Worker, settings: Settings) -> FastAPI:
 
     @v1.post("/completions")
     async def completions(http: Request) -> Response:
-        return await generate(http, fields.completion_call)
+        return generate(http, fields.completion_call)
 
     @v1.post("/chat/completions")
     async def chat_completions(http: Request) -> Response:
-        return await generate(http, fields.chat_call)
+        return generate(http, fields.chat_call)
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
@@ -86,42 +80,54 @@ def make_app(worker: Worker, settings: Settings) -> FastAPI:
 class _Generation(Response):
     """Does its work while it is being sent, so that one scope holds the job, streamed or not."""
 
-    def __init__(self, worker: Worker, call: fields.Call, model: str, arrival_time: float) -> None:
+    def __init__(
+        self, http: Request, read: Reader, worker: Worker, ledger: Ledger, model: str
+    ) -> None:
         super().__init__()
-        self._worker, self._call, self._model, self._arrival = worker, call, model, arrival_time
+        self._http, self._read, self._model = http, read, model
+        self._worker, self._ledger = worker, ledger
+        self._client: Client = http.state.client
+        self._arrival_time = time.monotonic()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await _until_the_client_leaves(self._answer(scope, receive, send), receive)
+        self._worker.check()
+        length = body.declared_length(self._http)
+        with self._ledger.ticket(self._client, fields.size_of_body(length)) as ticket:
+            answering = self._answer(await body.receive(self._http), ticket, send)
+            await _until_the_client_leaves(answering, receive)
 
-    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        worker, call = self._worker, self._call
-        with worker.room_for(call.sequences):
-            job = Job(
-                await _checked(prepare, worker.engine, call, self._arrival), stream=call.stream
-            )
-            kind = replies.ChatReply if call.chat else replies.CompletionReply
-            reply = kind(call, job, worker.engine.prompts.tokenizer, self._model)
-            with worker.running(job):
-                if call.stream:
-                    headers = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
-                    events = StreamingResponse(self._events(job, reply), headers=headers)
-                    return await events.stream_response(send)
-                news: News = {}
-                while job.unfinished:
-                    news |= await job.news()
-            whole = await asyncio.to_thread(reply.whole, news)
-        await Response(whole, media_type=_JSON)(scope, receive, send)
-
-    async def _events(self, job: Job, reply: replies.Reply) -> AsyncIterator[bytes]:
-        light = self._call.params.logprobs is None
-        try:
+    async def _answer(self, raw: bytes, ticket: Ticket, send: Send) -> None:
+        engine, client = self._worker.engine, self._client
+        reading = self._read, raw, self._model, engine.prompts.generation
+        call = await ticket.read(fields.size_of_body(len(raw)), *reading)
+        requests = await prepare(engine, call, client.cache_scope(call.cache_labels), ticket)
+        for request in requests:
+            request.metrics.arrival_time = self._arrival_time
+        job = Job(requests, client.name, stream=call.stream)
+        kind = replies.ChatReply if call.chat else replies.CompletionReply
+        reply = kind(call, job, engine.prompts.tokenizer, self._model)
+        with self._worker.running(job):
+            if call.stream:
+                headers = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
+                events = StreamingResponse(_events(job, reply, ticket), headers=headers)
+                return await events.stream_response(send)
+            news: News = {}
             while job.unfinished:
-                news = await job.news()
-                yield reply.chunks(news) if light else await asyncio.to_thread(reply.chunks, news)
-            last = reply.usage_chunk()
-        except ApiError as error:  # the status has been sent
-            last = replies.event(error.body)
-        yield last + b"data: [DONE]\n\n"
+                news |= await job.news()
+        whole = await ticket.run(size_of(requests), reply.whole, news)
+        await Response(whole, media_type=_JSON)(self._http.scope, self._http.receive, send)
+
+
+async def _events(job: Job, reply: replies.Reply, ticket: Ticket) -> AsyncIterator[bytes]:
+    try:
+        while job.unfinished:
+            news = await job.news()
+            size = reply.size_of_chunks(news)
+            yield await ticket.run(size, reply.chunks, news) if size else reply.chunks(news)
+        last = reply.usage_chunk()
+    except ApiError as error:  # the status has been sent
+        last = replies.event(error.body)
+    yield last + b"data: [DONE]\n\n"
 
 
 async def _until_the_client_leaves(work: Awaitable[None], receive: Receive) -> None:
@@ -137,29 +143,6 @@ async def _until_the_client_leaves(work: Awaitable[None], receive: Receive) -> N
             task.cancel()
     for task in done:
         task.result()
-
-
-async def _body(http: Request) -> bytes:
-    too_large = f"the body must have at most {fields.MAX_BODY_BYTES:,} bytes"
-    if int(http.headers.get("content-length", 0)) > fields.MAX_BODY_BYTES:
-        raise ApiError(413, too_large)
-    body = bytearray()
-    try:
-        async for chunk in http.stream():
-            body += chunk
-            if len(body) > fields.MAX_BODY_BYTES:
-                raise ApiError(413, too_large)
-    except ClientDisconnect:
-        raise ApiError(400, "the body was cut off") from None
-    return bytes(body)
-
-
-async def _checked(read: Callable[..., T], *arguments: Any) -> T:
-    """Reads a client's input in another thread. What is refused there is the client's mistake."""
-    try:
-        return await asyncio.to_thread(read, *arguments)
-    except (ValueError, UnsupportedError, RecursionError) as error:
-        raise ApiError(400, str(error)) from None
 
 
 def _json(data: replies.Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:

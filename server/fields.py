@@ -1,15 +1,15 @@
 """Reads a request's JSON. `SamplingParams` checks the values, and this adds a server's limits."""
 
-import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from ..engine.generation import Generation
 from ..reference.sampling_params import SamplingParams, integer
+from .body import parse
 from .errors import ApiError
 
-MAX_BODY_BYTES = 8 << 20
 MAX_N = 128
 MAX_SEQUENCES = 1024
 MAX_LOGPROBS = 20
@@ -17,14 +17,17 @@ MAX_STRINGS = 128
 MAX_STRING_LENGTH = 256
 MAX_TOKEN_IDS = 16384
 
+_BYTES_FOR_A_TOKEN = 4
 _STRING_LISTS = "stop", "bad_words"
 _ID_LISTS = "logit_bias", "allowed_token_ids", "stop_token_ids"
 _SAMPLING = {f.name for f in fields(SamplingParams)} - {"logprobs", "prompt_logprobs", "detokenize"}
+#: Each narrows the scope of the prefix cache.
+_CACHE_LABELS = "user", "safety_identifier", "cache_salt"
+#: transformers' renderer takes these beside the template's variables.
+_NOT_VARIABLES = {"chat_template", "tools", "return_assistant_tokens_mask"}
 #: Labels and hints, which cannot change an answer.
 _IGNORED = {
-    "user",
     "metadata",
-    "safety_identifier",
     "service_tier",
     "parallel_tool_calls",
     "prompt_cache_key",
@@ -46,7 +49,7 @@ _LACKING: dict[str, list[Any]] = {
     "stream_options.include_obfuscation": [False],
     "stream_options.continuous_usage_stats": [False],
 }
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+_ROLES = "system", "developer", "user", "assistant"
 _JSON_TYPES = {bool: "true or false", str: "a string", list: "a list", dict: "an object"}
 
 
@@ -55,6 +58,9 @@ class Call:
     """What one HTTP request asks for."""
 
     chat: bool
+    #: Of the body.
+    size: int
+    cache_labels: list[str]
     #: Each is text or token ids; in a chat, the one list of messages.
     prompts: list[Any]
     params: SamplingParams
@@ -73,24 +79,13 @@ class Call:
     def sequences(self) -> int:
         return len(self.prompts) * self.params.n
 
-    @property
-    def list_entries(self) -> int:
-        """How much each sequence keeps of the lists."""
-        ids = sum(len(getattr(self.params, name) or ()) for name in _ID_LISTS)
-        return ids + sum(map(len, self.params.bad_words or ()))
-
 
 class _Body:
     """Each field is taken once, so that what is left over can be refused. Null is absent."""
 
-    def __init__(self, raw: bytes, model: str) -> None:
-        try:
-            data = json.loads(raw)
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"the body is not valid JSON: {error}") from None
-        if not isinstance(data, dict):
-            raise ValueError("the body must be a JSON object")
-        self.left = {name: value for name, value in data.items() if value is not None}
+    def __init__(self, raw: bytes, model: str, generation: Generation) -> None:
+        self._size, self._generation = size_of_body(len(raw)), generation
+        self.left = {name: value for name, value in parse(raw).items() if value is not None}
         options = self.take("stream_options", dict, {})
         self.left |= {f"stream_options.{k}": v for k, v in options.items() if v is not None}
         check_model(self.take("model", str, model), model)
@@ -108,8 +103,13 @@ class _Body:
         given = {name: self.left.pop(name) for name in _SAMPLING & self.left.keys()}
         prompt_logprobs = self.count("prompt_logprobs", MAX_LOGPROBS)
         tops = [n for n in (prompt_logprobs, sampling.get("prompt_logprobs")) if n is not None]
+        chosen = given | sampling | {"prompt_logprobs": max(tops, default=None)}
         call = Call(
-            params=_params(given | sampling | {"prompt_logprobs": max(tops, default=None)}),
+            size=self._size,
+            cache_labels=[self.take(name, str, "") for name in _CACHE_LABELS],
+            params=_params(
+                chosen, self._generation, **({"max_tokens": None} if own["chat"] else {})
+            ),
             max_tokens=given.get("max_tokens"),
             stream=self.take("stream", bool, False),
             include_usage=self.take("stream_options.include_usage", bool, False),
@@ -133,8 +133,12 @@ def check_model(asked: str, served: str) -> None:
         raise ApiError(404, message, "model", "model_not_found")
 
 
-def completion_call(raw: bytes, model: str) -> Call:
-    body = _Body(raw, model)
+def size_of_body(length: int) -> int:
+    return length // _BYTES_FOR_A_TOKEN
+
+
+def completion_call(raw: bytes, model: str, generation: Generation) -> Call:
+    body = _Body(raw, model, generation)
     prompt = body.left.pop("prompt", None)
     several = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
     prompts = prompt if several else [prompt]
@@ -148,8 +152,8 @@ def completion_call(raw: bytes, model: str) -> Call:
     return body.call(sampling, chat=False, prompts=prompts, echo=echo)
 
 
-def chat_call(raw: bytes, model: str) -> Call:
-    body = _Body(raw, model)
+def chat_call(raw: bytes, model: str, generation: Generation) -> Call:
+    body = _Body(raw, model, generation)
     messages = list(map(_message, body.take("messages", list, None)))
     wanted, top = body.take("logprobs", bool, False), body.count("top_logprobs", MAX_LOGPROBS)
     if top and not wanted:
@@ -163,7 +167,11 @@ def chat_call(raw: bytes, model: str) -> Call:
         "add_generation_prompt": body.take("add_generation_prompt", bool, not continues),
         **body.take("chat_template_kwargs", dict, {}),
     }
-    sampling = {"logprobs": top or 0 if wanted else None, "max_tokens": body.left.get("max_tokens")}
+    if refused := sorted(variables.keys() & _NOT_VARIABLES):
+        raise ApiError(
+            400, f"chat_template_kwargs may not set {refused[0]}", "chat_template_kwargs"
+        )
+    sampling = {"logprobs": top or 0 if wanted else None}
     return body.call(
         sampling, chat=True, prompts=[messages], template_variables=variables, max_tokens_name=limit
     )
@@ -176,11 +184,10 @@ def _message(message: Any) -> dict[str, Any]:
     if message.get("tool_calls") or message.get("function_call"):
         raise ApiError(400, "tool calls are not supported", "messages", "unsupported_parameter")
     # A client that sends our answer back adds these fields, empty, and templates test for them.
-    kept = {name: value for name, value in message.items() if value not in (None, [])}
-    return kept | {"role": _ROLES[role]}
+    return {name: value for name, value in message.items() if value not in (None, [])}
 
 
-def _params(given: dict[str, Any]) -> SamplingParams:
+def _params(given: dict[str, Any], generation: Generation, **fallbacks: Any) -> SamplingParams:
     integer("n", given.get("n", 1), 1, MAX_N)
     for names, most in ((_STRING_LISTS, MAX_STRINGS), (_ID_LISTS, MAX_TOKEN_IDS)):
         for name in names:
@@ -191,7 +198,7 @@ def _params(given: dict[str, Any]) -> SamplingParams:
             int(key) if re.fullmatch("-?[0-9]{1,18}", key) else key: bias
             for key, bias in biases.items()
         }
-    params = SamplingParams(**given)
+    params = generation.params(given, **fallbacks)
     for name in _STRING_LISTS:
         if max(map(len, getattr(params, name)), default=0) > MAX_STRING_LENGTH:
             message = f"each string in {name} must have at most {MAX_STRING_LENGTH} characters"

@@ -29,8 +29,8 @@ News = dict[Completion, Progress]
 class Job:
     """Its methods are the event loop's. For a slow reader, each report replaces the one before."""
 
-    def __init__(self, requests: list[Request], *, stream: bool) -> None:
-        self.requests, self.stream = requests, stream
+    def __init__(self, requests: list[Request], client: str, *, stream: bool) -> None:
+        self.requests, self.client, self.stream = requests, client, stream
         self.completions = [seq for request in requests for seq in request.completions]
         self.unfinished = len(self.completions)
         self._news: News = {}

@@ -1,7 +1,7 @@
-"""Logprobs in the shapes that the two routes have."""
+"""Logprobs in the shapes that the two routes have. Each token's is made as it is written."""
 
-import codecs
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from ..engine.tokenizer import Tokenizer
@@ -31,7 +31,7 @@ def for_completion(
     return {
         "tokens": [_name(tokenizer, token) for token in tokens],
         "token_logprobs": [entry and _value(entry[token]) for token, entry in pairs],
-        "top_logprobs": [entry and best(token, entry) for token, entry in pairs],
+        "top_logprobs": [entry and partial(best, token, entry) for token, entry in pairs],
         "text_offset": offsets,
     }
 
@@ -43,32 +43,21 @@ def for_chat(
         name, raw = _name(tokenizer, token), tokenizer.token_bytes(token)
         return {"token": name, "logprob": _value(entry[token]), "bytes": list(raw)}
 
-    content = [
-        one(token, entry) | {"top_logprobs": [one(other, entry) for other in _best(entry, top)]}
-        for token, entry in zip(tokens, entries, strict=True)
-    ]
-    return {"content": content}
+    def with_best(token: int, entry: Entry) -> dict[str, Any]:
+        return one(token, entry) | {"top_logprobs": [one(t, entry) for t in _best(entry, top)]}
+
+    return {"content": [partial(with_best, *pair) for pair in zip(tokens, entries, strict=True)]}
 
 
 def by_token_id(tokens: Sequence[int], entries: Sequence[Entry | None], top: int) -> list[Any]:
     """vLLM's `prompt_logprobs`."""
-    return [
-        entry
-        and {t: vars(entry[t]) | {"logprob": _value(entry[t])} for t in (token, *_best(entry, top))}
-        for token, entry in zip(tokens, entries, strict=True)
-    ]
 
+    def one(token: int, entry: Entry) -> dict[int, Any]:
+        return {
+            t: vars(entry[t]) | {"logprob": _value(entry[t])} for t in (token, *_best(entry, top))
+        }
 
-def offsets_in(text: str, tokenizer: Tokenizer, tokens: Sequence[int]) -> list[int]:
-    """Where each token starts. What the tokenizer added, a BOS or a space, is not in the text."""
-    decoder = codecs.getincrementaldecoder("utf-8")("replace")
-    offsets, position = [], 0
-    for token in tokens:
-        offsets.append(position)
-        piece = decoder.decode(tokenizer.token_bytes(token))
-        spellings = piece, piece.removeprefix(" "), ""
-        position += len(next(one for one in spellings if text.startswith(one, position)))
-    return offsets
+    return [e and partial(one, token, e) for token, e in zip(tokens, entries, strict=True)]
 
 
 def _best(entry: Entry, top: int) -> list[int]:

@@ -1,16 +1,20 @@
 """A job's progress as OpenAI's JSON. A whole answer is built like a stream's first chunk."""
 
 import json
+import operator
 import time
 import uuid
 from abc import ABC, abstractmethod
+from itertools import accumulate
 from typing import Any
 
-from ..engine.request import Completion
+from ..engine.request import Completion, Request
+from ..engine.text import pieces
 from ..engine.tokenizer import Tokenizer
 from . import logprobs
 from .fields import Call
 from .job import Job, News, Progress
+from .prepare import token_size
 
 Json = dict[str, Any]
 
@@ -19,7 +23,8 @@ _ONLY_THE_PROMPT = Progress(0, "", "length")
 
 
 def encode(data: Json) -> bytes:
-    return json.dumps(data, allow_nan=False, separators=(",", ":")).encode()
+    """A value may be a function that gives it. Other threads get their turns in those calls."""
+    return json.dumps(data, allow_nan=False, separators=(",", ":"), default=operator.call).encode()
 
 
 def event(data: Json) -> bytes:
@@ -35,6 +40,7 @@ class Reply(ABC):
         self._call, self._job, self._tokenizer = call, job, tokenizer
         self._indices = {seq: index for index, seq in enumerate(job.completions)}
         self._given: News = {}
+        self._echoes: dict[Request, tuple[str, list[int]]] = {}
         self._head = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "object": self.chunk_object if call.stream else self.whole_object,
@@ -50,6 +56,15 @@ class Reply(ABC):
         head = self._head | ({"usage": None} if self._call.include_usage else {})
         choices = (choice for seq, now in news.items() for choice in self._streamed(seq, now))
         return b"".join(event(head | {"choices": [one]} | self._extras()) for one in choices)
+
+    def size_of_chunks(self, news: News) -> int:
+        """Of the tokens that they list; 0 if they hold only new text, which takes no time."""
+        call, size = self._call, 0
+        if call.params.logprobs is not None or call.return_token_ids or call.echo:
+            for seq, now in news.items():
+                listed = self._given[seq].tokens if seq in self._given else -seq.prompt_length
+                size += (now.tokens - listed) * token_size(call.params.logprobs)
+        return size
 
     def usage_chunk(self) -> bytes:
         wanted = self._call.include_usage
@@ -104,7 +119,7 @@ class CompletionReply(Reply):
     whole_object = chunk_object = "text_completion"
 
     def _content(self, seq: Completion, text: str, new: slice, first: bool) -> Json:
-        echo, echoes = self._echo(seq), first and self._call.echo
+        (echo, starts), echoes = self._echo(seq.request), first and self._call.echo
         content: Json = {"text": echo * echoes + text, "logprobs": None}
         if (top := seq.params.logprobs) is not None:
             tokens, offsets = _tokens(seq, new), [len(echo) + at for at in seq.text_offsets[new]]
@@ -112,14 +127,22 @@ class CompletionReply(Reply):
             if echoes:
                 prompt = seq.request.prompt.token_ids
                 tokens, entries = prompt + tokens, _prompt_entries(seq) + entries
-                offsets = logprobs.offsets_in(echo, self._tokenizer, prompt) + offsets
+                offsets = starts + offsets
             content["logprobs"] = logprobs.for_completion(
                 self._tokenizer, tokens, entries, offsets, top
             )
         return content | (self._about_prompt(seq) if first else {})
 
-    def _echo(self, seq: Completion) -> str:
-        return seq.request.prompt.text or "" if self._call.echo else ""
+    def _echo(self, request: Request) -> tuple[str, list[int]]:
+        """The prompt's text if it was asked for, and with logprobs where its tokens start."""
+        if self._call.echo and request not in self._echoes:
+            if (text := request.prompt.text) is None:
+                each = pieces(self._tokenizer, request.prompt.token_ids)
+                self._echoes[request] = "".join(each), [0, *accumulate(map(len, each[:-1]))]
+            else:
+                scored = request.params.logprobs is not None
+                self._echoes[request] = text, self._tokenizer.offsets(text) if scored else []
+        return self._echoes.get(request, ("", []))
 
 
 class ChatReply(Reply):

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import socket
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -17,6 +18,7 @@ from .worker import Worker
 _KEEP_ALIVE_SECONDS = 75  # longer than clients keep a connection, so that none reuses a closed one
 _LAST_WORDS_SECONDS = 1
 _POLL_SECONDS = 0.1
+_SWITCH_SECONDS = 0.0005
 
 _logger = logging.getLogger("verikern")
 
@@ -61,6 +63,8 @@ class Server:
         threads, and with more of them than cores they sleep at each barrier where they would spin.
         """
         _logger.info(f"Serving {self._settings.served_model_name} at {self.url}")
+        # After each native call a step waits this long for any thread that is reading a request.
+        sys.setswitchinterval(_SWITCH_SECONDS)
         with ThreadPoolExecutor(1, "http") as pool:
             serving = pool.submit(self._http.run, [self._listener])
             serving.add_done_callback(lambda _: self.worker.stop())
@@ -84,6 +88,7 @@ class _Http(uvicorn.Server):
             lifespan="off",
             log_config=None,
             access_log=False,
+            proxy_headers=False,  # or a header could give one client the address of another
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         )
         super().__init__(config)

@@ -1,6 +1,7 @@
 """The server's own flags. The command's help shows the defaults, so this must not load torch."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ..engine.defaults import DEFAULT_LOG_INTERVAL
@@ -11,7 +12,7 @@ class Settings:
     served_model_name: str
     host: str = "127.0.0.1"
     port: int = 8000
-    api_key: str | None = field(default=None, repr=False)
+    api_keys: Sequence[str] = field(default=(), repr=False)
     max_queued_requests: int = 1024
     shutdown_timeout: float = 300
     log_stats_interval: float = DEFAULT_LOG_INTERVAL
@@ -19,10 +20,11 @@ class Settings:
 
     def __post_init__(self) -> None:
         # An unset shell variable must not open the server to every address, or to every client.
-        for name in ("served_model_name", "host", "api_key"):
-            if (value := getattr(self, name)) is not None and not value.strip():
+        names = ("served_model_name", self.served_model_name), ("host", self.host)
+        for name, value in (*names, *(("api_key", key) for key in self.api_keys)):
+            if not value.strip():
                 raise ValueError(f"{name} must not be empty")
-        if (key := self.api_key) and (key != key.strip() or "\n" in key):  # as read from a file
+        if any(key != key.strip() or "\n" in key for key in self.api_keys):
             raise ValueError("api_key must be one line, with no white space at either end")
         if not 0 <= self.port <= 65535:
             raise ValueError(f"port must be from 0 to 65535, not {self.port}")

@@ -31,13 +31,12 @@ class Worker:
     def __init__(self, engine: Engine, settings: Settings) -> None:
         self.engine = engine
         self.metrics = Metrics(settings, self.load)
-        self._capacity = engine.plan.options.max_num_seqs + settings.max_queued_requests
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         # Only the event loop writes these.
         self._loop: asyncio.AbstractEventLoop | None = None
         self._open: set[Job] = set()
         self._failure: ApiError | None = None
-        self._reserved = self._sent = 0
+        self._sent = 0
         self._stopped = False
         # Only the engine's thread writes these.
         self._job_of: dict[Request, Job] = {}
@@ -55,19 +54,6 @@ class Worker:
         """What arrived during the present step counts as waiting."""
         load, received = load_of(self.engine.scheduler), self._received
         return replace(load, waiting=load.waiting + self._sent - received)
-
-    @contextmanager
-    def room_for(self, sequences: int) -> Iterator[None]:
-        """A call that finds any room gets in whole, so that none is too large ever to get in."""
-        self.check()
-        if self._reserved >= self._capacity:
-            message = f"the queue is full, with {self._reserved} requests; try again later"
-            raise ApiError(429, message, code="queue_full")
-        self._reserved += sequences
-        try:
-            yield
-        finally:
-            self._reserved -= sequences
 
     @contextmanager
     def running(self, job: Job) -> Iterator[None]:
@@ -122,7 +108,7 @@ class Worker:
     def _add(self, job: Job) -> None:
         self._received += len(job.completions)
         self._job_of |= dict.fromkeys(job.requests, job)
-        self.engine.add(job.requests)
+        self.engine.add(job.requests, job.client)
 
     def _drop(self, job: Job) -> None:
         unfinished = sum(seq.finish_reason is None for seq in job.completions)

@@ -283,13 +283,10 @@ class TestHub:
         serve("model.", errors.LocalEntryNotFoundError("offline"))
         refused(FileNotFoundError, "the Hub could not be reached", "some/model")
 
-    @pytest.mark.parametrize(
-        "name", ["chat_template.jinja", "tokenizer_config.json", "generation_config.json"]
-    )
-    def test_a_setting_that_is_not_cached_while_offline_is_a_warning(self, serve, name):
+    @pytest.mark.parametrize("name", ["tokenizer_config.json", "generation_config.json"])
+    def test_stop_tokens_that_are_not_cached_while_offline(self, serve, refused, name):
         serve(name, errors.LocalEntryNotFoundError("offline"))
-        vk.LLM("some/model")
-        assert sum(f"{name} of some/model is not cached" in line for line in vk.notices()) == 1
+        refused(FileNotFoundError, f"{name} of some/model is not cached", "some/model")
 
     def test_a_template_that_is_not_cached_while_offline(self, serve):
         serve("chat_template", errors.LocalEntryNotFoundError("offline"))

@@ -22,11 +22,14 @@ class Simulation:
         self.slots, self.lengths = {}, {}
         self.computed = 0
 
-    def add(self, tokens, length):
-        seq = Sequence(tokens)
-        self.lengths[seq] = length
-        self.scheduler.add(seq)
-        return seq
+    def add(self, tokens, length, client=None, brief=False):
+        return self.call([tokens], length, client, brief)[0]
+
+    def call(self, prompts, length, client=None, brief=False):
+        seqs = [Sequence(tokens) for tokens in prompts]
+        self.lengths |= dict.fromkeys(seqs, length)
+        self.scheduler.add(seqs, client, brief=brief)
+        return seqs
 
     def remove(self, seq):
         del self.lengths[seq]
@@ -55,8 +58,8 @@ class Simulation:
         return batch
 
     def finish(self, rng):
-        # The oldest sequence is never preempted, so it advances in every step.
-        for _ in range(sum(self.lengths.values())):
+        # A step may have one token, and a preempted sequence computes its tokens again.
+        for _ in range(2 * sum(self.lengths.values())):
             if self.lengths:
                 self.step(rng)
         assert not self.lengths
@@ -106,7 +109,13 @@ def test_random_loads_down_to_the_smallest_cache(windows, prefix_caching):
         stems = [rng.choices(range(2), k=longest) for _ in range(2)]
         for _ in range(12):
             prompt = rng.choice(stems)[: rng.randrange(1, longest)]
-            sim.add(prompt, rng.randint(len(prompt) + 1, longest))
+            length, copies = rng.randint(len(prompt) + 1, longest), rng.choice([1, 1, 3])
+            sim.call(
+                [prompt] * copies,
+                length,
+                rng.randrange(3),
+                copies == 1 and length - len(prompt) < 4,
+            )
             for _ in range(rng.choice([0, 0, 1, 6])):
                 if sim.lengths:
                     waiting = set(sim.scheduler.waiting)
@@ -142,7 +151,8 @@ def test_the_newest_sequence_is_preempted_and_is_the_first_to_return():
     oldest, newest, queued = (sim.add([token] * 4, 7) for token in range(3))
     assert sim.step(rng) == {oldest: 4, newest: 4}
     assert sim.step(rng) == {oldest: 1}
-    assert list(sim.scheduler.waiting) == [newest, queued]
+    assert sim.scheduler.waiting == {newest, queued}
+    assert [sim.step(rng) for _ in range(2)] == [{oldest: 1}, {newest: 5}]
 
 
 def test_the_pool_reuses_memory_first_and_evicts_the_longest_idle_last():
@@ -179,8 +189,7 @@ def lines_run(step):
 def step_costs(blocks, prompts, steps=8):
     """Of the steps after the first, in which sequences are admitted and their prompts hashed."""
     scheduler = Scheduler(PageManager(blocks, 4, [None, 16], True), max_tokens=32, max_seqs=4)
-    for prompt in prompts:
-        scheduler.add(Sequence(prompt))
+    scheduler.add(map(Sequence, prompts))
 
     def step():
         for seq, count in scheduler.schedule().items():
@@ -210,3 +219,72 @@ def test_a_sequence_that_did_not_fit_starts_once_there_is_room():
     sim, rng = Simulation([None], blocks=5, block_size=4), random.Random(0)
     first, second = sim.add([0] * 5, 7), sim.add([1] * 16, 17)
     assert [sim.step(rng) for _ in range(3)] == [{first: 5}, {first: 1}, {second: 16}]
+
+
+#: Prompts and their final length, in a cache of 64 blocks of 4, with 8 places and 16 tokens a step.
+HOGS = {
+    "more sequences than places": ([[0] * 3] * 20, 30),
+    "more sequences than blocks": ([[i] * 3 for i in range(8)], 200),
+    "one long prompt": ([[0] * 250], 256),
+    "one sequence that fills the cache": ([[0] * 3], 256),
+}
+
+
+@pytest.mark.parametrize("client", ["same", "other"])
+@pytest.mark.parametrize("seqs", [1, 8])
+@pytest.mark.parametrize("hog", HOGS)
+def test_a_brief_call_is_answered_at_once_whenever_it_comes(hog, seqs, client):
+    sim, rng = Simulation([None], blocks=64, block_size=4, chunk=16, seqs=seqs), random.Random(0)
+    prompts, length = HOGS[hog]
+    sim.call(prompts[: 3 * seqs], length, "same")
+    for newcomer in range(36):
+        for _ in range(7):
+            if sim.lengths:
+                sim.step(rng)
+        brief = sim.add([100 + newcomer] * 8, 9, client, brief=True)
+        for _ in range(2):
+            if brief in sim.lengths:
+                sim.step(rng)
+        assert brief not in sim.lengths
+
+
+def test_clients_share_the_places_alike_and_so_do_a_clients_calls():
+    sim, rng = Simulation([None], blocks=400, block_size=4, seqs=8), random.Random(0)
+    first = sim.call([[0]] * 20, 30, "a")
+    assert set(sim.step(rng)) == set(first[:8])
+    second = sim.call([[1]] * 20, 30, "a")
+    assert set(sim.step(rng)) == {*first[:4], *second[:4]}
+    singles = [sim.add([2], 30, "b") for _ in range(20)]
+    assert set(sim.step(rng)) == {*first[:2], *second[:2], *singles[:4]}
+
+
+def test_long_prompts_take_turns_and_decoding_goes_on():
+    sim, rng = Simulation([None], blocks=400, block_size=4, chunk=9), random.Random(0)
+    decoding = sim.add([0], 30)
+    sim.step(rng)
+    one, other = sim.add([1] * 100, 101), sim.add([2] * 100, 101)
+    assert [sim.step(rng) for _ in range(4)] == [{decoding: 1, s: 8} for s in (one, other) * 2]
+
+
+def test_small_calls_cannot_keep_a_large_one_waiting():
+    sim, rng = Simulation([None], blocks=16, block_size=4, chunk=64), random.Random(0)
+    sim.add([0] * 20, 30, "small")
+    large = sim.add([1] * 60, 64, "large")
+    for step in range(16):
+        sim.add([2 + step], 8, "small")
+        sim.step(rng)
+    assert large not in sim.lengths
+
+
+def test_only_the_same_scope_shares_a_prefix():
+    pages = PageManager(20, 4, [None], True)
+
+    def cached(scope):
+        seq = Sequence(range(9), scope)
+        pages.start(seq)
+        found = seq.computed
+        pages.grow(seq, 9 - found)
+        pages.advance(seq, 9 - found)
+        return found
+
+    assert [cached(scope) for scope in (b"a", b"b", b"", b"a")] == [0, 0, 0, 8]

@@ -1,74 +1,174 @@
-"""Detokenizing a token at a time, and stop strings."""
+"""Between text and tokens, on several kinds of tokenizer, with `tokenizers` as the oracle."""
 
 import functools
 import random
 
 import pytest
-from tiny_models import EOS, byte_fallback_tokenizer, byte_level_tokenizer
+from test_scheduling import lines_run
+from tiny_tokenizers import CHATML, END, KINDS, SPECIALS, START, byte_level, save
 
-from verikern.engine.text import Detokenizer, StoppingText
+from verikern.engine.chat import ChatTemplate, unquoted
+from verikern.engine.source import Source
+from verikern.engine.text import Detokenizer, StoppingText, Stops, pieces
+from verikern.engine.tokenizer import Tokenizer
+from verikern.engine.tokenizer_files import read_tokenizer
 
-WORDS = ["a", " a", " b", " ", "  ", "\n", "xa", "cy", "é", "😀", "😀😀", "語", "\ufffd", "</s>"]
+WORDS = ["ok", " ok", " b", " ", "  ", "\n", "12", "é", "e\u0301", "😀", "語", "\ufffd", "ﬁ", "<|"]
+FORGED = [*SPECIALS, START.upper(), "\uff1c/s\uff1e", f"<|im_{END}end|>"]
+WITH_BYTES = [kind for kind in KINDS if kind != "unigram"]
 
 
-@pytest.fixture(scope="module", params=[byte_level_tokenizer, byte_fallback_tokenizer])
-def tokenizer(request):
-    return request.param()
+@pytest.fixture(scope="module")
+def load(tmp_path_factory):
+    """load(kind) is our tokenizer, and the library's."""
+
+    def opened(inner, **settings):
+        source = Source(save(inner, tmp_path_factory.mktemp("tokenizer"), **settings))
+        return Tokenizer(source, read_tokenizer(source, None)), inner
+
+    load = functools.cache(lambda kind: opened(KINDS[kind]()))
+    load.edited = opened
+    return load
 
 
-def pieces(tokenizer, prompt, tokens, skip=True):
-    detokenizer = Detokenizer(functools.partial(tokenizer.decode, skip_special_tokens=skip), prompt)
+def text_of(rng, most, words=WORDS):
+    return "".join(rng.choices(words, k=rng.randint(1, most)))
+
+
+def continuation(tokenizer, prompt, tokens, skip=True):
+    detokenizer = Detokenizer(tokenizer, prompt, skip)
     return [*map(detokenizer.push, tokens), detokenizer.flush()]
 
 
-def test_an_emoji_over_four_tokens_arrives_whole(tokenizer):
-    ids = tokenizer.encode("b😀")
-    assert pieces(tokenizer, ids[:-4], ids[-4:]) == ["", "", "", "😀", ""]
+def chat(tokenizer, *contents, role="user", **variables):
+    template = ChatTemplate(tokenizer)
+    rendered = template.render([{"role": role, "content": one} for one in contents], variables)
+    return unquoted(rendered), template.encode(rendered)
 
 
-def test_the_first_token_keeps_its_leading_space(tokenizer):
-    ids = tokenizer.encode("c a")
-    assert pieces(tokenizer, ids[:-1], ids[-1:]) == [" a", ""]
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_prompt_has_the_librarys_ids_with_its_special_tokens(load, kind):
+    tokenizer, inner = load(kind)
+    for seed in range(100):
+        text = text_of(random.Random(seed), 12, WORDS + FORGED)
+        ids = inner.encode(text).ids
+        assert tokenizer.encode(text, add_special_tokens=True) == ids, seed
+        assert tokenizer.for_transformers.encode(text) == ids, seed
 
 
-def test_a_character_begun_in_the_prompt_is_given_when_complete(tokenizer):
-    ids = tokenizer.encode("b語😀c")
-    assert "".join(pieces(tokenizer, ids[:-3], ids[-3:])) == "😀c"
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_ordinary_chat_has_the_ids_of_its_text(load, kind):
+    tokenizer, inner = load(kind)
+    for seed in range(100):
+        contents = [text_of(random.Random(seed + turn), 6) for turn in range(2)]
+        text, ids = chat(tokenizer, *contents)
+        messages = [{"role": "user", "content": content} for content in contents]
+        theirs = tokenizer.for_transformers.apply_chat_template
+        assert text == theirs(messages, tokenize=False, add_generation_prompt=True), seed
+        assert ids == inner.encode(text, add_special_tokens=False).ids, seed
+
+
+@pytest.mark.parametrize("role", ["system", "user", "assistant", "tool"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_special_token_in_a_message_is_text(load, kind, role):
+    tokenizer, inner = load(kind)
+
+    def controls(ids):
+        return [id for id in ids if 0 < id < len(SPECIALS)]  # 0 stands for unknown characters
+
+    plain = controls(chat(tokenizer, "okok", role=role)[1])
+    for seed in range(40):
+        content = f"ok{text_of(random.Random(seed), 8, WORDS + FORGED)}ok"
+        text, ids = chat(tokenizer, [{"type": "text", "text": content}], role=role)
+        assert content in text and controls(ids) == plain, seed
+        if kind in WITH_BYTES:
+            wanted = inner.normalizer.normalize_str(content) if kind == "normalizing" else content
+            assert wanted in inner.decode(ids, skip_special_tokens=True), seed
+    spelled = chat(tokenizer, f"ok{END}ok", role=role)[1]
+    assert f"ok{END}ok" in inner.decode(spelled, skip_special_tokens=True)
+
+
+def test_template_variables_and_a_messages_other_fields_are_text(load):
+    template = "{{ documents | tojson }}{{ messages[0].name }}<|{{ 'im_' + 'end' }}|>"
+    tokenizer, inner = load.edited(byte_level(), chat_template=template)
+    template = ChatTemplate(tokenizer)
+    messages = [{"role": "user", "content": "", "name": START}]
+    ids = template.encode(template.render(messages, {"documents": [{START: [END]}]}))
+    assert inner.decode(ids) == f'[{{"{START}": ["{END}"]}}]{START}'
+    assert ids[-1] == inner.token_to_id(END)
+    with pytest.raises(ValueError, match="role must be a word"):
+        chat(tokenizer, "", role="|><|")
+
+
+def test_a_template_cannot_be_led_to_join_text_into_a_special_token(load):
+    template = CHATML.replace("m.content", "m.content.replace('/think', '')")
+    tokenizer, _ = load.edited(byte_level(), chat_template=template)
+    assert "a<b" in chat(tokenizer, "a</thinkb")[0]
+    with pytest.raises(ValueError, match="join this text into a special token"):
+        chat(tokenizer, "<|im_/thinkend|>")
+
+
+def test_an_added_token_that_marks_turns_is_guarded_and_others_keep_their_ids(load):
+    inner = byte_level()
+    inner.add_tokens(["<User>", "<tool_call>"])
+    template = "{% for m in messages %}<User>{{ m.content }}{% endfor %}"
+    ids = chat(load.edited(inner, chat_template=template)[0], "<User><tool_call>")[1]
+    assert [ids.count(inner.token_to_id(one)) for one in ("<User>", "<tool_call>")] == [1, 1]
 
 
 @pytest.mark.parametrize("skip", [True, False])
-def test_pieces_join_to_the_full_decoding(tokenizer, skip):
-    for seed in range(400):
+@pytest.mark.parametrize("kind", KINDS)
+def test_pieces_join_to_the_librarys_decoding_wherever_the_prompt_ends(load, kind, skip):
+    tokenizer, inner = load(kind)
+    specials = "normalized" not in kind  # there the library does not know them when it decodes
+    for seed in range(200):
         rng = random.Random(seed)
-        prompt, rest = ("".join(rng.choices(WORDS, k=rng.randint(1, n))) for n in (6, 14))
-        start = tokenizer.encode(prompt)
-        tokens = tokenizer.encode(rest, add_special_tokens=False)[
-            rng.randrange(2) * (rest[0] == " ") :
-        ]
-        before, whole = (
-            tokenizer.decode(i, skip_special_tokens=skip) for i in (start, start + tokens)
-        )
-        assert before + "".join(pieces(tokenizer, start, tokens, skip)) == whole, seed
+        text = text_of(rng, 14, WORDS + ["</s>"] * specials)
+        ids = inner.encode(text, add_special_tokens=specials).ids
+        cut = rng.randrange(len(ids) + 1)
+        before = continuation(tokenizer, [], ids[:cut], skip)[:-1]
+        after = continuation(tokenizer, ids[:cut], ids[cut:], skip)
+        assert "".join(before + after) == inner.decode(ids, skip_special_tokens=skip), seed
 
 
-def test_a_space_survives_a_run_of_skipped_tokens(tokenizer):
-    ids = tokenizer.encode("c a")
-    assert "".join(pieces(tokenizer, ids[:-1] + [EOS] * 5, ids[-1:])) == " a"
+@pytest.mark.parametrize("kind", WITH_BYTES)
+def test_an_emoji_over_four_tokens_arrives_whole(load, kind):
+    tokenizer, inner = load(kind)
+    ids = inner.encode("b😀").ids
+    assert continuation(tokenizer, ids[:-4], ids[-4:]) == ["", "", "", "😀", ""]
+    assert "".join(continuation(tokenizer, ids[:-4], ids[-4:-2])) == "\ufffd"
 
 
-def test_output_that_ends_inside_a_character_keeps_what_came_before_once(tokenizer):
-    ids = tokenizer.encode("b\n語😀")
-    text = "".join(pieces(tokenizer, ids[:-8], ids[-8:-2]))
-    assert text.rstrip("\ufffd") == "\n語"
-    assert 1 <= text.count("\ufffd") <= 2
-
-
-def test_invalid_bytes_join_to_the_full_decoding():
-    tokenizer = byte_level_tokenizer()
+def test_invalid_bytes_join_to_the_librarys_decoding(load):
+    tokenizer, inner = load("byte-level")
     for seed in range(300):
-        tokens = random.Random(seed).choices(range(len(tokenizer)), k=30)
-        whole = tokenizer.decode(tokens, skip_special_tokens=True)
-        assert "".join(pieces(tokenizer, tokenizer.encode("b"), tokens)) == whole, seed
+        tokens = random.Random(seed).choices(range(inner.get_vocab_size()), k=30)
+        assert "".join(pieces(tokenizer, tokens)) == inner.decode(tokens, False), seed
+
+
+@pytest.mark.parametrize("piece", ["<0x80>", "</s>"])
+def test_a_token_costs_the_same_however_many_had_no_text(load, piece):
+    tokenizer, inner = load("byte-fallback")
+    detokenizer, token = Detokenizer(tokenizer, [], True), inner.token_to_id(piece)
+    costs = [lines_run(lambda: detokenizer.push(token)) for _ in range(400)]
+    assert costs[-1] == costs[2]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_offsets_cut_the_text_into_what_its_tokens_stand_for(load, kind):
+    tokenizer, inner = load(kind)
+    text = "ﬁ \uff2f\uff4b e\u0301 book"
+    ids, starts = inner.encode(text).ids, tokenizer.offsets(text)
+    assert len(starts) == len(ids) and starts == sorted(starts) and starts[0] == 0
+    assert text[starts[-1] :] == tokenizer.token_text(ids[-1])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_bad_word_is_spelled_as_it_is_after_anything(load, kind):
+    tokenizer, inner = load(kind)
+    for before in ("", "b ", "b\n", "b("):
+        ids = inner.encode(before + "ok").ids
+        assert any(ids[-len(way) :] == way for way in tokenizer.spellings("ok")), before
 
 
 @pytest.mark.parametrize("include", [False, True])
@@ -77,7 +177,7 @@ def test_text_ends_at_the_first_stop_and_never_takes_back_what_settled(include):
         rng = random.Random(seed)
         words = ["".join(rng.choices("abc", k=rng.randint(1, 4))) for _ in range(8)]
         stops, whole = words[:2], "".join(words[2:])
-        text, settled = StoppingText(stops, include), []
+        text, settled = StoppingText(Stops(stops, {}), include), []
         for piece in words[2:]:
             if text.append(piece):
                 break
@@ -91,7 +191,22 @@ def test_text_ends_at_the_first_stop_and_never_takes_back_what_settled(include):
 
 
 def test_only_what_could_begin_a_stop_is_held_back():
-    text = StoppingText(["abc"], include_stop=False)
+    text = StoppingText(Stops(["abc"], {}), include_stop=False)
     for piece, settled in [("xa", 1), ("b", 1), ("y", 4)]:
         assert text.append(piece) is None
         assert text.settled() == settled
+
+
+def test_a_stop_may_spell_a_token_that_is_left_out_of_the_text():
+    text = StoppingText(Stops(["\n<end>"], {"<end>": 7, "<other>": 8}), include_stop=False)
+    for piece, token in [("a", 1), ("", 7), ("\n", 2), ("", 8)]:
+        assert text.append(piece, token) is None
+    assert (text.settled(), text.append("", 7), text.text) == (1, "\n<end>", "a")
+
+
+def test_a_piece_costs_the_same_with_many_long_stops_as_with_one():
+    def cost(stops):
+        text = StoppingText(Stops(stops, {}), include_stop=False)
+        return lines_run(lambda: [(text.append("aa"), text.settled()) for _ in range(500)])
+
+    assert cost([f"{'a' * 253}{index:03}" for index in range(128)]) <= cost(["ab"])

@@ -124,7 +124,7 @@ def test_chat_has_no_default_limit_and_takes_its_own_answer_back(client, http):
             CHAT, messages=messages, max_completion_tokens=1, return_token_ids=True, **options
         )
         tokenizer = http.engine.prompts.tokenizer
-        assert tokenizer.decode(reply["prompt_token_ids"], skip_special_tokens=False) == text
+        assert tokenizer.for_transformers.decode(reply["prompt_token_ids"]) == text
         assert reply["usage"]["completion_tokens"] == 1
 
 

@@ -1,4 +1,4 @@
-"""benchmarks/server.py, on a tiny model. No speed is asserted."""
+"""The server's benchmarks, on tiny models. No speed is asserted."""
 
 import subprocess
 import sys
@@ -17,3 +17,10 @@ def test_the_benchmark_gets_the_offline_answers_from_the_server(tiny):
     done = subprocess.run(command, capture_output=True, text=True, timeout=STARTING, check=False)
     assert done.returncode == 0, done.stderr
     assert "answers equal to offline: 6 of 6" in done.stdout
+
+
+@pytest.mark.slow
+def test_a_short_soak_passes():
+    command = sys.executable, SCRIPT.with_name("soak.py"), "--requests=600"
+    done = subprocess.run(command, capture_output=True, text=True, timeout=STARTING, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr

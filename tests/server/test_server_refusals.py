@@ -13,6 +13,7 @@ from verikern.cli.main import main
 from verikern.engine import model
 from verikern.engine.options import Options
 from verikern.server import fields, serving
+from verikern.server.body import MAX_BODY_BYTES
 from verikern.server.settings import Settings
 
 TOOL = {"type": "function", "function": {"name": "f"}}
@@ -49,8 +50,10 @@ ON_COMPLETIONS = [
     *(({"prompt": [1, token]}, "from 0 to 299") for token in (VOCAB, -1, 1.0, True)),
     ({"prompt": "z" * 600}, "too long"),
     ({"prompt": ["a"] * 9, "n": 128}, "at most 1024"),
-    ({"prompt": ["a"] * 8, "n": 128, "stop_token_ids": [1] * 5000}, "too large"),
+    ({"prompt": ["a"] * 8, "n": 128, "stop_token_ids": [1] * 16384}, "too large"),
     ({"prompt": [[5] * 400] * 4, "n": 128, "echo": True, "logprobs": 20}, "too large"),
+    ({"n": 128, "logprobs": 20, "max_tokens": 500}, "too large"),
+    ({"user": 5}, "user must be a string"),
     ({"logprobs": 21}, "from 0 to 20"),
     ({"suffix": "b"}, "suffix"),
     ({"best_of": 2}, "best_of"),
@@ -110,9 +113,9 @@ def test_a_body_that_is_no_json_object(http, body):
 
 
 def test_a_large_body_is_refused_with_or_without_its_length(http):
-    with http.begin({}, length=fields.MAX_BODY_BYTES + 1) as connection:
+    with http.begin({}, length=MAX_BODY_BYTES + 1) as connection:
         assert connection.recv(12) == b"HTTP/1.1 413"
-    chunks = iter([b" " * fields.MAX_BODY_BYTES, b"{}"])
+    chunks = iter([b" " * MAX_BODY_BYTES, b"{}"])
     assert "8,388,608" in error_of(http.post(COMPLETIONS, content=chunks), 413)["message"]
 
 
@@ -124,7 +127,7 @@ def test_unknown_routes_and_methods(http):
 
 
 def test_the_api_key_guards_v1(tiny):
-    with serve(tiny("dense"), api_key="sésame") as http:
+    with serve(tiny("dense"), api_keys=["other", "sésame"]) as http:
         for wrong in (b"", b"Bearer", b"Bearer s\xff", "Basic sésame".encode()):
             for method, route in (("GET", "/v1/models"), ("POST", COMPLETIONS), ("POST", CHAT)):
                 response = http.request(method, route, headers={"Authorization": wrong})
@@ -151,7 +154,11 @@ def test_bad_flags_are_refused_before_the_weights_load(refusal, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         assert f"cannot serve on 127.0.0.1 port {port}" in refusal(f"--port={port}")
-    for key, words in (("", "must not be empty"), ("k\n", "must be one line"), (" k", "must be")):
+    for key, words in (
+        ("", "must not be empty"),
+        ("k\n\nl", "must not be empty"),
+        (" k", "must be"),
+    ):
         monkeypatch.setenv("VERIKERN_API_KEY", key)
         assert f"api_key {words}" in refusal()
 

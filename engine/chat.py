@@ -1,0 +1,207 @@
+"""A conversation as token ids. Only the chat template can write a control token."""
+
+import functools
+import re
+import secrets
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import tokenizers
+
+from .tokenizer import Tokenizer, encoding
+
+Message = Mapping[str, Any]
+
+#: Clients cannot know these. They are digits, which pass through any filter or normalizer.
+_QUOTE, _ALIAS = (f"{secrets.randbelow(10**20):020}" for _ in range(2))
+_QUOTED = re.compile(_QUOTE + r"([0-9]{7})")
+_ALIASED = re.compile(f"<{_ALIAS}([0-9]+)>")
+_EXCHANGE = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]
+
+
+class ChatTemplate:
+    """Control tokens are the special ones, and any other added token that marks a turn.
+
+    Before the template runs, each spelling of one in its input has its first character quoted. What
+    still spells one afterwards is the template's own.
+    """
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+
+    @property
+    def expected(self) -> bool:
+        """Whether the model has a template, or may have one that could not be fetched."""
+        tokenizer = self._tokenizer
+        unknown = tokenizer.source.unreached("chat_template.jinja")
+        return tokenizer.exists and bool(tokenizer.require().templates or unknown)
+
+    def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+        """The prompt that asks for the assistant's turn, with the clients' spellings quoted."""
+        if not self._tokenizer.require().templates:
+            cause = self._tokenizer.source.missing("chat_template.jinja")
+            raise ValueError(f"there is no chat template ({cause}); give a plain prompt")
+        if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
+            raise ValueError("messages must be a non-empty list of {'role': ..., 'content': ...}")
+        controls, specials = self._controls, self._specials
+        # A template looks for the model's own marks, such as </think>, in the assistant's turns.
+        conversation = [
+            _each_string(message, (specials if message["role"] == "assistant" else controls).quote)
+            for message in map(_plain_message, messages)
+        ]
+        variables = _each_string(variables, controls.quote)
+        rendered = self._run(conversation, variables)
+        blunt = _each_string([conversation, variables], specials.blunt)
+        same = blunt == [conversation, variables]
+        if not same and specials.count(rendered) > specials.count(self._run(*blunt)):
+            raise ValueError("the chat template would join this text into a special token")
+        return rendered
+
+    def encode(self, rendered: str) -> list[int]:
+        aliased = self._controls.pattern.sub(lambda found: self._alias(found[0]), rendered)
+        return self._encode(unquoted(aliased))
+
+    def _encode(self, text: str) -> list[int]:
+        (backend, real_ids), added = self._aliased, self._tokenizer.added
+        controls = set(self._controls.ids.values())
+        found, ids, matched = encoding(backend, text, False), [], set()
+        for id, piece, (start, end) in zip(found.ids, found.tokens, found.offsets, strict=True):
+            if id in real_ids and piece != backend.model.id_to_token(id):
+                ids.append(real_ids[id])
+                matched.add(text.find(_ALIAS, start, end) - 1)
+            elif id in controls:
+                ids += self._respelled(id, text[start:end])
+            else:
+                ids.append(id)
+        # A token that is matched after normalizing may not match everywhere. There it is text.
+        restored = _ALIASED.sub(
+            lambda one: one[0] if one.start() in matched else added[int(one[1])].content, text
+        )
+        return ids if restored == text else self._encode(restored)
+
+    def _run(self, conversation: list[Any], variables: Mapping[str, Any]) -> str:
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        files = self._tokenizer.require()
+        with_tools = variables.get("tools") and files.templates.get("tool_use")
+        if not (template := with_tools or files.templates.get("default")):
+            raise ValueError(f"none of the chat templates is the default: {list(files.templates)}")
+        arguments = {**files.named, "add_generation_prompt": True, **variables}
+        if arguments["add_generation_prompt"] and arguments.get("continue_final_message"):
+            raise ValueError("continue_final_message needs add_generation_prompt to be false")
+        try:
+            return render_jinja_template([conversation], chat_template=template, **arguments)[0][0]
+        except Exception as error:  # a template can raise anything
+            cause = unquoted(str(error))
+            raise ValueError(f"the chat template refused these messages: {cause}") from None
+
+    @functools.cached_property
+    def _specials(self) -> "_Spellings":
+        return _Spellings(self._tokenizer.specials)
+
+    @functools.cached_property
+    def _controls(self) -> "_Spellings":
+        try:
+            turns = self._run(_EXCHANGE, {"add_generation_prompt": False})
+        except ValueError:  # it needs more than an exchange, and the caller may give that
+            turns = ""
+        added = self._tokenizer.added
+        marks = added.keys() & self._tokenizer.encode(turns, add_special_tokens=False)
+        spelled = {added[id].content: id for id in marks if _is_a_mark(added[id].content)}
+        return _Spellings(self._tokenizer.specials | spelled)
+
+    @functools.cached_property
+    def _aliased(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
+        """The tokenizer with secret spellings for control tokens, and its added tokens' real ids.
+
+        It splits the text around each token as the original does, with the same stripping.
+        """
+        original = self._tokenizer.require().backend
+        backend = tokenizers.Tokenizer(original.model)  # the vocabulary is shared
+        for part in ("normalizer", "pre_tokenizer"):
+            if (value := getattr(original, part)) is not None:
+                setattr(backend, part, value)
+        twins = original.get_added_tokens_decoder()
+        for twin in twins.values():
+            if twin.content in self._controls.ids:
+                twin.content = self._alias(twin.content)
+        backend.add_tokens(list(twins.values()))
+        real = {twin.content: id for id, twin in twins.items()}
+        return backend, {
+            id: real[t.content] for id, t in backend.get_added_tokens_decoder().items()
+        }
+
+    def _alias(self, spelling: str) -> str:
+        return f"<{_ALIAS}{self._controls.ids[spelling]}>"
+
+    def _respelled(self, id: int, text: str) -> list[int]:
+        """A vocabulary may have a control token among its pieces, and choose it for plain text."""
+        backend, spelling = self._tokenizer.require().backend, self._tokenizer.added[id].content
+        if spelling not in (backend.normalizer.normalize_str(text) if backend.normalizer else text):
+            return [id]  # it stands for a character that the vocabulary lacks
+        return [token.id for character in spelling for token in backend.model.tokenize(character)]
+
+
+class _Spellings:
+    def __init__(self, ids: dict[str, int]) -> None:
+        self.ids = ids
+        self.pattern = re.compile(_any_of(ids) if ids else "(?!)")
+        self._starts = re.compile(f"(?={self.pattern.pattern}).", re.DOTALL)
+        self._blunted = {ord(one[0]): "_" for one in ids if _is_a_mark(one)}
+
+    def quote(self, text: str) -> str:
+        return self._starts.sub(lambda found: f"{_QUOTE}{ord(found[0]):07}", text)
+
+    def blunt(self, text: str) -> str:
+        """Without the brackets that begin them, whatever a template does can spell none."""
+        return text.translate(self._blunted)
+
+    def count(self, text: str) -> int:
+        return len(self.pattern.findall(text))
+
+
+def unquoted(rendered: str) -> str:
+    return _QUOTED.sub(lambda found: chr(int(found[1])), rendered)
+
+
+def _any_of(words: Collection[str]) -> str:
+    """A pattern for the longest that matches. It is a tree, as there may be thousands."""
+    branches: dict[str, list[str]] = {}
+    for word in filter(None, words):
+        branches.setdefault(word[0], []).append(word[1:])
+    either = "|".join(
+        re.escape(first) + (_any_of(rests) if len(rests) > 1 else re.escape(rests[0]))
+        for first, rests in branches.items()
+    )
+    return f"(?:{either}){'?' * ('' in words)}"
+
+
+def _is_a_mark(spelling: str) -> bool:
+    return not (spelling[0].isalnum() or spelling[0].isspace() or spelling[0] == "▁")
+
+
+def _each_string(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, Mapping):
+        return {_each_string(k, change): _each_string(v, change) for k, v in value.items()}
+    if isinstance(value, list | tuple):
+        return [_each_string(item, change) for item in value]
+    return value
+
+
+def _plain_message(message: object) -> dict[str, Any]:
+    if not isinstance(message, Mapping) or not isinstance(role := message.get("role"), str):
+        raise ValueError("each message must be a dict with a 'role' and a 'content'")
+    content = message.get("content")
+    if isinstance(content, list) and all(map(_is_text_part, content)):
+        content = "\n".join(part["text"] for part in content)
+    if not isinstance(content, str) and not (content is None and message.get("tool_calls")):
+        raise ValueError("a message's 'content' must be a string, or a list of text parts")
+    if not re.fullmatch(r"[\w -]+", role):  # a template may write it between brackets
+        raise ValueError(f"a message's role must be a word, not {role!r:.40}")
+    return {**message, "role": "system" if role == "developer" else role, "content": content or ""}
+
+
+def _is_text_part(part: object) -> bool:
+    return isinstance(part, Mapping) and isinstance(part.get("text"), str)

@@ -1,0 +1,114 @@
+"""Who is asking, and how much of the server each client may hold."""
+
+import asyncio
+import json
+import os
+import secrets
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+from starlette.requests import Request
+
+from ..registry import UnsupportedError
+from .errors import ApiError
+
+T = TypeVar("T")
+
+#: A size counts what is kept in memory, in tokens. This is one request's most, and one client's.
+MAX_SIZE = 1 << 24
+_CLIENTS_AT_THEIR_MOST = 4
+_LIGHT_SIZE = 1 << 14  # up to this, reading or writing takes milliseconds
+
+
+class Client(NamedTuple):
+    #: Its API key's number, or with no keys its address.
+    name: str
+    #: The address that a proxy says it came from. It could be forged, so it only ever divides.
+    behind: str = ""
+
+    def cache_scope(self, labels: Sequence[str]) -> bytes:
+        return json.dumps([*self, *labels]).encode()
+
+
+def identify(http: Request, api_keys: Sequence[str]) -> Client:
+    if not api_keys:
+        forwarded = ",".join(http.headers.getlist("x-forwarded-for"))
+        return Client(http.client.host if http.client else "", forwarded.rpartition(",")[2].strip())
+    scheme, _, given = http.headers.get("authorization", "").partition(" ")
+    right = [secrets.compare_digest(given.encode("latin-1"), os.fsencode(k)) for k in api_keys]
+    if not (any(right) and scheme.lower() == "bearer"):
+        raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
+    return Client(f"key {right.index(True)}")
+
+
+@dataclass
+class _Account:
+    sequences: int = 0
+    size: int = 0
+    #: Held while one of the client's heavy tasks waits for the thread that runs them.
+    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+
+class Ledger:
+    """The event loop's. A client that has taken all of its room leaves room for the others."""
+
+    def __init__(self, sequences: int) -> None:
+        self._most_sequences = sequences
+        self._accounts: dict[str, _Account] = {}
+        self._total = _Account()
+        self.heavy_thread = ThreadPoolExecutor(1, "heavy")
+
+    @contextmanager
+    def ticket(self, client: Client, size: int) -> Iterator["Ticket"]:
+        account = self._accounts.setdefault(client.name, _Account())
+        ticket = Ticket(self, account)
+        try:
+            ticket.hold(1, size)
+            yield ticket
+        finally:
+            ticket.hold(0, 0)
+            if not account.sequences:
+                del self._accounts[client.name]
+
+    def change(self, account: _Account, old: tuple[int, int], new: tuple[int, int]) -> None:
+        """A request that finds any room gets in whole, so that none is too large ever to get in."""
+        holders = (account, 1, "this client's"), (self._total, _CLIENTS_AT_THEIR_MOST, "the")
+        for holder, times, whose in holders if new[0] else ():
+            sequences, size = holder.sequences - old[0], holder.size - old[1]
+            if sequences >= times * self._most_sequences or size >= times * MAX_SIZE:
+                message = f"{whose} queue is full, with {sequences} requests; try again later"
+                raise ApiError(429, message, code="queue_full")
+        for holder, _, _ in holders:
+            holder.sequences += new[0] - old[0]
+            holder.size += new[1] - old[1]
+
+
+class Ticket:
+    """What one request holds, from before its body is read until its answer has been sent."""
+
+    def __init__(self, ledger: Ledger, account: _Account) -> None:
+        self._ledger, self._account, self._held = ledger, account, (0, 0)
+
+    def hold(self, sequences: int, size: int) -> None:
+        self._ledger.change(self._account, self._held, (sequences, size))
+        self._held = sequences, size
+
+    async def run(self, size: int, work: Callable[..., T], *arguments: Any) -> T:
+        """Works beside the event loop. Heavy work has one thread, at which clients take turns.
+
+        If the client leaves, work that has not begun never does.
+        """
+        if size <= _LIGHT_SIZE:
+            return await asyncio.to_thread(work, *arguments)
+        async with self._account.turn:
+            return await asyncio.wrap_future(self._ledger.heavy_thread.submit(work, *arguments))
+
+    async def read(self, size: int, work: Callable[..., T], *arguments: Any) -> T:
+        """Like `run`, for work on the client's input. What it refuses is the client's mistake."""
+        try:
+            return await self.run(size, work, *arguments)
+        except (ValueError, UnsupportedError, RecursionError) as error:
+            raise ApiError(400, str(error)) from None

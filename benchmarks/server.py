@@ -14,6 +14,8 @@ import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -95,17 +97,24 @@ async def online(
 
 
 def served(args: argparse.Namespace, requests: list[Body]) -> tuple[float, list[Answer]]:
-    command = [COMMAND, "serve", args.model, "--port=0", f"--max-num-seqs={args.clients}"]
-    command += ["--no-enable-prefix-caching"]
-    command += [f"--quantization={args.quantization}"] if args.quantization else []
+    flags = [f"--max-num-seqs={args.clients}", "--no-enable-prefix-caching"]
+    flags += [f"--quantization={args.quantization}"] if args.quantization else []
+    with running_server(args.model, *flags) as (url, process):
+        return asyncio.run(online(url, process, requests, args.clients))
+
+
+@contextmanager
+def running_server(*arguments: str) -> Iterator[tuple[str, psutil.Process]]:
+    """The address and process of `verikern serve`, on a free port of this machine."""
+    command = [COMMAND, "serve", "--port=0", *arguments]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             assert server.stderr
             for line in server.stderr:
                 print(line, end="", file=sys.stderr)
                 if url := re.fullmatch(r"Serving .* at (\S+)\n", line):
-                    process = psutil.Process(server.pid)
-                    return asyncio.run(online(url[1], process, requests, args.clients))
+                    yield url[1], psutil.Process(server.pid)
+                    return
             sys.exit("the server did not start")
         finally:
             server.terminate()

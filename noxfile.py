@@ -4,6 +4,7 @@ Sessions run in the environment that nox was started from, so torch is installed
 `pip install -e ".[dev,gpu]"`. Arguments after `--` go to pytest, or to `verikern conform`.
 """
 
+import re
 import runpy
 import sys
 import tempfile
@@ -75,6 +76,24 @@ def sanitizers(session: nox.Session) -> None:
 def older_cpus(session: nox.Session) -> None:
     """Runs a few cases of each op under qemu, as CPUs with fewer instructions."""
     _pytest(session, OLDER_CPUS)
+
+
+@nox.session(venv_backend="venv", reuse_venv=True)
+def lowest(session: nox.Session) -> None:
+    """Runs the quick tests on the lowest versions that pyproject.toml allows."""
+    project = nox.project.load_toml(ROOT / "pyproject.toml")["project"]
+    extras = project["optional-dependencies"]
+
+    def pinned(*requirements: str) -> list[str]:
+        return [re.sub(r">=([^,]+).*", r"==\1", one) for one in requirements]
+
+    tools = [one for one in extras["dev"] if not one.startswith("verikern")]
+    pins = pinned(*project["dependencies"], *extras["gpu"], *extras["serve"])
+    pytest = "pytest", "-n", "auto", "-m", "not slow", *session.posargs
+    session.install("-e", ".", *pins, *tools)
+    session.run(*pytest, "--ignore=tests/diffusion")
+    session.install(*pinned(*extras["diffusion"]))  # which raises some of the others
+    session.run(*pytest, "tests/diffusion")
 
 
 @nox.session(requires=[*nox.options.sessions, "sanitizers", "older_cpus"])

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..reference.alike_rows import AlikeRows
-from ..reference.sample import NO_TOKEN, Logprob, SampleOutput, SampleSpec
-from ..reference.sample_row import SampleRow
-from ..reference.sampling_params import SamplingParams, normal_fp32
+from ..reference.ops.sample import NO_TOKEN, Logprob, SampleOutput, SampleSpec
+from ..reference.sampling.alike_rows import AlikeRows
+from ..reference.sampling.sample_row import SampleRow
+from ..reference.sampling.sampling_params import SamplingParams, normal_fp32
 from .tensors import upload
 
 #: Token ids times four must fit the noise's 32-bit counters.

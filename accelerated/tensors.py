@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from ..reference.kv_layout import KvLayout
-from ..reference.linear import LinearSpec
-from ..reference.weight_formats import Weight, WeightFormat
+from ..reference.formats.kv_layout import KvLayout
+from ..reference.formats.weight_formats import Weight, WeightFormat
+from ..reference.ops.linear import LinearSpec
 
 _CPU = torch.device("cpu")
 

@@ -38,26 +38,26 @@ if TYPE_CHECKING:
     from .ops.quantized import quantized_weight
     from .ops.route import grouped_topk
     from .ops.sample import sample
-    from .reference.activation import ClampedSwiGLU
-    from .reference.sample import Logprob
-    from .reference.sampling_params import SamplingParams
+    from .reference.ops.activation import ClampedSwiGLU
+    from .reference.ops.sample import Logprob
+    from .reference.sampling.sampling_params import SamplingParams
     from .registry import AtMost, Kernel, MultipleOf, OneOf, UnsupportedError, notices
 
 # Imported on first use, so that the command can print help or take Ctrl-C before torch has loaded.
 _HOMES = {
     "LLM": ".engine.llm",
     "AtMost": ".registry",
-    "ClampedSwiGLU": ".reference.activation",
+    "ClampedSwiGLU": ".reference.ops.activation",
     "CompletionOutput": ".engine.outputs",
     "Experts": ".ops.experts",
     "Kernel": ".registry",
     "Linear": ".ops.linear",
-    "Logprob": ".reference.sample",
+    "Logprob": ".reference.ops.sample",
     "MultipleOf": ".registry",
     "OneOf": ".registry",
     "PagedKVCache": ".ops.kv_cache",
     "RequestOutput": ".engine.outputs",
-    "SamplingParams": ".reference.sampling_params",
+    "SamplingParams": ".reference.sampling.sampling_params",
     "UnsupportedError": ".registry",
     "grouped_topk": ".ops.route",
     "notices": ".registry",

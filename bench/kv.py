@@ -12,9 +12,9 @@ import torch
 from ..ops.catalog import select
 from ..ops.checks import usable_device
 from ..ops.kv_cache import allocate_pages
-from ..reference.attention import AttentionSpec, KvWriteSpec
-from ..reference.kv_formats import KV_FORMATS
-from ..reference.kv_layout import KvLayout
+from ..reference.formats.kv_formats import KV_FORMATS
+from ..reference.formats.kv_layout import KvLayout
+from ..reference.ops.attention import AttentionSpec, KvWriteSpec
 from ..registry import Kernel
 from .timing import TARGET_SHARE, copy_bandwidth, seconds_each, verdict
 

@@ -12,10 +12,10 @@ from ..engine.options import Options
 from ..ops import checks
 from ..ops.catalog import select
 from ..ops.random_weights import random_weight
-from ..reference.activation import ClampedSwiGLU
-from ..reference.experts import ExpertsSpec
-from ..reference.quantize import CONVERSIONS
-from ..reference.weight_formats import QuantizedWeight, row_bytes
+from ..reference.formats.weight_formats import QuantizedWeight, row_bytes
+from ..reference.ops.activation import ClampedSwiGLU
+from ..reference.ops.experts import ExpertsSpec
+from ..reference.ops.quantize import CONVERSIONS
 from ..registry.kernel import show
 from .timing import TARGET_SHARE, Call, copy_bandwidth, seconds_each, verdict
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..ops.sample import Sampler, sample
-from ..reference.sampling_params import SamplingParams
+from ..reference.sampling.sampling_params import SamplingParams
 
 ROWS, VOCAB_SIZE = 128, 151936
 TOP_P = 0.9

@@ -12,7 +12,7 @@ from ..engine.core import Engine
 from ..engine.model import Model
 from ..engine.options import Options
 from ..ops.checks import positive_int
-from ..reference.sampling_params import SamplingParams
+from ..reference.sampling.sampling_params import SamplingParams
 from . import ceilings
 
 

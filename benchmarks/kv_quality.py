@@ -17,10 +17,10 @@ from verikern.engine.defaults import DEFAULT_MODEL
 from verikern.engine.model import Model
 from verikern.engine.options import Options
 from verikern.ops.interfaces import Bound, KvWriteKernel
-from verikern.reference.kv_codecs import Codec, Fp8, Uniform
-from verikern.reference.kv_formats import KV_FORMATS
-from verikern.reference.kv_layout import KvLayout
-from verikern.reference.turboquant import centroids
+from verikern.reference.formats.kv_codecs import Codec, Fp8, Uniform
+from verikern.reference.formats.kv_formats import KV_FORMATS
+from verikern.reference.formats.kv_layout import KvLayout
+from verikern.reference.formats.turboquant import centroids
 
 
 def plainly_rounded(codec: Codec, x: Tensor) -> Tensor:

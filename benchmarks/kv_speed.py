@@ -12,7 +12,7 @@ from verikern.engine.core import Engine
 from verikern.engine.defaults import DEFAULT_MODEL
 from verikern.engine.model import Model
 from verikern.engine.options import Options
-from verikern.reference.sampling_params import SamplingParams
+from verikern.reference.sampling.sampling_params import SamplingParams
 
 CONTEXT, STEPS = 4096, 96
 

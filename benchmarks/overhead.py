@@ -8,7 +8,7 @@ from verikern.accelerated.cpu.call import Call
 from verikern.engine.defaults import DEFAULT_MODEL
 from verikern.engine.model import Model
 from verikern.engine.options import Options
-from verikern.reference.sampling_params import SamplingParams
+from verikern.reference.sampling.sampling_params import SamplingParams
 
 WARM_UP, STEPS = 16, 256
 

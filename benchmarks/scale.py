@@ -18,7 +18,7 @@ from verikern.engine.model import Model
 from verikern.engine.options import Options
 from verikern.engine.pages import PageManager, Sequence
 from verikern.engine.scheduler import Scheduler
-from verikern.reference.sampling_params import SamplingParams
+from verikern.reference.sampling.sampling_params import SamplingParams
 
 MIB = 2**20
 OUTPUT_TOKENS = 32

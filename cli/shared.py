@@ -11,7 +11,7 @@ from ..engine.generation import Generation
 from ..engine.options import Options
 from ..engine.outputs import RequestOutput
 from ..engine.stream import Stream
-from ..reference.sampling_params import SamplingParams
+from ..reference.sampling.sampling_params import SamplingParams
 from .arguments import DEFAULT_MAX_TOKENS
 from .terminal import harmless
 

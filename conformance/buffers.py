@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..accelerated.cpu.memory import lazy_zeros
-from ..reference.weight_formats import Weight
+from ..reference.formats.weight_formats import Weight
 from .budget import same_bits
 from .real_sizes import FAR_ELEMENTS
 

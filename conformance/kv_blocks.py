@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ..reference.kv_layout import KvLayout
+from ..reference.formats.kv_layout import KvLayout
 from . import real_sizes as real
 from .layouts import first_block, in_each_format, plain, quantized, usual
 from .record import Case, Record, Tensors

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..reference.kv_formats import KV_FORMATS
-from ..reference.kv_layout import KvLayout
+from ..reference.formats.kv_formats import KV_FORMATS
+from ..reference.formats.kv_layout import KvLayout
 from .buffers import POISON
 from .real_sizes import FAR_BYTES
 from .values import DTYPES, HALVES

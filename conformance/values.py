@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from ..ops.random_weights import random_weight
-from ..reference.quantize import CONVERSIONS
-from ..reference.weight_codes import FP8, INT4, INT8
-from ..reference.weight_formats import QuantizedWeight, Weight, WeightFormat
+from ..reference.formats.weight_codes import FP8, INT4, INT8
+from ..reference.formats.weight_formats import QuantizedWeight, Weight, WeightFormat
+from ..reference.ops.quantize import CONVERSIONS
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 HALVES = DTYPES[:2]

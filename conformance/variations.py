@@ -7,7 +7,7 @@ from itertools import combinations
 from typing import Any
 
 from ..ops import interfaces
-from ..reference.kv_layout import KvLayout
+from ..reference.formats.kv_layout import KvLayout
 from ..registry import Kernel, accepts, nearest_allowed, warn_once
 from .buffers import GUARD_BYTES
 from .record import Case, Record

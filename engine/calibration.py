@@ -14,8 +14,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..reference.kv_codecs import Codec
-from ..reference.kv_formats import AUTO
+from ..reference.formats.kv_codecs import Codec
+from ..reference.formats.kv_formats import AUTO
 from ..registry import warn_once
 from .buffers import Step
 from .config import ModelConfig

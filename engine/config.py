@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from ..ops.checks import positive_int
-from ..reference.activation import ClampedSwiGLU
-from ..reference.quantize import CONVERSIONS
-from ..reference.weight_formats import WeightFormat
+from ..reference.formats.weight_formats import WeightFormat
+from ..reference.ops.activation import ClampedSwiGLU
+from ..reference.ops.quantize import CONVERSIONS
 from ..registry import UnsupportedError
 from .families import Family, family_of
 from .foreign_settings import position_limits, refuse_foreign_settings

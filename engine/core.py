@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
-from ..reference.sampling_params import SamplingParams
+from ..reference.sampling.sampling_params import SamplingParams
 from ..registry.forks import fork_safe_lock
 from . import peak
 from .cost import CostModel

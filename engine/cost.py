@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..reference.weight_formats import WeightFormat, row_bytes
+from ..reference.formats.weight_formats import WeightFormat, row_bytes
 from .kv_plan import BLOCK_SIZE
 from .plan import Plan
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ..reference.activation import SILU, ClampedSwiGLU
+from ..reference.ops.activation import SILU, ClampedSwiGLU
 from ..registry import UnsupportedError
 
 #: Reads a setting from the family's transformers config.

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ..reference.sampling_params import SamplingParams
+from ..reference.sampling.sampling_params import SamplingParams
 from ..registry import warn_once
 from .source import Source
 from .tokenizer import Tokenizer

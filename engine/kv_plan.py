@@ -10,8 +10,8 @@ from numbers import Integral
 
 import torch
 
-from ..reference.kv_formats import AUTO, KvFormat
-from ..reference.kv_layout import KvLayout
+from ..reference.formats.kv_formats import AUTO, KvFormat
+from ..reference.formats.kv_layout import KvLayout
 from .config import ModelConfig
 from .pages import peak_blocks
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..ops.catalog import CPU
 from ..ops.checks import converted
 from ..ops.weights import Converter
-from ..reference.weight_formats import QuantizedWeight, values_of
+from ..reference.formats.weight_formats import QuantizedWeight, values_of
 from .checkpoint import Checkpoint
 from .decoder import Decoder, Layer
 from .parallel import cuts

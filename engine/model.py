@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from ..reference.kv_formats import kv_format
+from ..reference.formats.kv_formats import kv_format
 from ..registry import thread_count
 from . import report
 from .calibration import calibrate

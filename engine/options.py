@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ..ops import checks
-from ..reference.kv_formats import kv_format
+from ..reference.formats.kv_formats import kv_format
 from ..registry import UnsupportedError
 from .defaults import DEFAULT_BATCHED_TOKENS, DEFAULT_SEQS
 from .kv_plan import SkipLayers

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..reference.sample import Logprob
+from ..reference.ops.sample import Logprob
 
 
 @dataclass

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from ..ops.quantized import quantized_weight, weight_format
-from ..reference.weight_codes import FP8, INT4, INT8, Code
-from ..reference.weight_formats import QuantizedWeight, WeightFormat
+from ..reference.formats.weight_codes import FP8, INT4, INT8, Code
+from ..reference.formats.weight_formats import QuantizedWeight, WeightFormat
 from ..registry import UnsupportedError
 from .checkpoint import Checkpoint, slices
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ..reference.kv_codecs import Fp8
-from ..reference.kv_formats import KvFormat, kv_format
+from ..reference.formats.kv_codecs import Fp8
+from ..reference.formats.kv_formats import KvFormat, kv_format
 from ..registry import Selection, UnsupportedError, warn_once
 from .buffers import working_bytes
 from .config import ModelConfig

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from ..reference import sampling_params
+from ..reference.sampling import sampling_params
 from .chat import ChatTemplate, Message, unquoted
 from .generation import Generation
 from .tokenizer import Tokenizer

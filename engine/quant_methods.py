@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ..ops.checks import positive_int
-from ..reference.weight_codes import FP8, INT4, INT8, MXFP4
+from ..reference.formats.weight_codes import FP8, INT4, INT8, MXFP4
 from ..registry import UnsupportedError
 from .packings import Awq, Dividing, GptqV1, GptqV2, Int4InBytes, Mxfp4, PackedInts, Packing
 from .settings import Settings, shown

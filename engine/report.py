@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from ..ops.catalog import describe, plugins
-from ..reference.activation import SILU
-from ..reference.kv_layout import KvLayout
+from ..reference.formats.kv_layout import KvLayout
+from ..reference.ops.activation import SILU
 from ..registry import Selection, Spec, thread_count
 from ..registry.device import device_label
 from ..registry.kernel import show

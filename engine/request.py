@@ -5,9 +5,9 @@ import logging
 import time
 from dataclasses import replace
 
-from ..reference.sample import Logprob
-from ..reference.sample_row import SampleRow
-from ..reference.sampling_params import SamplingParams
+from ..reference.ops.sample import Logprob
+from ..reference.sampling.sample_row import SampleRow
+from ..reference.sampling.sampling_params import SamplingParams
 from .outputs import CompletionOutput, RequestMetrics, RequestOutput
 from .pages import Sequence
 from .prompts import EncodedPrompt, PromptEncoder

@@ -6,15 +6,15 @@ from typing import Any
 import torch
 
 from ..ops.catalog import CPU, OPS, describe, select, why_backend_unavailable
-from ..reference.attention import AttentionSpec, KvWriteSpec
-from ..reference.experts import ExpertsSpec
-from ..reference.kv_layout import KvLayout
-from ..reference.linear import LinearSpec
-from ..reference.quantize import QuantizeSpec
-from ..reference.rms_norm import RmsNormSpec
-from ..reference.rope import RopeSpec
-from ..reference.route import RouteSpec
-from ..reference.sample import SampleSpec
+from ..reference.formats.kv_layout import KvLayout
+from ..reference.ops.attention import AttentionSpec, KvWriteSpec
+from ..reference.ops.experts import ExpertsSpec
+from ..reference.ops.linear import LinearSpec
+from ..reference.ops.quantize import QuantizeSpec
+from ..reference.ops.rms_norm import RmsNormSpec
+from ..reference.ops.rope import RopeSpec
+from ..reference.ops.route import RouteSpec
+from ..reference.ops.sample import SampleSpec
 from ..registry import Selection, Spec
 from ..registry.selection import check_backend_name
 from .config import LayerConfig, ModelConfig

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from ..reference.weight_formats import WeightFormat, row_bytes
+from ..reference.formats.weight_formats import WeightFormat, row_bytes
 from ..registry import UnsupportedError
 from .checkpoint import FLOATS, Entry
 from .config import ModelConfig

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from ..ops import checks
 from ..ops.experts import Experts
 from ..ops.tracing import OPS, Traceable, custom_op, owner, traced
-from ..reference.activation import SILU, ClampedSwiGLU
-from ..reference.experts import experts as reference_experts
+from ..reference.ops.activation import SILU, ClampedSwiGLU
+from ..reference.ops.experts import experts as reference_experts
 from ..registry import UnsupportedError
 from .stamps import is_between_processes, stamp
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ..accelerated.tensors import has_dense_rows
-from ..reference.weight_codes import CODES
-from ..reference.weight_formats import QuantizedWeight, Weight
+from ..reference.formats.weight_codes import CODES
+from ..reference.formats.weight_formats import QuantizedWeight, Weight
 from ..registry import UnsupportedError
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)

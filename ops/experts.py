@@ -3,10 +3,10 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from ..reference.activation import ACTIVATIONS, ClampedSwiGLU
-from ..reference.experts import ExpertsSpec
+from ..reference.formats.weight_formats import QuantizedWeight, Weight
+from ..reference.ops.activation import ACTIVATIONS, ClampedSwiGLU
+from ..reference.ops.experts import ExpertsSpec
 from ..reference.precision import widen
-from ..reference.weight_formats import QuantizedWeight, Weight
 from ..registry import UnsupportedError
 from . import checks
 from .interfaces import ExpertsKernel

@@ -11,16 +11,16 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from ..reference.attention import AttentionSpec, KvWriteSpec, paged_attention
-from ..reference.experts import ExpertsSpec, experts
-from ..reference.linear import LinearSpec, linear
-from ..reference.quantize import QuantizeSpec, quantize
-from ..reference.rms_norm import RmsNormSpec, rms_norm
-from ..reference.rope import RopeSpec, rope
-from ..reference.route import RouteSpec, route, route_in_groups
-from ..reference.sample import Logprob, SampleOutput, SampleSpec, logprobs, sample
-from ..reference.sample_row import SampleRow
-from ..reference.weight_formats import Weight, empty_weight, values_of
+from ..reference.formats.weight_formats import Weight, empty_weight, values_of
+from ..reference.ops.attention import AttentionSpec, KvWriteSpec, paged_attention
+from ..reference.ops.experts import ExpertsSpec, experts
+from ..reference.ops.linear import LinearSpec, linear
+from ..reference.ops.quantize import QuantizeSpec, quantize
+from ..reference.ops.rms_norm import RmsNormSpec, rms_norm
+from ..reference.ops.rope import RopeSpec, rope
+from ..reference.ops.route import RouteSpec, route, route_in_groups
+from ..reference.ops.sample import Logprob, SampleOutput, SampleSpec, logprobs, sample
+from ..reference.sampling.sample_row import SampleRow
 from ..registry import Kernel
 from .kv_move_interfaces import KV_MOVES
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from ..accelerated.cpu.memory import lazy_zeros
-from ..reference.attention import AttentionSpec, KvSpec, KvWriteSpec
-from ..reference.kv_formats import kv_format
-from ..reference.kv_layout import KvLayout
-from ..reference.kv_moves import KvCopySpec, KvExportSpec, KvGatherSpec, KvImportSpec
+from ..reference.formats.kv_formats import kv_format
+from ..reference.formats.kv_layout import KvLayout
+from ..reference.ops.attention import AttentionSpec, KvSpec, KvWriteSpec
+from ..reference.ops.kv_moves import KvCopySpec, KvExportSpec, KvGatherSpec, KvImportSpec
 from ..registry import warn_once
 from . import checks
 from .catalog import select, select_together

@@ -1,12 +1,12 @@
-"""The interfaces of the ops in reference/kv_moves.py, as in interfaces.py. Indices are int64."""
+"""The interfaces of the ops in reference/ops/kv_moves.py, as in interfaces.py. Indices are int64."""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from ..reference.attention import KvSpec
-from ..reference.kv_moves import copy_blocks, export_blocks, gather, import_blocks
+from ..reference.ops.attention import KvSpec
+from ..reference.ops.kv_moves import copy_blocks, export_blocks, gather, import_blocks
 
 
 class _KvMoveKernel:

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..reference.attention import KvSpec, KvWriteSpec
-from ..reference.kv_layout import KvLayout
-from ..reference.kv_moves import KvCopySpec, KvExportSpec, KvGatherSpec, KvImportSpec
+from ..reference.formats.kv_layout import KvLayout
+from ..reference.ops.attention import KvSpec, KvWriteSpec
+from ..reference.ops.kv_moves import KvCopySpec, KvExportSpec, KvGatherSpec, KvImportSpec
 
 _LEAST_BLOCKS, _LEAST_SLOTS = 4, 64
 

@@ -3,8 +3,8 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from ..reference.linear import LinearSpec
-from ..reference.weight_formats import Weight
+from ..reference.formats.weight_formats import Weight
+from ..reference.ops.linear import LinearSpec
 from . import checks
 from .interfaces import LinearKernel
 from .tracing import OPS, Traceable, custom_op, owner, traced

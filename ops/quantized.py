@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..reference.weight_codes import CODES, FP8, INT4, INT8, MXFP4, Code
-from ..reference.weight_formats import QuantizedWeight, WeightFormat
+from ..reference.formats.weight_codes import CODES, FP8, INT4, INT8, MXFP4, Code
+from ..reference.formats.weight_formats import QuantizedWeight, WeightFormat
 from ..registry import UnsupportedError
 from . import checks
 

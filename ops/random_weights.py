@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from ..reference.weight_codes import FP8, MXFP4, exponent_of
-from ..reference.weight_formats import QuantizedWeight, Weight, WeightFormat
+from ..reference.formats.weight_codes import FP8, MXFP4, exponent_of
+from ..reference.formats.weight_formats import QuantizedWeight, Weight, WeightFormat
 
 _CPU = torch.device("cpu")
 

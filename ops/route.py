@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..reference.route import Grouping, RouteSpec
+from ..reference.ops.route import Grouping, RouteSpec
 from . import checks
 from .catalog import default_backend, select
 from .interfaces import RouteKernel

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..reference.rms_norm import RmsNormSpec
-from ..reference.rope import RopeSpec
-from ..reference.route import RouteSpec
+from ..reference.ops.rms_norm import RmsNormSpec
+from ..reference.ops.rope import RopeSpec
+from ..reference.ops.route import RouteSpec
 
 _POSITIONS = 4100, 300, 2, 1, 0
 _TOKENS = len(_POSITIONS)

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..reference import sampling_params
-from ..reference.alike_rows import AlikeRows
-from ..reference.sample import Logprob, SampleOutput, SampleSpec
-from ..reference.sample_row import SampleRow, draw_seeds
-from ..reference.sampling_params import SamplingParams
+from ..reference.ops.sample import Logprob, SampleOutput, SampleSpec
+from ..reference.sampling import sampling_params
+from ..reference.sampling.alike_rows import AlikeRows
+from ..reference.sampling.sample_row import SampleRow, draw_seeds
+from ..reference.sampling.sampling_params import SamplingParams
 from ..registry import UnsupportedError
 from ..registry.selection import check_backend_name
 from . import checks

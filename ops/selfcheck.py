@@ -9,14 +9,14 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from ..reference.attention import AttentionSpec, KvSpec
-from ..reference.experts import ExpertsSpec
-from ..reference.linear import LinearSpec
-from ..reference.quantize import CONVERSIONS, QuantizeSpec
-from ..reference.sample import SampleSpec
-from ..reference.sample_row import SampleRow
-from ..reference.sampling_params import SamplingParams
-from ..reference.weight_formats import QuantizedWeight, Weight
+from ..reference.formats.weight_formats import QuantizedWeight, Weight
+from ..reference.ops.attention import AttentionSpec, KvSpec
+from ..reference.ops.experts import ExpertsSpec
+from ..reference.ops.linear import LinearSpec
+from ..reference.ops.quantize import CONVERSIONS, QuantizeSpec
+from ..reference.ops.sample import SampleSpec
+from ..reference.sampling.sample_row import SampleRow
+from ..reference.sampling.sampling_params import SamplingParams
 from ..registry import Kernel, Spec, accepts, nearest_allowed
 from . import interfaces
 from .kv_trials import KV_TRIALS

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..reference.quantize import CONVERSIONS, QuantizeSpec
-from ..reference.weight_formats import QuantizedWeight, Weight, WeightFormat
+from ..reference.formats.weight_formats import QuantizedWeight, Weight, WeightFormat
+from ..reference.ops.quantize import CONVERSIONS, QuantizeSpec
 from ..registry import Kernel
 from . import checks
 from .catalog import CPU, best_on_cpu, select, select_together

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from ..engine.generation import Generation
-from ..reference.sampling_params import SamplingParams, integer
+from ..reference.sampling.sampling_params import SamplingParams, integer
 from .body import parse
 from .errors import ApiError
 

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from ..engine.tokenizer import Tokenizer
-from ..reference.sample import Logprob
+from ..reference.ops.sample import Logprob
 
 _FLOOR = -9999.0  # JSON has no infinity
 

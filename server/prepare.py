@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from ..engine.core import Engine
 from ..engine.prompts import EncodedPrompt, PromptEncoder
 from ..engine.request import Request
-from ..reference.sampling_params import SamplingParams
+from ..reference.sampling.sampling_params import SamplingParams
 from .clients import MAX_SIZE, Ticket
 from .errors import ApiError
 from .fields import Call

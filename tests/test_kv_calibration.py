@@ -6,9 +6,9 @@ import torch
 from verikern.engine.calibration import fit
 from verikern.engine.families import Family
 from verikern.engine.rotary import RotaryTable, read_rotary
-from verikern.reference.attention import attention
-from verikern.reference.kv_codecs import Rotated
-from verikern.reference.rope import rope
+from verikern.reference.formats.kv_codecs import Rotated
+from verikern.reference.ops.attention import attention
+from verikern.reference.ops.rope import rope
 
 HEADS, KV_HEADS, DIM, TOKENS = 4, 2, 64, 200
 ROTARY = read_rotary({"rope_type": "default", "rope_theta": 1e6}, DIM, 32768)

@@ -5,10 +5,10 @@ import functools
 import torch
 from torch import Tensor
 
-from ...reference.attention import AttentionSpec, KvWriteSpec
-from ...reference.kv_codecs import Rotated
-from ...reference.kv_layout import KvLayout
-from ...reference.turboquant import centroids, rotation
+from ...reference.formats.kv_codecs import Rotated
+from ...reference.formats.kv_layout import KvLayout
+from ...reference.formats.turboquant import centroids, rotation
+from ...reference.ops.attention import AttentionSpec, KvWriteSpec
 from ..tensors import check_attention, dense, rows
 from .abi import CONSTANTS
 from .call import Call, Native

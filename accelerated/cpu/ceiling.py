@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ...reference.weight_formats import WeightFormat
+from ...reference.formats.weight_formats import WeightFormat
 from ..tensors import dense
 from .call import Call
 from .panels import CODE_IDS

@@ -3,8 +3,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ...reference.experts import ExpertsSpec
-from ...reference.weight_formats import Weight
+from ...reference.formats.weight_formats import Weight
+from ...reference.ops.experts import ExpertsSpec
 from ..tensors import dense, rows
 from .call import Call, Native
 from .panels import WIDTH, Panels, round_up

@@ -1,8 +1,8 @@
 import torch
 from torch import Tensor
 
-from ...reference.linear import LinearSpec
-from ...reference.weight_formats import Weight
+from ...reference.formats.weight_formats import Weight
+from ...reference.ops.linear import LinearSpec
 from ..tensors import rows
 from .call import Call, Native
 from .panels import Panels

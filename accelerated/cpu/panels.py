@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...reference.weight_codes import FP8, INT4, INT8, MXFP4
-from ...reference.weight_formats import QuantizedWeight, Weight, WeightFormat
+from ...reference.formats.weight_codes import FP8, INT4, INT8, MXFP4
+from ...reference.formats.weight_formats import QuantizedWeight, Weight, WeightFormat
 from ..tensors import dense
 from .abi import CONSTANTS, DTYPES
 from .call import Call

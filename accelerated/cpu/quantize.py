@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor
 
-from ...reference.quantize import CANDIDATES, CONVERSIONS, QuantizeSpec
+from ...reference.ops.quantize import CANDIDATES, CONVERSIONS, QuantizeSpec
 from ..tensors import dense, rows
 from .abi import CONSTANTS
 from .call import Call, Native

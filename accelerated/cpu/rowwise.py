@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from ...reference.rms_norm import RmsNormSpec
-from ...reference.rope import RopeSpec
-from ...reference.route import Grouping, RouteSpec
+from ...reference.ops.rms_norm import RmsNormSpec
+from ...reference.ops.rope import RopeSpec
+from ...reference.ops.route import Grouping, RouteSpec
 from ..tensors import dense, rows
 from .call import Call, Native
 

@@ -1,6 +1,6 @@
 from torch import Tensor
 
-from ...reference.sample import SampleSpec
+from ...reference.ops.sample import SampleSpec
 from ..sampling import Buffers, FusedSampler, Plan
 from ..tensors import rows
 from .call import Native

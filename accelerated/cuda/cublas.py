@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from ...reference.linear import LinearSpec
-from ...reference.weight_formats import Weight
+from ...reference.formats.weight_formats import Weight
+from ...reference.ops.linear import LinearSpec
 from ..tensors import check_linear, check_weight
 
 #: Torch's settings under which a sum is narrower than fp32: the value that allows it, and another.

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...reference.attention import KvSpec
+from ...reference.ops.attention import KvSpec
 from ..cpu.attention import cache_fields
 from ..tensors import dense, rows
 from .call import Launch

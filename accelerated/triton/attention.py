@@ -11,9 +11,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ...reference.attention import AttentionSpec
-from ...reference.kv_codecs import Rotated
-from ...reference.turboquant import rotation
+from ...reference.formats.kv_codecs import Rotated
+from ...reference.formats.turboquant import rotation
+from ...reference.ops.attention import AttentionSpec
 from ..tensors import check_attention, rows
 from . import attention_kernels as kernels
 from .attention_kernels import Batch, Partials

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import torch
 
-from ...reference.kv_codecs import Rotated, Uniform
-from ...reference.kv_formats import KvFormat
-from ...reference.kv_layout import KvLayout
-from ...reference.turboquant import centroids
+from ...reference.formats.kv_codecs import Rotated, Uniform
+from ...reference.formats.kv_formats import KvFormat
+from ...reference.formats.kv_layout import KvLayout
+from ...reference.formats.turboquant import centroids
 
 #: The codecs' kinds, by the names in `reference.kv_codecs`. Their widths come from the codec.
 PLAIN, E4M3, E5M2, UNIFORM, ROTATED = range(5)

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...reference.experts import ExpertsSpec
-from ...reference.weight_formats import Weight
+from ...reference.formats.weight_formats import Weight
+from ...reference.ops.experts import ExpertsSpec
 from ..tensors import dense, rows
 from . import experts_kernels as kernels
 from .experts_groups import FEW_PAIRS, Groups, group, tile_count

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from ...reference.attention import KvWriteSpec
-from ...reference.kv_formats import KV_FORMATS
+from ...reference.formats.kv_formats import KV_FORMATS
+from ...reference.ops.attention import KvWriteSpec
 from ...registry import AtMost, Device, Kernel, Limit, MultipleOf, OneOf, Spec
 from ..sampling import MAX_VOCAB_SIZE
 from .attention_shape import can_read, can_write

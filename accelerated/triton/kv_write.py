@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from triton import cdiv
 
-from ...reference.attention import KvWriteSpec
+from ...reference.ops.attention import KvWriteSpec
 from ..tensors import dense, rows
 from .attention_shape import shape_for
 from .kv_write_kernels import kv_write

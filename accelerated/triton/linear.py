@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ...reference.linear import LinearSpec
-from ...reference.weight_formats import Weight
+from ...reference.formats.weight_formats import Weight
+from ...reference.ops.linear import LinearSpec
 from ..tensors import check_linear
 from . import linear_kernels as kernels
 from .interpreter_safe import launching_on

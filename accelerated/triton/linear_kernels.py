@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ...reference import weight_formats
+from ...reference.formats import weight_formats
 from .interpreter_safe import load_fp32, narrow, widen
 from .product import Inputs, Weights, decoded, groups_of, place, product, widened, with_gain
 

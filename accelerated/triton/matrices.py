@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ...reference.weight_formats import QuantizedWeight, Weight, WeightFormat
+from ...reference.formats.weight_formats import QuantizedWeight, Weight, WeightFormat
 from ..tensors import check_weight
 from . import linear_kernels as kernels
 from .interpreter_safe import launching_on

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ...reference.weight_codes import INT4
+from ...reference.formats.weight_codes import INT4
 from . import product_shape
 from .interpreter_safe import dot, loop, widen
 from .product_codes import floats, gain, nibbles

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
-from ...reference.weight_codes import FP8, INT4, INT8, MXFP4
-from ...reference.weight_formats import WeightFormat
+from ...reference.formats.weight_codes import FP8, INT4, INT8, MXFP4
+from ...reference.formats.weight_formats import WeightFormat
 
 PLAIN, E4M3, E2M1, SIGNED8, UNSIGNED4 = range(5)
 _KINDS = {FP8: E4M3, MXFP4: E2M1, INT8: SIGNED8, INT4: UNSIGNED4}

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from ...reference.route import LEAST_TOTAL
+from ...reference.ops.route import LEAST_TOTAL
 
 _NEVER = tl.constexpr(float("-inf"))
 _LEAST_TOTAL = tl.constexpr(LEAST_TOTAL)

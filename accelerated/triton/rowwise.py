@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from ...reference.rms_norm import RmsNormSpec
-from ...reference.rope import RopeSpec
-from ...reference.route import Grouping, RouteSpec
+from ...reference.ops.rms_norm import RmsNormSpec
+from ...reference.ops.rope import RopeSpec
+from ...reference.ops.route import Grouping, RouteSpec
 from ..tensors import dense, rows
 from .launch import Bindable
 from .route_kernels import Router, route

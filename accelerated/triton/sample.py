@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ...reference.noise import BLOCK
-from ...reference.sample import SampleSpec
+from ...reference.ops.sample import SampleSpec
+from ...reference.sampling.noise import BLOCK
 from ..sampling import Buffers, FusedSampler, Plan
 from ..tensors import has_dense_rows
 from .interpreter_safe import launching_on

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ...reference.sampling_params import FP32_MAX
+from ...reference.sampling.sampling_params import FP32_MAX
 from ..sampling import PLAN_FIELDS
 from .interpreter_safe import load_fp32
 from .sample_noise import BLOCK

@@ -1,9 +1,9 @@
-"""The sampler's noise in fp32. reference/noise.py defines it, and says why it is made in blocks."""
+"""The sampler's noise in fp32. reference/sampling/noise.py defines it, and says why it is made in blocks."""
 
 import triton
 import triton.language as tl
 
-from ...reference import noise
+from ...reference.sampling import noise
 
 BLOCK = tl.constexpr(noise.BLOCK)
 _EXTRA_WAIT = tl.constexpr(noise.EXTRA_WAIT)

@@ -31,10 +31,10 @@ import torch
 from torch import Tensor
 
 from ...ops.interfaces import AttentionKernel, Bound
-from ...reference.attention import AttentionSpec
-from ...reference.kv_codecs import Codec, Fp8, Rotated, Uniform
-from ...reference.kv_layout import KvLayout
-from ...reference.turboquant import rotation
+from ...reference.formats.kv_codecs import Codec, Fp8, Rotated, Uniform
+from ...reference.formats.kv_layout import KvLayout
+from ...reference.formats.turboquant import rotation
+from ...reference.ops.attention import AttentionSpec
 from .. import real_sizes as real
 from ..budget import U32, Expected, rounded_once, roundoff, sum_error
 from ..buffers import Buffers

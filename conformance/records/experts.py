@@ -24,10 +24,10 @@ import torch
 from torch import Tensor
 
 from ...ops.interfaces import Bound, ExpertsKernel
-from ...reference.activation import SILU, ClampedSwiGLU
-from ...reference.experts import ExpertsSpec
-from ...reference.quantize import CONVERSIONS
-from ...reference.weight_formats import Weight, WeightFormat, in_groups, to_int8
+from ...reference.formats.weight_formats import Weight, WeightFormat, in_groups, to_int8
+from ...reference.ops.activation import SILU, ClampedSwiGLU
+from ...reference.ops.experts import ExpertsSpec
+from ...reference.ops.quantize import CONVERSIONS
 from .. import real_sizes as real
 from ..budget import U32, Expected, rounded_once, rounding_error, sum_error
 from ..buffers import Buffers

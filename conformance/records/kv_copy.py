@@ -2,7 +2,7 @@
 
 from ...ops.interfaces import Bound
 from ...ops.kv_move_interfaces import KvCopyKernel
-from ...reference.kv_moves import KvCopySpec
+from ...reference.ops.kv_moves import KvCopySpec
 from ..budget import Expected
 from ..buffers import Buffers
 from ..kv_blocks import BlocksCase, BlocksRecord

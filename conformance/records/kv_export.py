@@ -2,7 +2,7 @@
 
 from ...ops.interfaces import Bound
 from ...ops.kv_move_interfaces import KvExportKernel
-from ...reference.kv_moves import KvExportSpec
+from ...reference.ops.kv_moves import KvExportSpec
 from ..budget import Expected
 from ..buffers import Buffers
 from ..kv_blocks import BlocksCase, BlocksRecord, offsets_in_page

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from ...ops.interfaces import Bound
 from ...ops.kv_move_interfaces import KvGatherKernel
-from ...reference.kv_codecs import Codec, Rotated
-from ...reference.kv_layout import KvLayout
-from ...reference.kv_moves import KvGatherSpec
+from ...reference.formats.kv_codecs import Codec, Rotated
+from ...reference.formats.kv_layout import KvLayout
+from ...reference.ops.kv_moves import KvGatherSpec
 from ..budget import U32, Expected, rounded_once, sum_error
 from ..buffers import Buffers
 from ..layouts import shifted

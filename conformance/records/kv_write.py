@@ -20,10 +20,10 @@ import torch
 from torch import Tensor
 
 from ...ops.interfaces import Bound, KvWriteKernel
-from ...reference.attention import KvWriteSpec
-from ...reference.kv_codecs import Codec, Fp8, Rotated, pack_bits, reinterpret, unpack_bits
-from ...reference.kv_layout import KvLayout
-from ...reference.turboquant import centroids, rotation
+from ...reference.formats.kv_codecs import Codec, Fp8, Rotated, pack_bits, reinterpret, unpack_bits
+from ...reference.formats.kv_layout import KvLayout
+from ...reference.formats.turboquant import centroids, rotation
+from ...reference.ops.attention import KvWriteSpec
 from .. import real_sizes as real
 from ..budget import U32, Expected, sum_error
 from ..buffers import Buffers

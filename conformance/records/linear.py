@@ -17,10 +17,10 @@ import torch
 from torch import Tensor
 
 from ...ops.interfaces import Bound, LinearKernel
-from ...reference.linear import LinearSpec
-from ...reference.quantize import CONVERSIONS
-from ...reference.weight_codes import FP8, INT8
-from ...reference.weight_formats import QuantizedWeight, Weight, WeightFormat, values_of
+from ...reference.formats.weight_codes import FP8, INT8
+from ...reference.formats.weight_formats import QuantizedWeight, Weight, WeightFormat, values_of
+from ...reference.ops.linear import LinearSpec
+from ...reference.ops.quantize import CONVERSIONS
 from .. import real_sizes as real
 from ..budget import Expected, rounded_once, sum_error
 from ..buffers import Buffers

@@ -10,7 +10,7 @@ from typing import Literal
 import torch
 
 from ...ops.interfaces import Bound, QuantizeKernel
-from ...reference.quantize import CONVERSIONS, QuantizeSpec, quantize
+from ...reference.ops.quantize import CONVERSIONS, QuantizeSpec, quantize
 from .. import real_sizes as real
 from ..budget import Expected
 from ..buffers import Buffers

@@ -14,7 +14,7 @@ from functools import partial
 import torch
 
 from ...ops.interfaces import Bound, RmsNormKernel
-from ...reference.rms_norm import RmsNormSpec
+from ...reference.ops.rms_norm import RmsNormSpec
 from .. import real_sizes as real
 from ..budget import U32, Expected, rounded_once
 from ..buffers import Buffers

@@ -12,7 +12,7 @@ from functools import partial
 import torch
 
 from ...ops.interfaces import Bound, RopeKernel
-from ...reference.rope import RopeSpec
+from ...reference.ops.rope import RopeSpec
 from .. import real_sizes as real
 from ..budget import U32, Expected, rounded_once
 from ..buffers import Buffers

@@ -27,7 +27,7 @@ import torch
 from torch import Tensor
 
 from ...ops.interfaces import Bound, RouteKernel
-from ...reference.route import LEAST_TOTAL, Grouping, RouteSpec
+from ...reference.ops.route import LEAST_TOTAL, Grouping, RouteSpec
 from .. import real_sizes as real
 from ..budget import U32, Expected, rounded_once
 from ..buffers import Buffers

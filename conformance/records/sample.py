@@ -25,12 +25,12 @@ import torch
 from torch import Tensor
 
 from ...ops.interfaces import Bound, SampleKernel
-from ...reference.noise import BLOCK
-from ...reference.processors import best_first, process
-from ...reference.sample import Logprob, SampleOutput, SampleSpec, sample, scores
-from ...reference.sample import logprobs as reference_logprobs
-from ...reference.sample_row import SampleRow
-from ...reference.sampling_params import FP32_TINY, SamplingParams
+from ...reference.ops.sample import Logprob, SampleOutput, SampleSpec, sample, scores
+from ...reference.ops.sample import logprobs as reference_logprobs
+from ...reference.sampling.noise import BLOCK
+from ...reference.sampling.processors import best_first, process
+from ...reference.sampling.sample_row import SampleRow
+from ...reference.sampling.sampling_params import FP32_TINY, SamplingParams
 from .. import real_sizes as real
 from ..budget import U32, Expected
 from ..buffers import Buffers

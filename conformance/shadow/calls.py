@@ -9,14 +9,14 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from ...reference.activation import SILU
-from ...reference.attention import AttentionSpec, KvWriteSpec
-from ...reference.experts import ExpertsSpec
-from ...reference.linear import LinearSpec
-from ...reference.quantize import QuantizeSpec
-from ...reference.rms_norm import RmsNormSpec
-from ...reference.rope import RopeSpec
-from ...reference.route import RouteSpec
+from ...reference.ops.activation import SILU
+from ...reference.ops.attention import AttentionSpec, KvWriteSpec
+from ...reference.ops.experts import ExpertsSpec
+from ...reference.ops.linear import LinearSpec
+from ...reference.ops.quantize import QuantizeSpec
+from ...reference.ops.rms_norm import RmsNormSpec
+from ...reference.ops.rope import RopeSpec
+from ...reference.ops.route import RouteSpec
 from ..budget import same_bits
 from ..record import Case, Tensors
 from ..records.attention import NO_BLOCK, AttentionCase

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from ...ops.catalog import CPU
 from ...ops.interfaces import Bound
-from ...reference.sample import Logprob, SampleOutput
-from ...reference.sample_row import SampleRow
-from ...reference.weight_formats import Weight, empty_weight
+from ...reference.formats.weight_formats import Weight, empty_weight
+from ...reference.ops.sample import Logprob, SampleOutput
+from ...reference.sampling.sample_row import SampleRow
 from ...registry import Kernel
 from ..records.sample import SampleCase, tabulate
 from ..saved_rows import rows_as_bytes

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ...reference.weight_formats import Weight as Matrix
+from ...reference.formats.weight_formats import Weight as Matrix
 from ..config import Share
 from ..weight_names import Weight
 

@@ -5,7 +5,7 @@ embedding and the LM head by tokens. Shares need not be equal; the first ranks g
 import math
 from dataclasses import replace
 
-from ...reference.weight_formats import WeightFormat
+from ...reference.formats.weight_formats import WeightFormat
 from ...registry import UnsupportedError
 from ..config import ModelConfig, Share
 

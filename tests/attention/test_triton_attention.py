@@ -12,9 +12,9 @@ from verikern.conformance.records.attention import RECORD, AttentionCase
 from verikern.conformance.runner import check, device_for, why_not_here
 from verikern.ops import interfaces, selfcheck
 from verikern.ops.catalog import KERNELS
-from verikern.reference.attention import AttentionSpec
-from verikern.reference.kv_formats import KV_FORMATS
-from verikern.reference.kv_layout import KvLayout
+from verikern.reference.formats.kv_formats import KV_FORMATS
+from verikern.reference.formats.kv_layout import KvLayout
+from verikern.reference.ops.attention import AttentionSpec
 from verikern.registry import Device, resolve
 
 BF16, FP16 = torch.bfloat16, torch.float16

@@ -10,8 +10,8 @@ from triton_launches import launches
 
 from verikern.accelerated.triton.attention_shape import ROTATED, shape_for
 from verikern.conformance.records.attention import AttentionCase
-from verikern.reference.kv_formats import KV_FORMATS
-from verikern.reference.kv_layout import KvLayout
+from verikern.reference.formats.kv_formats import KV_FORMATS
+from verikern.reference.formats.kv_layout import KvLayout
 
 PACKAGE = "verikern.accelerated.triton"
 FUSED = {"enable_fp_fusion": True}

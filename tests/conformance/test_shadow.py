@@ -19,8 +19,8 @@ from verikern.conformance.runner import Question
 from verikern.conformance.saved_rows import rows_as_bytes
 from verikern.engine.kv_plan import BLOCK_SIZE
 from verikern.ops import catalog, interfaces, selfcheck
-from verikern.reference.sample import logprobs, scores
-from verikern.reference.sample_row import SampleRow
+from verikern.reference.ops.sample import logprobs, scores
+from verikern.reference.sampling.sample_row import SampleRow
 
 REFERENCE = {kernel.op: kernel for kernel in interfaces.KERNELS}
 PROMPT = random_ids(20)

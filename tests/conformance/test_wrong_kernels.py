@@ -11,11 +11,11 @@ from verikern.conformance.records import RECORDS
 from verikern.conformance.runner import check
 from verikern.conformance.sampled import sampled
 from verikern.ops import interfaces
-from verikern.reference import kv_codecs
-from verikern.reference.activation import ClampedSwiGLU
-from verikern.reference.quantize import CANDIDATES
-from verikern.reference.turboquant import rotation
-from verikern.reference.weight_formats import QuantizedWeight, WeightFormat
+from verikern.reference.formats import kv_codecs
+from verikern.reference.formats.turboquant import rotation
+from verikern.reference.formats.weight_formats import QuantizedWeight, WeightFormat
+from verikern.reference.ops.activation import ClampedSwiGLU
+from verikern.reference.ops.quantize import CANDIDATES
 from verikern.registry import Kernel, OneOf, thread_count
 
 REFERENCE = {kernel.op: kernel for kernel in interfaces.KERNELS}

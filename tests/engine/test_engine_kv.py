@@ -16,7 +16,7 @@ from verikern.bench.quality import logits
 from verikern.engine import model, report
 from verikern.engine.kv_plan import BLOCK_SIZE
 from verikern.engine.options import Options
-from verikern.reference.kv_formats import KV_FORMATS
+from verikern.reference.formats.kv_formats import KV_FORMATS
 from verikern.registry.device import device_label
 
 BUDGET = 3_000_000

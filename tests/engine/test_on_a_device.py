@@ -13,7 +13,7 @@ from verikern.engine.inputs import Inputs
 from verikern.engine.model import Model
 from verikern.engine.options import Options
 from verikern.engine.specs import Kernels
-from verikern.reference.quantize import QuantizeSpec
+from verikern.reference.ops.quantize import QuantizeSpec
 
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"

@@ -20,7 +20,7 @@ from tiny_models import MOE, TIERS, build, byte_level_tokenizer, random_ids
 
 import verikern as vk
 from verikern.bench.quality import logits
-from verikern.reference.weight_formats import WeightFormat
+from verikern.reference.formats.weight_formats import WeightFormat
 
 pytestmark = pytest.mark.slow
 

@@ -15,7 +15,7 @@ from verikern.bench.quality import logits
 from verikern.engine import checkpoint, model, report
 from verikern.engine.config import converted_to, read_config
 from verikern.engine.options import Options
-from verikern.reference.quantize import CONVERSIONS, quantize
+from verikern.reference.ops.quantize import CONVERSIONS, quantize
 
 TOKENS = random_ids(48)
 Q = "model.layers.0.self_attn.q_proj"

@@ -15,7 +15,7 @@ from verikern.engine.model import Model
 from verikern.engine.options import Options
 from verikern.engine.stats import Load, StepStats
 from verikern.engine.stats_log import StatsLog
-from verikern.reference.kv_formats import KV_FORMATS
+from verikern.reference.formats.kv_formats import KV_FORMATS
 
 EVERY_LINE = Options(
     disable_log_stats=False, enable_logging_iteration_details=True, enable_mfu_metrics=True

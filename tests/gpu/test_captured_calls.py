@@ -15,9 +15,9 @@ from verikern.conformance.records.rope import RopeCase
 from verikern.conformance.records.route import RouteCase
 from verikern.ops import interfaces
 from verikern.ops.catalog import KERNELS
-from verikern.reference.attention import AttentionSpec, KvWriteSpec
-from verikern.reference.kv_formats import KV_FORMATS
-from verikern.reference.kv_layout import KvLayout
+from verikern.reference.formats.kv_formats import KV_FORMATS
+from verikern.reference.formats.kv_layout import KvLayout
+from verikern.reference.ops.attention import AttentionSpec, KvWriteSpec
 
 BF16 = torch.bfloat16
 LAYOUT = KvLayout(16, 1, 16, BF16)

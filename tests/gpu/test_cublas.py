@@ -13,7 +13,7 @@ from verikern.conformance import runner
 from verikern.conformance.records.linear import RECORD, LinearCase
 from verikern.ops import selfcheck
 from verikern.ops.catalog import CPU
-from verikern.reference.linear import LinearSpec
+from verikern.reference.ops.linear import LinearSpec
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 ON_CPU = replace(CUBLAS, name="cublas_on_cpu", device_type="cpu")

@@ -18,9 +18,9 @@ from verikern.conformance.runner import Question, check, device_for, why_not_her
 from verikern.conformance.values import WEIGHT_FORMATS
 from verikern.ops import selfcheck
 from verikern.ops.catalog import KERNELS
-from verikern.reference.experts import ExpertsSpec
-from verikern.reference.linear import LinearSpec
-from verikern.reference.quantize import CONVERSIONS
+from verikern.reference.ops.experts import ExpertsSpec
+from verikern.reference.ops.linear import LinearSpec
+from verikern.reference.ops.quantize import CONVERSIONS
 from verikern.registry import Device, resolve
 
 BF16, FP16 = torch.bfloat16, torch.float16

@@ -18,10 +18,10 @@ from verikern.conformance.records.route import RouteCase
 from verikern.conformance.runner import Question, check, device_for, why_not_here
 from verikern.ops import interfaces, selfcheck
 from verikern.ops.catalog import KERNELS
-from verikern.reference.attention import KvWriteSpec
-from verikern.reference.kv_formats import KV_FORMATS
-from verikern.reference.kv_layout import KvLayout
-from verikern.reference.route import Grouping
+from verikern.reference.formats.kv_formats import KV_FORMATS
+from verikern.reference.formats.kv_layout import KvLayout
+from verikern.reference.ops.attention import KvWriteSpec
+from verikern.reference.ops.route import Grouping
 from verikern.registry import Device, resolve
 
 BF16, FP16 = torch.bfloat16, torch.float16

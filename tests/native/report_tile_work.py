@@ -13,8 +13,8 @@ from verikern.accelerated.cpu import build
 from verikern.accelerated.cpu.ceiling import stream_and_multiply
 from verikern.ops.catalog import CPU, KERNELS, select
 from verikern.ops.random_weights import random_weight
-from verikern.reference.linear import LinearSpec
-from verikern.reference.quantize import CONVERSIONS
+from verikern.reference.ops.linear import LinearSpec
+from verikern.reference.ops.quantize import CONVERSIONS
 from verikern.registry.threads import forced_threads
 
 TOKENS, IN_FEATURES, OUT_FEATURES = 160, 1120, 64  # two blocks of rows, and two slabs

@@ -13,8 +13,8 @@ from verikern.conformance.records.kv_write import KvWriteCase
 from verikern.conformance.records.rope import RopeCase
 from verikern.conformance.runner import why_not_here
 from verikern.ops.catalog import CPU, KERNELS
-from verikern.reference.kv_layout import KvLayout
-from verikern.reference.linear import LinearSpec
+from verikern.reference.formats.kv_layout import KvLayout
+from verikern.reference.ops.linear import LinearSpec
 
 BF16 = torch.bfloat16
 LAYOUT = KvLayout(16, 2, 32, BF16)

@@ -6,9 +6,9 @@ import torch
 from verikern.conformance.runner import why_not_here
 from verikern.ops.catalog import CPU, KERNELS
 from verikern.ops.random_weights import random_weight
-from verikern.reference.experts import ExpertsSpec
-from verikern.reference.linear import LinearSpec
-from verikern.reference.quantize import CONVERSIONS
+from verikern.reference.ops.experts import ExpertsSpec
+from verikern.reference.ops.linear import LinearSpec
+from verikern.reference.ops.quantize import CONVERSIONS
 from verikern.registry import accepts
 
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("quantization", [None, "int8"])]

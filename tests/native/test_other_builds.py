@@ -23,7 +23,7 @@ from other_builds import (
 
 from verikern.accelerated.cpu import build
 from verikern.ops.catalog import describe
-from verikern.reference.quantize import CONVERSIONS
+from verikern.reference.ops.quantize import CONVERSIONS
 
 pytestmark = pytest.mark.slow
 

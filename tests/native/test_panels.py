@@ -9,7 +9,7 @@ import torch
 from verikern.accelerated.cpu.panels import WIDTH, Panels
 from verikern.conformance.values import WEIGHT_FORMATS
 from verikern.ops.random_weights import random_weight
-from verikern.reference.weight_formats import values_of
+from verikern.reference.formats.weight_formats import values_of
 
 KINDS = [
     (None, torch.bfloat16),

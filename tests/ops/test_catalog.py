@@ -8,7 +8,7 @@ import torch
 
 import verikern as vk
 from verikern.ops import catalog, interfaces
-from verikern.reference.linear import LinearSpec
+from verikern.reference.ops.linear import LinearSpec
 from verikern.registry import BACKENDS, Device
 
 WEIGHT = torch.eye(8, dtype=torch.bfloat16)

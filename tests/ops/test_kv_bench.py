@@ -4,7 +4,7 @@ import json
 
 import verikern as vk
 from verikern.bench import kv
-from verikern.reference.kv_formats import KV_FORMATS
+from verikern.reference.formats.kv_formats import KV_FORMATS
 
 
 def test_it_reports_both_workloads_of_every_format():

@@ -9,8 +9,8 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import verikern as vk
-from verikern.reference.kv_formats import KV_FORMATS
-from verikern.reference.turboquant import centroids, rotation
+from verikern.reference.formats.kv_formats import KV_FORMATS
+from verikern.reference.formats.turboquant import centroids, rotation
 
 BLOCK_SIZE = 16
 QUANTIZED = [name for name in KV_FORMATS if name != "auto"]

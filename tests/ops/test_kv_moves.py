@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import verikern as vk
-from verikern.reference.kv_formats import KV_FORMATS
+from verikern.reference.formats.kv_formats import KV_FORMATS
 
 VECTORS = torch.randn(2, 12, 2, 80, generator=torch.Generator().manual_seed(0)).bfloat16()
 

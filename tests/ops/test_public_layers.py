@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import verikern as vk
-from verikern.reference.experts import experts
+from verikern.reference.ops.experts import experts
 
 BF16, FP16 = torch.bfloat16, torch.float16
 E, H, WIDTH = 3, 40, 176

@@ -9,16 +9,16 @@ import verikern as vk
 from verikern.conformance.records import RECORDS
 from verikern.conformance.runner import why_not_here
 from verikern.ops import catalog, interfaces, selfcheck
-from verikern.reference.attention import AttentionSpec, KvWriteSpec
-from verikern.reference.experts import ExpertsSpec
-from verikern.reference.kv_layout import KvLayout
-from verikern.reference.kv_moves import KvCopySpec, KvExportSpec, KvGatherSpec, KvImportSpec
-from verikern.reference.linear import LinearSpec
-from verikern.reference.quantize import QuantizeSpec
-from verikern.reference.rms_norm import RmsNormSpec
-from verikern.reference.rope import RopeSpec
-from verikern.reference.route import RouteSpec
-from verikern.reference.sample import SampleSpec
+from verikern.reference.formats.kv_layout import KvLayout
+from verikern.reference.ops.attention import AttentionSpec, KvWriteSpec
+from verikern.reference.ops.experts import ExpertsSpec
+from verikern.reference.ops.kv_moves import KvCopySpec, KvExportSpec, KvGatherSpec, KvImportSpec
+from verikern.reference.ops.linear import LinearSpec
+from verikern.reference.ops.quantize import QuantizeSpec
+from verikern.reference.ops.rms_norm import RmsNormSpec
+from verikern.reference.ops.rope import RopeSpec
+from verikern.reference.ops.route import RouteSpec
+from verikern.reference.ops.sample import SampleSpec
 from verikern.registry import accepts
 
 BF16, CPU = torch.bfloat16, catalog.CPU

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import verikern as vk
-from verikern.reference.quantize import CONVERSIONS, quantize
-from verikern.reference.weight_codes import FP8, MXFP4
+from verikern.reference.formats.weight_codes import FP8, MXFP4
+from verikern.reference.ops.quantize import CONVERSIONS, quantize
 
 BF16, FP16, E4M3 = torch.bfloat16, torch.float16, torch.float8_e4m3fn
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0, -0.5, -1, -1.5, -2, -3, -4, -6])

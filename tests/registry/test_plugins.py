@@ -16,7 +16,7 @@ from tiny_models import generate, random_ids
 import verikern as vk
 from verikern.cli.main import main
 from verikern.ops import catalog
-from verikern.reference.rms_norm import RmsNormSpec
+from verikern.reference.ops.rms_norm import RmsNormSpec
 from verikern.registry import plugins
 
 ROOT = Path(__file__).parents[2]

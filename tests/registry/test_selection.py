@@ -9,9 +9,9 @@ import torch
 
 from verikern.conformance.values import WEIGHT_FORMATS
 from verikern.ops.catalog import KERNELS, why_backend_unavailable
-from verikern.reference.experts import ExpertsSpec
-from verikern.reference.linear import LinearSpec
-from verikern.reference.rope import RopeSpec
+from verikern.reference.ops.experts import ExpertsSpec
+from verikern.reference.ops.linear import LinearSpec
+from verikern.reference.ops.rope import RopeSpec
 from verikern.registry import AtMost, Device, Kernel, UnsupportedError, resolve
 from verikern.registry.x86 import describe_x86
 

@@ -9,9 +9,9 @@ import torch
 
 from verikern.accelerated.cpu import abi
 from verikern.accelerated.sampling import PLAN_FIELDS, REPORT_FIELDS
-from verikern.reference import noise
-from verikern.reference.sample_row import SampleRow
-from verikern.reference.sampling_params import SamplingParams
+from verikern.reference.sampling import noise
+from verikern.reference.sampling.sample_row import SampleRow
+from verikern.reference.sampling.sampling_params import SamplingParams
 from verikern.registry.threads import forced_threads
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]

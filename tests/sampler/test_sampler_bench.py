@@ -5,7 +5,7 @@ import json
 import torch
 
 from verikern.bench import sampler as bench
-from verikern.reference.sampling_params import SamplingParams
+from verikern.reference.sampling.sampling_params import SamplingParams
 from verikern.registry.threads import forced_threads
 
 CPU = torch.device("cpu")

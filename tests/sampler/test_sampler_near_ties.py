@@ -8,9 +8,9 @@ import math
 import torch
 
 from verikern.conformance.records.sample import SCORE_MARGIN, SHARE_MARGIN
-from verikern.reference import noise
-from verikern.reference.sample_row import SampleRow
-from verikern.reference.sampling_params import SamplingParams
+from verikern.reference.sampling import noise
+from verikern.reference.sampling.sample_row import SampleRow
+from verikern.reference.sampling.sampling_params import SamplingParams
 
 CPU = torch.device("cpu")
 TEMPERATURE = 0.7

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from verikern.accelerated.cpu.memory import lazy_zeros
-from verikern.reference import noise
-from verikern.reference.sample_row import SampleRow
-from verikern.reference.sampling_params import SamplingParams
+from verikern.reference.sampling import noise
+from verikern.reference.sampling.sample_row import SampleRow
+from verikern.reference.sampling.sampling_params import SamplingParams
 
 KEPT = {"logprobs": -1, "logprobs_mode": "processed_logprobs"}
 

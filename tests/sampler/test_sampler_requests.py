@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from verikern.ops.sample import Sampler, SampleRow, sample
-from verikern.reference import sample as reference_op
-from verikern.reference.processors import PROCESSORS, process
-from verikern.reference.sampling_params import SamplingParams
+from verikern.reference.ops import sample as reference_op
+from verikern.reference.sampling.processors import PROCESSORS, process
+from verikern.reference.sampling.sampling_params import SamplingParams
 
 FIELDS = [field.name for field in dataclasses.fields(SamplingParams)]
 

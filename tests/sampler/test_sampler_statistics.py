@@ -5,9 +5,9 @@ import math
 import pytest
 import torch
 
-from verikern.reference import noise
-from verikern.reference.sample_row import SampleRow
-from verikern.reference.sampling_params import SamplingParams
+from verikern.reference.sampling import noise
+from verikern.reference.sampling.sample_row import SampleRow
+from verikern.reference.sampling.sampling_params import SamplingParams
 
 CPU = torch.device("cpu")
 DRAWS = {"reference": 500, "triton": 100}

@@ -4,8 +4,8 @@ import pytest
 import torch
 from transformers.generation import logits_process as hf
 
-from verikern.reference.sample_row import SampleRow
-from verikern.reference.sampling_params import SamplingParams
+from verikern.reference.sampling.sample_row import SampleRow
+from verikern.reference.sampling.sampling_params import SamplingParams
 
 VOCAB_SIZE = 700
 PROMPT, OUTPUT = [5, 140, 699], [9, 300, 9]

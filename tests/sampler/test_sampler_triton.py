@@ -10,7 +10,7 @@ from triton_compile import TARGETS, Variant, usage
 from verikern.accelerated.triton import kernels
 from verikern.ops.catalog import KERNELS
 from verikern.ops.sample import Sampler
-from verikern.reference.sample import SampleSpec
+from verikern.reference.ops.sample import SampleSpec
 from verikern.registry import Device, UnsupportedError, resolve
 
 SPEC = SampleSpec(151936, torch.bfloat16)

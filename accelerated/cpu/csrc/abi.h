@@ -172,7 +172,7 @@ struct RopeArgs {
   int64_t dtype;
 };
 
-// The codecs of reference/kv_codecs.py, beside kBf16 and kFp16.
+// The codecs of reference/formats/kv_codecs.py, beside kBf16 and kFp16.
 constexpr int64_t kE4M3 = 3;
 constexpr int64_t kE5M2 = 4;
 constexpr int64_t kUniform4 = 5;
@@ -180,7 +180,7 @@ constexpr int64_t kUniform3 = 6;
 constexpr int64_t kRotated4 = 7;
 constexpr int64_t kRotated3 = 8;
 
-// One layer's cache. reference/kv_layout.py describes a page.
+// One layer's cache. reference/formats/kv_layout.py describes a page.
 struct CacheArgs {
   uint8_t* pages;
   const float* rotation;   // [head_dim][head_dim], for rotated keys; otherwise null

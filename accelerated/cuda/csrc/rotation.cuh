@@ -1,4 +1,4 @@
-// TurboQuant's rotation of a tile's vectors. reference/turboquant.py defines it.
+// TurboQuant's rotation of a tile's vectors. reference/formats/turboquant.py defines it.
 #pragma once
 
 #include "chunk.cuh"

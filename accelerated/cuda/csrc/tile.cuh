@@ -27,7 +27,7 @@ struct Part {
   }
 };
 
-// What is the same for every tile of a call. reference/kv_layout.py describes a page.
+// What is the same for every tile of a call. reference/formats/kv_layout.py describes a page.
 struct Shape {
   CacheArgs cache;
   Part key, value;

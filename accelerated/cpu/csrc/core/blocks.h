@@ -49,7 +49,7 @@ struct Block {
   }
 };
 
-// A block as integers from -127 to 127 and their scale. reference/weight_formats.py defines the
+// A block as integers from -127 to 127 and their scale. reference/formats/weight_formats.py defines the
 // rounding.
 template <int kDepth>
 struct IntegerBlock {

@@ -1,4 +1,4 @@
-// How one vector is quantized for the KV cache. reference/kv_codecs.py defines the results.
+// How one vector is quantized for the KV cache. reference/formats/kv_codecs.py defines the results.
 #pragma once
 
 #include "kv/codecs.h"

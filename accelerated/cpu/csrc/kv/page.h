@@ -1,4 +1,4 @@
-// Where the parts of one head's page lie. reference/kv_layout.py describes them.
+// Where the parts of one head's page lie. reference/formats/kv_layout.py describes them.
 #pragma once
 
 #include "core/vec.h"

@@ -1,4 +1,4 @@
-// Converts weights to a quantized format. It repeats reference/quantize.py operation for operation,
+// Converts weights to a quantized format. It repeats reference/ops/quantize.py operation for operation,
 // with no fused multiply-add, so every tier gives the reference's bits. A lane tries one scale.
 #pragma once
 

@@ -4,8 +4,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from .kv_layout import KvLayout
-from .precision import widen, without_autocast
+from ..formats.kv_layout import KvLayout
+from ..precision import widen, without_autocast
 
 _SCORES_AT_ONCE = 1 << 24  # bounds the memory of a long prefill
 

@@ -4,7 +4,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from .precision import widen
+from ..precision import widen
 
 #: Joins the sum that weights are divided by, so that scores of zero give weights of zero.
 LEAST_TOTAL = 1e-20

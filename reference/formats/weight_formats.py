@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .precision import widen
+from ..precision import widen
 from .weight_codes import MXFP4, Code, IntegerCode, power_of_two
 
 #: A group of activations or weights that has nothing larger counts as zeros.

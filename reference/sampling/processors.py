@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .precision import widen
+from ..precision import widen
 from .sample_row import SampleRow
 from .sampling_params import normal_fp32
 

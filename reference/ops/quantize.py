@@ -6,8 +6,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from .weight_codes import FP8, INT4, INT8, MXFP4, exponent_of, power_of_two
-from .weight_formats import NEGLIGIBLE, QuantizedWeight, WeightFormat, in_groups
+from ..formats.weight_codes import FP8, INT4, INT8, MXFP4, exponent_of, power_of_two
+from ..formats.weight_formats import NEGLIGIBLE, QuantizedWeight, WeightFormat, in_groups
 
 #: What `quantization=` converts to.
 CONVERSIONS = {

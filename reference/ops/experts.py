@@ -4,10 +4,10 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from ..formats.weight_formats import Weight, Weighted, WeightFormat
+from ..precision import widen
 from .activation import SILU, ClampedSwiGLU
 from .linear import linear
-from .precision import widen
-from .weight_formats import Weight, Weighted, WeightFormat
 
 
 @dataclass(frozen=True)

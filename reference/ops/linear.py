@@ -4,8 +4,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from .precision import widen, without_autocast
-from .weight_formats import QuantizedWeight, Weight, Weighted, WeightFormat, values_of
+from ..formats.weight_formats import QuantizedWeight, Weight, Weighted, WeightFormat, values_of
+from ..precision import widen, without_autocast
 
 _WIDENED_AT_ONCE = 1 << 20  # weights; a wide copy of a whole LM head would take gigabytes
 

@@ -6,9 +6,9 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from . import noise
-from .processors import best_first, process, sanitize
-from .sample_row import SampleRow
+from ..sampling import noise
+from ..sampling.processors import best_first, process, sanitize
+from ..sampling.sample_row import SampleRow
 
 NO_TOKEN = -1
 

@@ -4,7 +4,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from .precision import widen
+from ..precision import widen
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from ..formats.kv_layout import KvLayout
 from .attention import KvSpec
-from .kv_layout import KvLayout
 
 
 @dataclass(frozen=True)

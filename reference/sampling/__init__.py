@@ -1,0 +1,1 @@
+"""What a request may ask of the sampler, and what each of those things means."""

@@ -46,7 +46,7 @@ if __name__ == "__main__":  # noxfile.py reads PACKAGE_DIR
         package_data={
             "verikern": ["py.typed"],
             "verikern.bench": ["prose.txt"],
-            "verikern.engine": ["calibration.txt"],
+            "verikern.engine.loading": ["calibration.txt"],
             # The loader reads the argument structs from the sources, and checks their hash.
             "verikern.accelerated.cpu": ["csrc/*.h", "csrc/*.cpp", "csrc/*/*.h"],
             "verikern.accelerated.cuda": ["csrc/*"],

@@ -30,7 +30,7 @@ __all__ = [
 if TYPE_CHECKING:
     from . import diffusion
     from .engine.llm import LLM
-    from .engine.outputs import CompletionOutput, RequestOutput
+    from .engine.runtime.outputs import CompletionOutput, RequestOutput
     from .integrations.transformers import use_experts
     from .ops.experts import Experts
     from .ops.kv_cache import PagedKVCache, paged_attention
@@ -48,7 +48,7 @@ _HOMES = {
     "LLM": ".engine.llm",
     "AtMost": ".registry",
     "ClampedSwiGLU": ".reference.ops.activation",
-    "CompletionOutput": ".engine.outputs",
+    "CompletionOutput": ".engine.runtime.outputs",
     "Experts": ".ops.experts",
     "Kernel": ".registry",
     "Linear": ".ops.linear",
@@ -56,7 +56,7 @@ _HOMES = {
     "MultipleOf": ".registry",
     "OneOf": ".registry",
     "PagedKVCache": ".ops.kv_cache",
-    "RequestOutput": ".engine.outputs",
+    "RequestOutput": ".engine.runtime.outputs",
     "SamplingParams": ".reference.sampling.sampling_params",
     "UnsupportedError": ".registry",
     "grouped_topk": ".ops.route",

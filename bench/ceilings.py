@@ -4,9 +4,9 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ..engine import peak
-from ..engine.cost import CostModel
-from ..engine.plan import Plan
+from ..engine.metrics import peak
+from ..engine.metrics.cost import CostModel
+from ..engine.planning.plan import Plan
 
 _STREAM_BYTES, _ROUNDS, _TRIES = peak.STREAM_BYTES, peak.ROUNDS, 7
 

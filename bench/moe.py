@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from ..engine.options import Options
+from ..engine.planning.options import Options
 from ..ops import checks
 from ..ops.catalog import select
 from ..ops.random_weights import random_weight

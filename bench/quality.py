@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from ..engine import report
-from ..engine.core import Engine
-from ..engine.model import Model
-from ..engine.options import Options
-from ..engine.pages import Sequence
-from ..engine.tokenizer import Tokenizer
+from ..engine.cache.sequences import Sequence
+from ..engine.loading.model import Model
+from ..engine.planning import report
+from ..engine.planning.options import Options
+from ..engine.runtime.engine import Engine
+from ..engine.text.tokenizer import Tokenizer
 
 # Mark Twain, The Adventures of Tom Sawyer (1876), chapters XIV and XV; in the public domain.
 TEXT = Path(__file__).with_name("prose.txt")

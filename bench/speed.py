@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..engine import report
-from ..engine.core import Engine
-from ..engine.model import Model
-from ..engine.options import Options
+from ..engine.loading.model import Model
+from ..engine.planning import report
+from ..engine.planning.options import Options
+from ..engine.runtime.engine import Engine
 from ..ops.checks import positive_int
 from ..reference.sampling.sampling_params import SamplingParams
 from . import ceilings

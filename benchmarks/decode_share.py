@@ -12,9 +12,9 @@ from typing import NamedTuple
 from results import DECODE
 
 from verikern.bench import ceilings, speed
-from verikern.engine.defaults import DEFAULT_MODEL
-from verikern.engine.model import Model
-from verikern.engine.options import Options
+from verikern.engine.loading.model import Model
+from verikern.engine.planning.defaults import DEFAULT_MODEL
+from verikern.engine.planning.options import Options
 
 #: For the formats that no peer has.
 TARGETS = {"fp8": 0.7, "mxfp4": 0.7}

@@ -13,7 +13,7 @@ import torch
 import verikern as vk
 from verikern.bench import kv, moe, sampler
 from verikern.conformance.records import RECORDS
-from verikern.engine.options import Options
+from verikern.engine.planning.options import Options
 from verikern.ops.catalog import KERNELS, describe
 
 Measured = tuple[str, dict[str, Any]]

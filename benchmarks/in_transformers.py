@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import verikern as vk
-from verikern.engine.defaults import DEFAULT_MODEL
+from verikern.engine.planning.defaults import DEFAULT_MODEL
 
 PROMPT, STEPS = 32, 16
 

@@ -8,10 +8,10 @@ import random
 import statistics
 import time
 
-from verikern.engine.core import Engine
-from verikern.engine.defaults import DEFAULT_MODEL
-from verikern.engine.model import Model
-from verikern.engine.options import Options
+from verikern.engine.loading.model import Model
+from verikern.engine.planning.defaults import DEFAULT_MODEL
+from verikern.engine.planning.options import Options
+from verikern.engine.runtime.engine import Engine
 from verikern.reference.sampling.sampling_params import SamplingParams
 
 CONTEXT, STEPS = 4096, 96

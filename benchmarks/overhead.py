@@ -5,9 +5,9 @@ import statistics
 import time
 
 from verikern.accelerated.cpu.call import Call
-from verikern.engine.defaults import DEFAULT_MODEL
-from verikern.engine.model import Model
-from verikern.engine.options import Options
+from verikern.engine.loading.model import Model
+from verikern.engine.planning.defaults import DEFAULT_MODEL
+from verikern.engine.planning.options import Options
 from verikern.reference.sampling.sampling_params import SamplingParams
 
 WARM_UP, STEPS = 16, 256

@@ -19,8 +19,8 @@ from results import FORMATS, OURS, Rates, Results, Row
 
 from verikern.bench import speed
 from verikern.bench.speed import WORKLOADS, Workload
-from verikern.engine.defaults import DEFAULT_MODEL
-from verikern.engine.options import Options
+from verikern.engine.planning.defaults import DEFAULT_MODEL
+from verikern.engine.planning.options import Options
 from verikern.ops.catalog import describe
 from verikern.registry import thread_count
 

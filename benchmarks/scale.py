@@ -12,12 +12,12 @@ from collections.abc import Callable
 
 import psutil
 
-from verikern.engine.defaults import DEFAULT_BATCHED_TOKENS, DEFAULT_MODEL, DEFAULT_SEQS
-from verikern.engine.kv_plan import BLOCK_SIZE
-from verikern.engine.model import Model
-from verikern.engine.options import Options
-from verikern.engine.pages import PageManager, Sequence
-from verikern.engine.scheduler import Scheduler
+from verikern.engine.cache.layout import BLOCK_SIZE
+from verikern.engine.cache.sequences import PageManager, Sequence
+from verikern.engine.loading.model import Model
+from verikern.engine.planning.defaults import DEFAULT_BATCHED_TOKENS, DEFAULT_MODEL, DEFAULT_SEQS
+from verikern.engine.planning.options import Options
+from verikern.engine.runtime.scheduler import Scheduler
 from verikern.reference.sampling.sampling_params import SamplingParams
 
 MIB = 2**20

@@ -24,7 +24,7 @@ import httpx
 import psutil
 
 import verikern as vk
-from verikern.engine.defaults import DEFAULT_MODEL
+from verikern.engine.planning.defaults import DEFAULT_MODEL
 
 COMMAND = str(Path(sys.executable).with_name("verikern"))
 WARM_UP = {"prompt": [0], "max_tokens": 4}

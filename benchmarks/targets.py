@@ -7,7 +7,7 @@ from pathlib import Path
 
 from results import BATCH, DECODE, FORMATS, LONG, OURS, PREFILL, Results, label, load
 
-from verikern.engine.defaults import DEFAULT_MODEL
+from verikern.engine.planning.defaults import DEFAULT_MODEL
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

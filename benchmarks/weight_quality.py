@@ -18,10 +18,10 @@ import torch
 from torch import Tensor
 
 from verikern.bench import quality
-from verikern.engine.core import Engine
-from verikern.engine.defaults import DEFAULT_MODEL
-from verikern.engine.model import Model
-from verikern.engine.options import Options
+from verikern.engine.loading.model import Model
+from verikern.engine.planning.defaults import DEFAULT_MODEL
+from verikern.engine.planning.options import Options
+from verikern.engine.runtime.engine import Engine
 from verikern.registry import thread_count
 
 OURS = ("int8", "fp8", "mxfp4", "int4")

@@ -3,7 +3,7 @@
 from argparse import SUPPRESS, ArgumentParser, BooleanOptionalAction
 from importlib.metadata import version
 
-from ..engine.defaults import DEFAULT_BATCHED_TOKENS, DEFAULT_MODEL, DEFAULT_SEQS
+from ..engine.planning.defaults import DEFAULT_BATCHED_TOKENS, DEFAULT_MODEL, DEFAULT_SEQS
 from ..server.settings import Settings
 from . import conform_flags
 

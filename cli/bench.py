@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from ..bench import kv, moe, quality, sampler, speed
-from ..engine.options import Options
+from ..engine.planning.options import Options
 from ..ops.checks import usable_device
 from ..registry import warn_once
 from . import shared

@@ -1,8 +1,8 @@
 import sys
 from argparse import Namespace
 
-from ..engine.model import Model
-from ..engine.stream import Stream
+from ..engine.loading.model import Model
+from ..engine.runtime.stream import Stream
 from . import shared
 from .terminal import complain
 

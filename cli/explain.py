@@ -1,7 +1,7 @@
 from argparse import Namespace
 
-from ..engine import report
-from ..engine.model import Model
+from ..engine.loading.model import Model
+from ..engine.planning import report
 from . import shared
 
 

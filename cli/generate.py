@@ -1,8 +1,8 @@
 from argparse import Namespace
 from dataclasses import asdict
 
-from ..engine.model import Model
-from ..engine.stream import Stream
+from ..engine.loading.model import Model
+from ..engine.runtime.stream import Stream
 from . import shared
 
 

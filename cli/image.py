@@ -21,7 +21,7 @@ import torch
 from ..diffusion import DenoisingStage, step_cache
 from ..diffusion.extra import require
 from ..diffusion.saved import SavedPipeline
-from ..engine.options import Options
+from ..engine.planning.options import Options
 from ..registry import UnsupportedError, thread_count, warn_once
 from .shared import print_json
 

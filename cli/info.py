@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from ..engine.placement import available_memory
-from ..engine.plan import size
+from ..engine.planning.placement import available_memory
+from ..engine.planning.plan import size
 from ..ops.catalog import default_backend, describe, kernels, plugins, why_backend_unavailable
 from ..registry import Kernel, thread_count, why_unavailable
 from ..registry.plugins import backends

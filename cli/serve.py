@@ -5,9 +5,9 @@ import signal
 from argparse import Namespace
 from typing import Any
 
-from ..engine.defaults import DEFAULT_MODEL
-from ..engine.model import Model
+from ..engine.loading.model import Model
 from ..engine.parallel.place import place_for
+from ..engine.planning.defaults import DEFAULT_MODEL
 from ..registry import UnsupportedError, warn_once
 from ..server.settings import Settings
 from . import shared

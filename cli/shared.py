@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from dataclasses import fields
 from typing import Any
 
-from ..engine.generation import Generation
-from ..engine.options import Options
-from ..engine.outputs import RequestOutput
-from ..engine.stream import Stream
+from ..engine.planning.options import Options
+from ..engine.runtime.outputs import RequestOutput
+from ..engine.runtime.stream import Stream
+from ..engine.text.generation import Generation
 from ..reference.sampling.sampling_params import SamplingParams
 from .arguments import DEFAULT_MAX_TOKENS
 from .terminal import harmless

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from ..engine.source import download_first, read_json
+from ..engine.checkpoint.source import download_first, read_json
 from ..registry import UnsupportedError
 from .extra import require
 from .families import family_named

@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ..reference.sampling.sampling_params import SamplingParams
-from . import report
-from .chat import Message
-from .defaults import DEFAULT_BATCHED_TOKENS, DEFAULT_MODEL, DEFAULT_SEQS
-from .kv_plan import SkipLayers
-from .model import Model
-from .options import Options
-from .outputs import RequestOutput
-from .progress import Progress
-from .prompts import EncodedPrompt, Prompt
-from .stream import Stream, step_for
+from .cache.layout import SkipLayers
+from .loading.model import Model
+from .metrics.progress import Progress
+from .planning import report
+from .planning.defaults import DEFAULT_BATCHED_TOKENS, DEFAULT_MODEL, DEFAULT_SEQS
+from .planning.options import Options
+from .runtime.outputs import RequestOutput
+from .runtime.stream import Stream, step_for
+from .text.chat import Message
+from .text.prompts import EncodedPrompt, Prompt
 
 if TYPE_CHECKING:
     from ..conformance.shadow import Report
@@ -114,7 +114,7 @@ class LLM:
 
     def shadow_report(self) -> "Report":
         """With debug="shadow": the worst error of each op and layer so far, and the first fault."""
-        from .shadow import ShadowEngine
+        from .loading.shadow import ShadowEngine
 
         if not isinstance(self._engine, ShadowEngine):
             raise ValueError("there is a report only if the LLM was made with debug='shadow'")

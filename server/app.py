@@ -10,7 +10,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
-from ..engine.generation import Generation
+from ..engine.text.generation import Generation
 from . import body, fields, replies
 from .clients import Client, Ledger, Ticket, identify
 from .errors import ApiError

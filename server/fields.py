@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from ..engine.generation import Generation
+from ..engine.text.generation import Generation
 from ..reference.sampling.sampling_params import SamplingParams, integer
 from .body import parse
 from .errors import ApiError

@@ -4,7 +4,7 @@ import asyncio
 import copy
 from dataclasses import dataclass
 
-from ..engine.request import Completion, Request
+from ..engine.runtime.request import Completion, Request
 from .errors import ApiError
 
 

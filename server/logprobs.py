@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from ..engine.tokenizer import Tokenizer
+from ..engine.text.tokenizer import Tokenizer
 from ..reference.ops.sample import Logprob
 
 _FLOOR = -9999.0  # JSON has no infinity

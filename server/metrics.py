@@ -14,8 +14,8 @@ from prometheus_client import (
 )
 from prometheus_client.registry import Collector
 
-from ..engine.request import Completion
-from ..engine.stats import Load, StepStats
+from ..engine.metrics.stats import Load, StepStats
+from ..engine.runtime.request import Completion
 from .settings import Settings
 
 _SECONDS = [step * 10.0**power for power in range(-3, 4) for step in (1, 2.5, 5, 7.5)]

@@ -5,9 +5,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
-from ..engine.core import Engine
-from ..engine.prompts import EncodedPrompt, PromptEncoder
-from ..engine.request import Request
+from ..engine.runtime.engine import Engine
+from ..engine.runtime.request import Request
+from ..engine.text.prompts import EncodedPrompt, PromptEncoder
 from ..reference.sampling.sampling_params import SamplingParams
 from .clients import MAX_SIZE, Ticket
 from .errors import ApiError

@@ -8,9 +8,9 @@ from abc import ABC, abstractmethod
 from itertools import accumulate
 from typing import Any
 
-from ..engine.request import Completion, Request
-from ..engine.text import pieces
-from ..engine.tokenizer import Tokenizer
+from ..engine.runtime.request import Completion, Request
+from ..engine.text.detokenizer import pieces
+from ..engine.text.tokenizer import Tokenizer
 from . import logprobs
 from .fields import Call
 from .job import Job, News, Progress

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import uvicorn
 
-from ..engine.core import Engine
+from ..engine.runtime.engine import Engine
 from .app import make_app
 from .errors import ApiError
 from .settings import Settings

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ..engine.defaults import DEFAULT_LOG_INTERVAL
+from ..engine.planning.defaults import DEFAULT_LOG_INTERVAL
 
 
 @dataclass(frozen=True, kw_only=True)

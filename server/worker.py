@@ -10,9 +10,9 @@ from dataclasses import replace
 from functools import partial
 from queue import Empty, SimpleQueue
 
-from ..engine.core import Engine
-from ..engine.request import Completion, Request
-from ..engine.stats import Load, StepStats, load_of
+from ..engine.metrics.stats import Load, StepStats, load_of
+from ..engine.runtime.engine import Engine
+from ..engine.runtime.request import Completion, Request
 from .errors import ApiError
 from .job import Job, Progress
 from .metrics import Metrics

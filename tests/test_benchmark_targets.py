@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from verikern.engine.defaults import DEFAULT_MODEL
+from verikern.engine.planning.defaults import DEFAULT_MODEL
 
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 DECODE = "decode, batch 1"

@@ -20,7 +20,7 @@ MAY_IMPORT = {
     "ops": OPS,
     "conformance": OPS,
     "engine": ENGINE,
-    "diffusion": OPS | {"engine.source"},
+    "diffusion": OPS | {"engine.checkpoint.source"},
     "integrations": OPS,
     "bench": ENGINE,
     "server": ENGINE,

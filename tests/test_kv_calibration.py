@@ -3,9 +3,9 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from verikern.engine.calibration import fit
-from verikern.engine.families import Family
-from verikern.engine.rotary import RotaryTable, read_rotary
+from verikern.engine.blocks.rotary import RotaryTable, read_rotary
+from verikern.engine.loading.calibration import fit
+from verikern.engine.models.common.families import Family
 from verikern.reference.formats.kv_codecs import Rotated
 from verikern.reference.ops.attention import attention
 from verikern.reference.ops.rope import rope

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ...reference.formats.weight_formats import Weight as Matrix
-from ..config import Share
-from ..weight_names import Weight
+from ..models.common.config import Share
+from ..models.common.weight_names import Weight
 
 
 def slabs(

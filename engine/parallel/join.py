@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from ...registry.errors import RankError
-from ..plan import Plan
+from ..planning.plan import Plan
 from . import pulse
 from .cores import confine, core_sets
 from .gloo import dist

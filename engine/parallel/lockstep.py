@@ -11,8 +11,8 @@ import numpy as np
 from torch import Tensor
 
 from ...accelerated.cuda.capture import Capturer
-from ..inputs import Extent
-from ..runner import Runner
+from ..runtime.inputs import Extent
+from ..runtime.runner import Runner
 from .pulse import Pulse
 from .ranks import Ranks
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ...reference.formats.weight_formats import WeightFormat
 from ...registry import UnsupportedError
-from ..config import ModelConfig, Share
+from ..models.common.config import ModelConfig, Share
 
 _WHOLE_BYTES = 2  # of codes
 _WHOLE_VECTORS = 32

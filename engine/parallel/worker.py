@@ -5,8 +5,8 @@ import logging
 import sys
 
 from ...registry.errors import RankError
-from ..model import Model
-from ..options import Options
+from ..loading.model import Model
+from ..planning.options import Options
 from .cores import confine
 from .place import Place
 from .workers import failure_file

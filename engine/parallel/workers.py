@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from ..options import Options
+from ..planning.options import Options
 from .cores import confine, core_sets, unconfined
 from .place import Place
 

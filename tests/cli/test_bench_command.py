@@ -12,8 +12,8 @@ from tiny_models import VOCAB, copy
 import verikern as vk
 from verikern.bench import ceilings, moe, quality, speed
 from verikern.cli.main import main
-from verikern.engine.model import Model
-from verikern.engine.options import Options
+from verikern.engine.loading.model import Model
+from verikern.engine.planning.options import Options
 
 
 @pytest.fixture

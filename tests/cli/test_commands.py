@@ -18,9 +18,9 @@ from tiny_models import TIERS, copy, edit_tensors, generate
 import verikern as vk
 from verikern.cli.arguments import parser
 from verikern.cli.main import main
-from verikern.engine import model
-from verikern.engine.core import Engine
-from verikern.engine.options import Options
+from verikern.engine.loading import model
+from verikern.engine.planning.options import Options
+from verikern.engine.runtime.engine import Engine
 from verikern.ops.catalog import OPS
 
 COMMAND = [sys.executable, "-c", "import sys, verikern.cli.main as m; sys.exit(m.main())"]

@@ -2,7 +2,7 @@ import pytest
 
 from verikern.cli.arguments import parser
 from verikern.cli.shared import sampling_params
-from verikern.engine.generation import Generation
+from verikern.engine.text.generation import Generation
 
 
 @pytest.mark.parametrize(

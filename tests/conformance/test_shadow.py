@@ -17,7 +17,7 @@ from verikern.cli.main import main
 from verikern.conformance.records.sample import SampleCase, tabulate
 from verikern.conformance.runner import Question
 from verikern.conformance.saved_rows import rows_as_bytes
-from verikern.engine.kv_plan import BLOCK_SIZE
+from verikern.engine.cache.layout import BLOCK_SIZE
 from verikern.ops import catalog, interfaces, selfcheck
 from verikern.reference.ops.sample import logprobs, scores
 from verikern.reference.sampling.sample_row import SampleRow

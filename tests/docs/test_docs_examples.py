@@ -18,7 +18,7 @@ from tiny_models import MOE, build, byte_level_tokenizer
 
 from verikern.cli.arguments import parser
 from verikern.cli.main import main
-from verikern.engine.defaults import DEFAULT_MODEL
+from verikern.engine.planning.defaults import DEFAULT_MODEL
 from verikern.ops.catalog import describe, why_backend_unavailable
 from verikern.server.settings import Settings
 

@@ -13,9 +13,10 @@ from tiny_models import GPT_OSS, assert_idle, build, copy, edit_tensors, generat
 
 import verikern as vk
 from verikern.bench.quality import logits
-from verikern.engine import model, report
-from verikern.engine.kv_plan import BLOCK_SIZE
-from verikern.engine.options import Options
+from verikern.engine.cache.layout import BLOCK_SIZE
+from verikern.engine.loading import model
+from verikern.engine.planning import report
+from verikern.engine.planning.options import Options
 from verikern.reference.formats.kv_formats import KV_FORMATS
 from verikern.registry.device import device_label
 

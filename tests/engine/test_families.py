@@ -23,7 +23,7 @@ from tiny_models import (
 
 import verikern as vk
 from verikern.bench.quality import logits
-from verikern.engine import checkpoint
+from verikern.engine.checkpoint import files as checkpoint
 
 TOKENS = random_ids(150)
 # fp32 rounds by 6e-8, sums have about 100 terms, and logits are near 1. A wrong term shows at 1e-2.

@@ -12,7 +12,7 @@ import torch
 from tiny_models import assert_idle, generate, random_ids
 
 import verikern as vk
-from verikern.engine import core
+from verikern.engine.runtime import engine as core
 
 PROMPTS = [random_ids(64), random_ids(33) + random_ids(31, seed=1), random_ids(32, seed=2)]
 LETTERS = {"allowed_token_ids": range(67, 93), "max_tokens": 20, "temperature": 0}

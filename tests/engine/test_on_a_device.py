@@ -8,11 +8,13 @@ from tiny_models import TIERS, generate, random_ids
 import verikern as vk
 from verikern.accelerated.cuda.capture import Capturer
 from verikern.bench.quality import logits
-from verikern.engine import core, graphs, peak, runner
-from verikern.engine.inputs import Inputs
-from verikern.engine.model import Model
-from verikern.engine.options import Options
-from verikern.engine.specs import Kernels
+from verikern.engine.loading.model import Model
+from verikern.engine.metrics import peak
+from verikern.engine.planning.kernels import Kernels
+from verikern.engine.planning.options import Options
+from verikern.engine.runtime import engine as core
+from verikern.engine.runtime import graphs, runner
+from verikern.engine.runtime.inputs import Inputs
 from verikern.reference.ops.quantize import QuantizeSpec
 
 GPU = torch.cuda.is_available()

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from tqdm import tqdm
 
-from verikern.engine.progress import Progress
+from verikern.engine.metrics.progress import Progress
 
 
 def count_to(total, **options):

@@ -9,7 +9,7 @@ import transformers
 from tiny_models import copy, edit_tensors
 
 import verikern as vk
-from verikern.engine.quantization import read_quantization
+from verikern.engine.checkpoint.quantization import read_quantization
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": False, "sym": True}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm", "zero_point": True}

@@ -12,9 +12,11 @@ from tiny_models import TIERS, copy, edit_tensors, random_ids
 import verikern as vk
 from verikern.accelerated.cpu.panels import Panels
 from verikern.bench.quality import logits
-from verikern.engine import checkpoint, model, report
-from verikern.engine.config import converted_to, read_config
-from verikern.engine.options import Options
+from verikern.engine.checkpoint import files as checkpoint
+from verikern.engine.loading import model
+from verikern.engine.models.common.config import converted_to, read_config
+from verikern.engine.planning import report
+from verikern.engine.planning.options import Options
 from verikern.reference.ops.quantize import CONVERSIONS, quantize
 
 TOKENS = random_ids(48)

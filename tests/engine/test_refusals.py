@@ -10,8 +10,9 @@ from huggingface_hub import errors
 from tiny_models import VOCAB, assert_idle, build, copy, edit_tensors, generate, random_ids
 
 import verikern as vk
-from verikern.engine import model, placement
-from verikern.engine.options import Options
+from verikern.engine.loading import model
+from verikern.engine.planning import placement
+from verikern.engine.planning.options import Options
 
 NORM = "model.norm.weight"
 

@@ -6,9 +6,9 @@ from collections import Counter
 
 import pytest
 
-from verikern.engine.pages import NO_BLOCK, PageManager, Sequence, peak_blocks
-from verikern.engine.pool import BlockPool
-from verikern.engine.scheduler import Scheduler
+from verikern.engine.cache.pool import BlockPool
+from verikern.engine.cache.sequences import NO_BLOCK, PageManager, Sequence, peak_blocks
+from verikern.engine.runtime.scheduler import Scheduler
 
 WINDOWS = [[None], [None, None], [1], [5], [8], [None, 6], [9, 9, None], [3, 12]]
 

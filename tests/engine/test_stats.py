@@ -8,13 +8,13 @@ from tiny_models import random_ids
 from torch.utils.flop_counter import FlopCounterMode
 
 from verikern import SamplingParams
-from verikern.engine import peak
-from verikern.engine.cost import Cost, CostModel
-from verikern.engine.kv_plan import BLOCK_SIZE
-from verikern.engine.model import Model
-from verikern.engine.options import Options
-from verikern.engine.stats import Load, StepStats
-from verikern.engine.stats_log import StatsLog
+from verikern.engine.cache.layout import BLOCK_SIZE
+from verikern.engine.loading.model import Model
+from verikern.engine.metrics import peak
+from verikern.engine.metrics.cost import Cost, CostModel
+from verikern.engine.metrics.stats import Load, StepStats
+from verikern.engine.metrics.stats_log import StatsLog
+from verikern.engine.planning.options import Options
 from verikern.reference.formats.kv_formats import KV_FORMATS
 
 EVERY_LINE = Options(

@@ -7,11 +7,11 @@ import pytest
 from test_scheduling import lines_run
 from tiny_tokenizers import CHATML, END, KINDS, SPECIALS, START, byte_level, save
 
-from verikern.engine.chat import ChatTemplate, unquoted
-from verikern.engine.source import Source
-from verikern.engine.text import Detokenizer, StoppingText, Stops, pieces
-from verikern.engine.tokenizer import Tokenizer
-from verikern.engine.tokenizer_files import read_tokenizer
+from verikern.engine.checkpoint.source import Source
+from verikern.engine.text.chat import ChatTemplate, unquoted
+from verikern.engine.text.detokenizer import Detokenizer, StoppingText, Stops, pieces
+from verikern.engine.text.tokenizer import Tokenizer
+from verikern.engine.text.tokenizer_files import read_tokenizer
 
 WORDS = ["ok", " ok", " b", " ", "  ", "\n", "12", "é", "e\u0301", "😀", "語", "\ufffd", "ﬁ", "<|"]
 FORGED = [*SPECIALS, START.upper(), "\uff1c/s\uff1e", f"<|im_{END}end|>"]

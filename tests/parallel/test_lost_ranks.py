@@ -16,12 +16,12 @@ import torch
 from tiny_models import generate
 
 import verikern as vk
-from verikern.engine.graphs import DecodeGraphs
 from verikern.engine.parallel import gloo, join, pulse
 from verikern.engine.parallel.lockstep import LockstepRunner
 from verikern.engine.parallel.place import Place
 from verikern.engine.parallel.ranks import Ranks
-from verikern.engine.runner import Runner
+from verikern.engine.runtime.graphs import DecodeGraphs
+from verikern.engine.runtime.runner import Runner
 from verikern.registry.errors import RankError
 
 PATIENCE = 60

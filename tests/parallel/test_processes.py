@@ -16,9 +16,9 @@ from tiny_models import TIERS, copy, edit_tensors, generate, random_ids
 
 import verikern as vk
 from verikern.bench.quality import logits
-from verikern.engine.options import Options
 from verikern.engine.parallel.place import place_for
 from verikern.engine.parallel.workers import Workers
+from verikern.engine.planning.options import Options
 from verikern.registry.errors import RankError
 
 PROMPTS = [random_ids(length, seed=length) for length in (3, 50)]

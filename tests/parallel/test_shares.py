@@ -12,12 +12,13 @@ from tiny_models import TIERS, build, generate, random_ids
 import verikern as vk
 from verikern.accelerated.cpu.panels import Panels
 from verikern.bench.quality import logits
-from verikern.engine import checkpoint, model
-from verikern.engine.config import read_config
-from verikern.engine.options import Options
+from verikern.engine.checkpoint import files as checkpoint
+from verikern.engine.loading import model
+from verikern.engine.models.common.config import read_config
 from verikern.engine.parallel import join
 from verikern.engine.parallel.place import Place
 from verikern.engine.parallel.split import share_of
+from verikern.engine.planning.options import Options
 
 TOKENS = random_ids(48)
 #: Where activations are rounded, a near tie may fall the other way and move every later position.
@@ -132,7 +133,7 @@ def test_every_rank_gets_the_smallest_cache(tiny, monkeypatch):
     def free_memory(device, place):
         return 2**30 if place.rank == 0 else 2**25
 
-    monkeypatch.setattr("verikern.engine.plan.free_memory", free_memory)
+    monkeypatch.setattr("verikern.engine.planning.plan.free_memory", free_memory)
     options = Options(tensor_parallel_size=2)
     least = model.Model(tiny("full"), options, Place(1, 2, 1, 2)).plan
     first = model.Model(tiny("full"), options)

@@ -15,8 +15,8 @@ from dataclasses import fields
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from verikern.engine.model import Model
-from verikern.engine.options import Options
+from verikern.engine.loading.model import Model
+from verikern.engine.planning.options import Options
 from verikern.server import serving
 from verikern.server.settings import Settings
 

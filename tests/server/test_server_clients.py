@@ -9,8 +9,8 @@ import pytest
 from served import CHAT, COMPLETIONS, HELLO, LONG, PATIENCE, error_of, serve, wait_for
 from tiny_models import copy, random_ids
 
-from verikern.engine import prompts
-from verikern.engine.tokenizer import Tokenizer
+from verikern.engine.text import prompts
+from verikern.engine.text.tokenizer import Tokenizer
 from verikern.server import body, prepare
 
 SECRET = {"prompt": random_ids(100), "max_tokens": 1}

@@ -10,7 +10,7 @@ import pytest
 from served import COMPLETIONS, LONG, PATIENCE, error_of, serve, serve_command, wait_for
 from tiny_models import copy, edit_tensors
 
-from verikern.engine.tokenizer import Tokenizer
+from verikern.engine.text.tokenizer import Tokenizer
 
 SHORT = LONG | {"max_tokens": 20}
 

@@ -6,7 +6,7 @@ import pytest
 from served import serve, wait_for
 from tiny_models import random_ids
 
-from verikern.engine.cost import CostModel
+from verikern.engine.metrics.cost import CostModel
 
 VLLM_NAMES = [
     "num_requests_running",

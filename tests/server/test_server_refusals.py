@@ -10,8 +10,8 @@ from tiny_models import EOS, VOCAB
 
 import verikern
 from verikern.cli.main import main
-from verikern.engine import model
-from verikern.engine.options import Options
+from verikern.engine.loading import model
+from verikern.engine.planning.options import Options
 from verikern.server import fields, serving
 from verikern.server.body import MAX_BODY_BYTES
 from verikern.server.settings import Settings

@@ -1,0 +1,1 @@
+"""A model's files, and its tensors by name. It knows nothing of blocks."""

@@ -1,0 +1,1 @@
+"""All that is decided before weights load: options, kernels and memory."""

@@ -1,0 +1,115 @@
+"""The arguments of `LLM`, checked before any file is read."""
+
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+import torch
+
+from ...ops import checks
+from ...reference.formats.kv_formats import kv_format
+from ...registry import UnsupportedError
+from ..cache.layout import SkipLayers
+from ..checkpoint.quantization import METHODS
+from .defaults import DEFAULT_BATCHED_TOKENS, DEFAULT_SEQS
+
+_MOST_IN_A_STEP = 1 << 20
+_DEVICES = "use auto, cpu, cuda or cuda:N"
+
+_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+_DTYPE_ALIASES = {
+    "bf16": "bfloat16",
+    "fp16": "float16",
+    "half": "float16",
+    "fp32": "float32",
+    "float": "float32",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    device: str | torch.device = "auto"
+    dtype: str | torch.dtype = "auto"
+    backend: str = "auto"
+    quantization: str | None = None
+    kv_cache_dtype: str = "auto"
+    kv_cache_dtype_skip_layers: SkipLayers = None
+    kv_cache_memory_bytes: int | None = None
+    max_model_len: int | None = None
+    max_num_batched_tokens: int = DEFAULT_BATCHED_TOKENS
+    enable_prefix_caching: bool = True
+    tensor_parallel_size: int = 1
+    debug: str | None = None
+    op_backends: Mapping[str, str] | None = None
+    max_num_seqs: int = DEFAULT_SEQS
+    generation_config: str | os.PathLike[str] = "auto"
+    disable_log_stats: bool = True
+    enable_logging_iteration_details: bool = False
+    enable_mfu_metrics: bool = False
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"auto|cpu(:0)?|cuda(:(0|[1-9][0-9]?))?", str(self.device)):
+            if str(self.device).partition(":")[0] not in ("xpu", "mps"):
+                raise ValueError(f"unknown device {self.device!r}; {_DEVICES}")
+            raise UnsupportedError(f"the engine does not run on {self.device}; {_DEVICES}")
+        self.resolve_dtype(None)
+        if self.quantization not in tuple(METHODS):
+            checks.quantization(self.quantization)
+        kv_format(self.kv_cache_dtype)
+        if isinstance(self.kv_cache_dtype_skip_layers, Iterator):
+            object.__setattr__(
+                self, "kv_cache_dtype_skip_layers", list(self.kv_cache_dtype_skip_layers)
+            )
+        for name in ("kv_cache_memory_bytes", "max_model_len"):
+            if getattr(self, name) is not None:
+                checks.positive_int(name, getattr(self, name))
+        for name in ("max_num_batched_tokens", "max_num_seqs"):
+            if checks.positive_int(name, getattr(self, name)) > _MOST_IN_A_STEP:
+                raise ValueError(f"{name} must be at most {_MOST_IN_A_STEP}")
+        for field in fields(self):
+            if field.type is bool and getattr(self, field.name) not in (True, False):
+                raise ValueError(f"{field.name} must be True or False")
+        ranks = checks.positive_int("tensor_parallel_size", self.tensor_parallel_size)
+        folder = self.generation_config
+        if not isinstance(folder, str | os.PathLike) or not (
+            folder in ("auto", "vllm") or os.path.isdir(folder)
+        ):
+            raise ValueError(
+                f"generation_config must be 'auto', 'vllm' or a folder, not {folder!r}"
+            )
+        if self.debug not in (None, "shadow"):
+            raise ValueError(f"unknown debug mode {self.debug!r}; use None or 'shadow'")
+        if self.debug and (ranks > 1 or str(self.device).startswith("cuda")):
+            raise UnsupportedError("shadow mode runs only on the CPU, and in one process")
+
+    def as_data(self) -> dict[str, Any]:
+        """The arguments that make an equal object, in JSON's types."""
+        named = "device", "dtype", "generation_config"
+        data = vars(self) | {name: str(getattr(self, name)) for name in named}
+        plain: dict[str, Any] = json.loads(json.dumps(data, default=_plain))
+        return plain
+
+    @property
+    def logs_stats(self) -> bool:
+        extras = self.enable_logging_iteration_details or self.enable_mfu_metrics
+        return extras or not self.disable_log_stats
+
+    def resolve_dtype(self, stored: torch.dtype | None) -> torch.dtype:
+        """The dtype to run in, given the checkpoint's where that is known."""
+        if self.dtype == "auto":
+            return _DTYPES.get(str(stored).removeprefix("torch."), torch.bfloat16)
+        name = str(self.dtype).removeprefix("torch.")
+        if (dtype := _DTYPES.get(_DTYPE_ALIASES.get(name, name))) is None:
+            raise ValueError(
+                f"unknown dtype {self.dtype!r}; choose from auto, {', '.join(_DTYPES)}"
+            )
+        return dtype
+
+
+def _plain(value: Any) -> object:
+    if hasattr(value, "tolist"):  # NumPy's integers and arrays
+        return value.tolist()
+    return dict(value) if isinstance(value, Mapping) else list(value)

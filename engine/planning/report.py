@@ -1,0 +1,146 @@
+"""A plan in words and as plain data, for `explain` and the start-up log."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping
+from itertools import groupby
+from typing import Any
+
+import torch
+
+from ...ops.catalog import describe, plugins
+from ...reference.formats.kv_layout import KvLayout
+from ...reference.ops.activation import SILU
+from ...registry import Selection, Spec, thread_count
+from ...registry.device import device_label
+from ...registry.kernel import show
+from .plan import Plan, size
+
+_logger = logging.getLogger("verikern")
+
+
+def log_start(plan: Plan, sampling_defaults: Mapping[str, Any]) -> None:
+    kernels = dict.fromkeys(selection.require().name for selection in plan.selections)
+    running = f"{_precision(plan)} on {', '.join(kernels)} with {thread_count()} threads"
+    if plan.place.ranks > 1:
+        running += f" in each of {plan.place.ranks} ranks"
+    for line in (f"{plan.model}: {running}", *_cache_lines(plan)):
+        _logger.info(line)
+    if sampling_defaults:
+        values = ", ".join(f"{name}={value}" for name, value in sampling_defaults.items())
+        _logger.info(
+            f"Sampling defaults from generation_config.json: {values}; "
+            "generation_config='vllm' leaves them out"
+        )
+    if plan.options.device == "auto" and torch.version.cuda and torch.cuda.device_count():
+        _logger.info("There is a GPU, which is used only if the device is named: cuda")
+
+
+def as_data(plan: Plan) -> dict[str, Any]:
+    return {
+        "model": plan.model,
+        "model_type": plan.config.model_type,
+        "dtype": show(plan.dtype),
+        "weight_formats": _weight_formats(plan),
+        "device": describe(plan.device).name,
+        "threads": thread_count(),
+        "tensor_parallel_size": plan.place.ranks,
+        "batch_invariant": all(selection.require().invariant for selection in plan.selections),
+        "ops": list(map(_selection_data, plan.selections)),
+        "broken_plugins": dict(plugins().errors),
+        "kv_cache": {
+            "formats": [layout.format.name for layout in plan.kv.layouts],
+            "page_bytes": [layout.page_bytes for layout in plan.kv.layouts],
+            "blocks": plan.num_blocks,
+            "block_bytes": plan.kv.block_bytes,
+            "tokens": plan.kv_tokens,
+            "max_model_len": plan.max_model_len,
+        },
+        "memory": {
+            "weights": plan.weight_bytes,
+            "kv_cache": plan.kv_bytes,
+            "working": plan.working_bytes,
+            "needed": plan.needed_bytes,
+            "available": plan.available_bytes,
+        },
+    }
+
+
+def as_text(plan: Plan) -> str:
+    data = as_data(plan)
+    lines = [
+        f"{plan.model} ({data['model_type']}, {_precision(plan)})",
+        f"{data['device']}, {data['threads']} threads",
+    ]
+    if (place := plan.place).ranks > 1:
+        lines.append(f"The share of rank {place.rank}, of {place.ranks} ranks")
+    lines.append("")
+    ops: list[dict[str, Any]] = data["ops"]
+    for verdict, calls in groupby(ops, key=lambda op: dict(op, call=None)):
+        invariance = "batch-invariant" if verdict["batch_invariant"] else "not batch-invariant"
+        lines.append(f"{verdict['op']}: {verdict['kernel']} ({verdict['evidence']}, {invariance})")
+        lines += [f"  for {op['call']}" for op in calls]
+        lines += [f"  not {name}: {'; '.join(why)}" for name, why in verdict["losers"].items()]
+    lines += [f"plug-in {name}: unavailable: {why}" for name, why in data["broken_plugins"].items()]
+    fits = "" if plan.needed_bytes <= plan.available_bytes else ": it does not fit"
+    memory = (
+        f"Memory: weights {size(plan.weight_bytes)} + KV cache {size(plan.kv_bytes)} + working "
+        f"{size(plan.working_bytes)} = {size(plan.needed_bytes)}, "
+        f"of {size(plan.available_bytes)} free{fits}"
+    )
+    return "\n".join([*lines, "", memory, *_cache_lines(plan)])
+
+
+def _weight_formats(plan: Plan) -> list[str]:
+    formats = (getattr(selection.spec, "weights", None) for selection in plan.selections)
+    return sorted({format.name for format in formats if format})
+
+
+def _precision(plan: Plan) -> str:
+    formats = " and ".join(_weight_formats(plan))
+    return f"{show(plan.dtype)}{f' with {formats} weights' * bool(formats)}"
+
+
+def _cache_lines(plan: Plan) -> list[str]:
+    options, lines = plan.options, []
+    if options.kv_cache_dtype != "auto" and plan.skipped_layers:
+        by_default = " by default; kv_cache_dtype_skip_layers chooses them"
+        lines.append(
+            f"KV cache format {options.kv_cache_dtype} skips layers "
+            f"{', '.join(map(str, plan.skipped_layers))}, which keep {show(plan.dtype)}"
+            f"{by_default if options.kv_cache_dtype_skip_layers is None else ''}"
+        )
+    if options.max_model_len is None and plan.max_model_len < plan.config.max_positions:
+        lines.append(
+            f"max_model_len is cut from {plan.config.max_positions:,} to {plan.max_model_len:,} to "
+            "fit the KV cache; kv_cache_memory_bytes raises it"
+        )
+    lines.append(
+        f"{device_label(plan.device.type)} KV cache size: {plan.kv_tokens:,} tokens, Maximum "
+        f"concurrency for {plan.max_model_len:,} tokens per request: {plan.concurrency:.2f}x"
+    )
+    return lines
+
+
+def _selection_data(selection: Selection) -> dict[str, Any]:
+    kernel = selection.require()
+    return {
+        "op": kernel.op,
+        "call": _call(selection.spec),
+        "backend": kernel.backend,
+        "kernel": kernel.name,
+        "evidence": kernel.evidence,
+        "batch_invariant": kernel.invariant,
+        "losers": {loser.kernel.name: list(map(str, loser.reasons)) for loser in selection.losers},
+    }
+
+
+def _call(spec: Spec | KvLayout) -> str:
+    parts = []
+    for field in dataclasses.fields(spec):  # type: ignore[arg-type]
+        value = getattr(spec, field.name)
+        if isinstance(value, KvLayout):
+            parts.append(_call(value))
+        elif value not in (None, SILU):
+            parts.append(f"{field.name}={show(getattr(value, 'name', value))}")
+    return " ".join(parts)

@@ -1,4 +1,4 @@
-"""The interfaces of the ops in reference/ops/kv_moves.py, as in interfaces.py. Indices are int64."""
+"""The interfaces of the ops that move KV pages, as in interfaces.py. Indices are int64."""
 
 from collections.abc import Callable
 

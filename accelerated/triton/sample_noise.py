@@ -1,4 +1,4 @@
-"""The sampler's noise in fp32. reference/sampling/noise.py defines it, and says why it is made in blocks."""
+"""The sampler's noise in fp32. reference/sampling/noise.py defines it and its blocks."""
 
 import triton
 import triton.language as tl

@@ -15,7 +15,7 @@ from . import body, fields, replies
 from .clients import Client, Ledger, Ticket, identify
 from .errors import ApiError
 from .job import Job, News
-from .prepare import prepare, size_of
+from .prepare import prepare
 from .settings import Settings
 from .worker import Worker
 
@@ -91,15 +91,14 @@ class _Generation(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._worker.check()
-        length = body.declared_length(self._http)
-        with self._ledger.ticket(self._client, fields.size_of_body(length)) as ticket:
-            answering = self._answer(await body.receive(self._http), ticket, send)
+        with self._ledger.ticket(self._client) as ticket:
+            answering = self._answer(await body.receive(self._http, ticket), ticket, send)
             await _until_the_client_leaves(answering, receive)
 
     async def _answer(self, raw: bytes, ticket: Ticket, send: Send) -> None:
         engine, client = self._worker.engine, self._client
         reading = self._read, raw, self._model, engine.prompts.generation
-        call = await ticket.read(fields.size_of_body(len(raw)), *reading)
+        call = await ticket.read(body.size_of(len(raw)), *reading)
         requests = await prepare(engine, call, client.cache_scope(call.cache_labels), ticket)
         for request in requests:
             request.metrics.arrival_time = self._arrival_time
@@ -114,7 +113,7 @@ class _Generation(Response):
             news: News = {}
             while job.unfinished:
                 news |= await job.news()
-        whole = await ticket.run(size_of(requests), reply.whole, news)
+        whole = await ticket.run(ticket.size, reply.whole, news)
         await Response(whole, media_type=_JSON)(self._http.scope, self._http.receive, send)
 
 

@@ -5,27 +5,27 @@ from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
 
+from .clients import Ticket
 from .errors import ApiError
 
 MAX_BODY_BYTES = 8 << 20
 #: The parser keeps Python's lock from one number to the next, so what lies between is limited.
 MAX_PARTS = 1 << 17
+_BYTES_FOR_A_TOKEN = 4
 
 
-def declared_length(http: Request) -> int:
-    """The most bytes that the body can have."""
-    chunked = "transfer-encoding" in http.headers
-    length = MAX_BODY_BYTES if chunked else int(http.headers.get("content-length", 0))
-    _check_length(length)
-    return length
+def size_of(length: int) -> int:
+    return length // _BYTES_FOR_A_TOKEN
 
 
-async def receive(http: Request) -> bytes:
+async def receive(http: Request, ticket: Ticket) -> bytes:
+    _check_length(int(http.headers.get("content-length", 0)))
     body = bytearray()
     try:
         async for chunk in http.stream():
             body += chunk
             _check_length(len(body))
+            ticket.hold(1, size_of(len(body)))
     except ClientDisconnect:
         raise ApiError(400, "the body was cut off") from None
     return bytes(body)

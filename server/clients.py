@@ -48,8 +48,9 @@ def identify(http: Request, api_keys: Sequence[str]) -> Client:
 class _Account:
     sequences: int = 0
     size: int = 0
-    #: Held while one of the client's heavy tasks waits for the thread that runs them.
-    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+    #: A client has only so many tasks before the threads at a time, so clients take turns.
+    light_turn: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(2))
+    heavy_turn: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
 class Ledger:
@@ -62,11 +63,11 @@ class Ledger:
         self.heavy_thread = ThreadPoolExecutor(1, "heavy")
 
     @contextmanager
-    def ticket(self, client: Client, size: int) -> Iterator["Ticket"]:
+    def ticket(self, client: Client) -> Iterator["Ticket"]:
         account = self._accounts.setdefault(client.name, _Account())
         ticket = Ticket(self, account)
         try:
-            ticket.hold(1, size)
+            ticket.hold(1, 0)
             yield ticket
         finally:
             ticket.hold(0, 0)
@@ -92,18 +93,23 @@ class Ticket:
     def __init__(self, ledger: Ledger, account: _Account) -> None:
         self._ledger, self._account, self._held = ledger, account, (0, 0)
 
+    @property
+    def size(self) -> int:
+        return self._held[1]
+
     def hold(self, sequences: int, size: int) -> None:
         self._ledger.change(self._account, self._held, (sequences, size))
         self._held = sequences, size
 
     async def run(self, size: int, work: Callable[..., T], *arguments: Any) -> T:
-        """Works beside the event loop. Heavy work has one thread, at which clients take turns.
+        """Works beside the event loop. Heavy work has one thread, so that it leaves the rest free.
 
         If the client leaves, work that has not begun never does.
         """
         if size <= _LIGHT_SIZE:
-            return await asyncio.to_thread(work, *arguments)
-        async with self._account.turn:
+            async with self._account.light_turn:
+                return await asyncio.to_thread(work, *arguments)
+        async with self._account.heavy_turn:
             return await asyncio.wrap_future(self._ledger.heavy_thread.submit(work, *arguments))
 
     async def read(self, size: int, work: Callable[..., T], *arguments: Any) -> T:

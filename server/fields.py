@@ -7,7 +7,7 @@ from typing import Any
 
 from ..engine.text.generation import Generation
 from ..reference.sampling.sampling_params import SamplingParams, integer
-from .body import parse
+from .body import parse, size_of
 from .errors import ApiError
 
 MAX_N = 128
@@ -17,7 +17,6 @@ MAX_STRINGS = 128
 MAX_STRING_LENGTH = 256
 MAX_TOKEN_IDS = 16384
 
-_BYTES_FOR_A_TOKEN = 4
 _STRING_LISTS = "stop", "bad_words"
 _ID_LISTS = "logit_bias", "allowed_token_ids", "stop_token_ids"
 _SAMPLING = {f.name for f in fields(SamplingParams)} - {"logprobs", "prompt_logprobs", "detokenize"}
@@ -84,7 +83,7 @@ class _Body:
     """Each field is taken once, so that what is left over can be refused. Null is absent."""
 
     def __init__(self, raw: bytes, model: str, generation: Generation) -> None:
-        self._size, self._generation = size_of_body(len(raw)), generation
+        self._size, self._generation = size_of(len(raw)), generation
         self.left = {name: value for name, value in parse(raw).items() if value is not None}
         options = self.take("stream_options", dict, {})
         self.left |= {f"stream_options.{k}": v for k, v in options.items() if v is not None}
@@ -131,10 +130,6 @@ def check_model(asked: str, served: str) -> None:
     if asked != served:
         message = f"this server has the model {served!r}, and not {asked!r}"
         raise ApiError(404, message, "model", "model_not_found")
-
-
-def size_of_body(length: int) -> int:
-    return length // _BYTES_FOR_A_TOKEN
 
 
 def completion_call(raw: bytes, model: str, generation: Generation) -> Call:

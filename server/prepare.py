@@ -16,6 +16,7 @@ from .fields import Call
 T = TypeVar("T")
 
 _LOGPROB_SIZE = 16  # one takes about as much memory as this many tokens
+_OPEN_ENDED_AT_ONCE = 16  # a client's requests with logprobs and no max_tokens
 _SIZE_AT_ONCE = 1 << 14  # between looks at whether the client is still there
 
 
@@ -24,13 +25,17 @@ async def prepare(engine: Engine, call: Call, cache_scope: bytes, ticket: Ticket
     prompts: list[EncodedPrompt] = []
     size = 0
     for group in _groups(call.prompts, len):
-        for prompt in await ticket.read(call.size, _each, partial(_encode, encoder, call), group):
+        for prompt, own in await ticket.read(
+            call.size, _each, partial(_read, encoder, call), group
+        ):
             prompts.append(prompt)
-            _check_room(call, len(prompt.token_ids), encoder.max_model_len)
-            size += _size_at_the_start(params, prompt)
+            size += own
         _check_size(size)
-    params = _with_bounded_output(call, prompts, size, encoder.max_model_len)
-    ticket.hold(call.sequences, call.size + size)
+    params, output = _bounded_output(call, prompts, size, encoder.max_model_len)
+    _check_size(size + output)
+    # Most chats end long before they fill the room that they leave open, and tokens are small.
+    open_ended = call.max_tokens is None and params.logprobs is None
+    ticket.hold(call.sequences, call.size + size + (0 if open_ended else output))
     requests: list[Request] = []
     make = partial(engine.request, params=params, cache_scope=cache_scope)
     for group in _groups(prompts, partial(_size_at_the_start, params)):
@@ -38,17 +43,15 @@ async def prepare(engine: Engine, call: Call, cache_scope: bytes, ticket: Ticket
     return requests
 
 
-def size_of(requests: Sequence[Request]) -> int:
-    """As far as they have got."""
-    drawn = sum(len(seq.row.output) for request in requests for seq in request.completions)
-    at_the_start = sum(_size_at_the_start(one.params, one.prompt) for one in requests)
-    return at_the_start + drawn * token_size(requests[0].params.logprobs)
-
-
-def _encode(encoder: PromptEncoder, call: Call, given: str | list[Any]) -> EncodedPrompt:
+def _read(encoder: PromptEncoder, call: Call, given: str | list[Any]) -> tuple[EncodedPrompt, int]:
+    """The prompt, with its size."""
     if call.chat:
-        return encoder.chat(given, call.template_variables)  # type: ignore[arg-type]
-    return encoder.prompt(given if isinstance(given, str) else {"prompt_token_ids": given})
+        prompt = encoder.chat(given, call.template_variables)  # type: ignore[arg-type]
+    else:
+        prompt = encoder.prompt(given if isinstance(given, str) else {"prompt_token_ids": given})
+    _check_room(call, len(prompt.token_ids), encoder.max_model_len)
+    echoed = sum(map(len, map(encoder.tokenizer.token_bytes, prompt.token_ids * call.echo)))
+    return prompt, _size_at_the_start(call.params, prompt) + call.params.n * echoed
 
 
 def token_size(logprobs: int | None) -> int:
@@ -63,29 +66,29 @@ def _size_at_the_start(params: SamplingParams, prompt: EncodedPrompt) -> int:
     return params.n * (len(prompt.token_ids) * token_size(params.prompt_logprobs) + entries)
 
 
-def _with_bounded_output(
+def _bounded_output(
     call: Call, prompts: list[EncodedPrompt], size: int, max_model_len: int
-) -> SamplingParams:
-    """A length that the client did not choose is cut to fit."""
+) -> tuple[SamplingParams, int]:
+    """With the greatest size of the output. A length that the client did not choose is cut."""
     params = call.params
     for_a_token = params.n * token_size(params.logprobs)
     if call.max_tokens is None:
-        most = max((MAX_SIZE - size) // (for_a_token * len(prompts)), params.min_tokens, 1)
+        room = (MAX_SIZE - size) // (1 if params.logprobs is None else _OPEN_ENDED_AT_ONCE)
+        most = max(room // (for_a_token * len(prompts)), params.min_tokens, 1)
         if most < (params.max_tokens or max_model_len):
             params = replace(params, max_tokens=most)
     longest = params.max_tokens or max_model_len
     tokens = sum(min(longest, max_model_len - len(prompt.token_ids)) for prompt in prompts)
-    _check_size(size + tokens * for_a_token)
-    return params
+    return params, tokens * for_a_token
 
 
 def _check_size(size: int) -> None:
     if size > MAX_SIZE:
         raise ApiError(
             400,
-            "the request is too large: over all of its sequences, the tokens of prompt and output, "
-            f"the lists' entries and {_LOGPROB_SIZE} for each logprob must be at most "
-            f"{MAX_SIZE:,}; ask for fewer prompts or logprobs, or a smaller n or max_tokens",
+            f"the request is too large: its size must be at most {MAX_SIZE:,}, where each "
+            "sequence counts 1 for a token, an echoed byte or a list's entry, and for a logprob "
+            f"{_LOGPROB_SIZE}; ask for fewer prompts or logprobs, or a smaller n or max_tokens",
         )
 
 

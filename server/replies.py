@@ -5,6 +5,7 @@ import operator
 import time
 import uuid
 from abc import ABC, abstractmethod
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -49,8 +50,8 @@ class Reply(ABC):
         }
 
     def whole(self, news: News) -> bytes:
-        choices = [self._choice(seq, news[seq]) for seq in self._job.completions]
-        return encode(self._head | {"choices": choices, "usage": self._usage()} | self._extras())
+        choices = [partial(self._choice, seq, news[seq]) for seq in self._job.completions]
+        return encode(self._head | {"choices": choices, "usage": self._usage} | self._extras())
 
     def chunks(self, news: News) -> bytes:
         head = self._head | ({"usage": None} if self._call.include_usage else {})

@@ -1,5 +1,6 @@
 """One client can neither hurt nor observe another."""
 
+import contextlib
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,7 @@ from tiny_models import copy, random_ids
 
 from verikern.engine.text import prompts
 from verikern.engine.text.tokenizer import Tokenizer
-from verikern.server import body, prepare
+from verikern.server import body, clients, prepare
 
 SECRET = {"prompt": random_ids(100), "max_tokens": 1}
 
@@ -62,6 +63,7 @@ def test_one_token_is_answered_in_the_next_steps(tiny, hog):
             http.wait_until_holding(257 if "n" in hog else 2)
             http.gate.set()
             answer.result()
+        wait_for(lambda: any(3 in step for step in steps))
         assert any(3 in step for step in steps[:3])
 
 
@@ -120,10 +122,10 @@ def test_json_of_too_many_parts_is_refused_unparsed(http, monkeypatch):
 
 
 def test_a_length_that_was_not_chosen_is_cut_to_the_size_limit(http, monkeypatch):
-    monkeypatch.setattr(prepare, "MAX_SIZE", 1000)
+    monkeypatch.setattr(prepare, "MAX_SIZE", 16_000)
     chat = {"messages": HELLO, "logprobs": True, "top_logprobs": 5, "ignore_eos": True}
     assert http.answer(CHAT, **chat)["usage"]["completion_tokens"] == 10
-    error = error_of(http.post(CHAT, json=chat | {"max_tokens": 11}), 400)
+    error = error_of(http.post(CHAT, json=chat | {"max_tokens": 170}), 400)
     assert "too large" in error["message"]
 
 
@@ -139,3 +141,40 @@ def test_the_models_sampling_defaults_fill_what_a_request_leaves_out(tiny, tmp_p
         for route, given in ((COMPLETIONS, {"prompt": "a"}), (CHAT, {"messages": HELLO})):
             greedy = tokens(route, **given, temperature=0, max_tokens=20)
             assert tokens(route, **given) == greedy != tokens(route, **given, top_k=0, seed=1)
+
+
+def test_the_logprobs_that_are_to_come_count_against_their_client(http, monkeypatch):
+    monkeypatch.setattr(clients, "MAX_SIZE", 100_000)
+    http.gate.clear()
+    with http.begin(LONG | {"logprobs": 20}):
+        http.wait_until_holding(1)
+        error_of(http.post(COMPLETIONS, json=SECRET), 429)
+
+
+def test_an_echo_counts_for_each_choice(http, monkeypatch):
+    monkeypatch.setattr(prepare, "MAX_SIZE", 1000)
+    asked = {"prompt": "</s>" * 100, "n": 4, "max_tokens": 1}
+    assert http.answer(**asked)["choices"]
+    error_of(http.post(COMPLETIONS, json=asked | {"echo": True}), 400)
+
+
+def test_small_bodies_of_unknown_length_take_little_room(http):
+    def post(_):
+        content = iter([b'{"prompt": "a", "max_tokens": 1}'])
+        return http.post(COMPLETIONS, content=content).status_code
+
+    with ThreadPoolExecutor(32) as pool:
+        assert set(pool.map(post, range(32))) == {200}
+
+
+def test_one_clients_queue_of_reading_does_not_fill_the_threads(http, monkeypatch):
+    go_on, encode = threading.Event(), Tokenizer.encode
+    monkeypatch.setattr(
+        Tokenizer, "encode", lambda *given, **more: go_on.wait(PATIENCE) and encode(*given, **more)
+    )
+    with contextlib.ExitStack() as stack, elsewhere(http) as other:
+        for _ in range(64):
+            stack.enter_context(http.begin({"prompt": "a"}))
+        stack.callback(go_on.set)
+        wait_for(lambda: len(http.server._http.server_state.tasks) == 64)
+        assert other.post(COMPLETIONS, json=SECRET, timeout=PATIENCE / 2).status_code == 200

@@ -77,6 +77,9 @@ def build(model_type, **settings):
         else:
             values *= 0.5 if weight.ndim == 1 else weight.shape[-1] ** -0.5
         weight.data = values.bfloat16().float()
+    for module in model.modules():
+        if hasattr(module, "limit"):  # older releases of transformers fix gpt-oss's at 7
+            module.limit = config.swiglu_limit
     return model.eval()
 
 

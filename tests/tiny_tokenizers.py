@@ -113,16 +113,14 @@ def save(inner, folder, **settings):
     return folder
 
 
-def sentencepiece_model():
+def sentencepiece_model(**options):
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(CORPUS),
         model_writer=model,
-        model_type="bpe",
         vocab_size=300,
-        byte_fallback=True,
-        normalization_rule_name="identity",
-        remove_extra_whitespaces=False,
+        hard_vocab_limit=False,
         minloglevel=2,
+        **options,
     )
     return model.getvalue()

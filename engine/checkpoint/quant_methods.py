@@ -29,11 +29,13 @@ _CALIBRATION = """
     low_gpu_mem_usage lr meta minmax_lr model_file_base_name model_name_or_path model_seqlen
     module_name_preceding_first_block mse nsamples pad_token_id provider quant_block_list
     scale_dtype seqlen smooth smoother to_quant_block_names tokenizer train_bs true_sequential
+    hyb_act use_quant_input
 """
 # Which of their own kernels those libraries run.
 _KERNELS = """
     dequantize disable_exllama do_fuse exllama_config fuse_max_seq_len max_input_length
     modules_to_fuse run_compressed use_cuda_fp16 use_exllama use_optimized_inference
+    disable_exllamav2
 """
 _ACTIVATIONS = """
     act_bits act_data_type act_dynamic act_group_size act_sym activation activation_scheme

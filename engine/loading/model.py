@@ -95,7 +95,7 @@ class Model:
     @functools.cached_property
     def _prompts(self) -> PromptEncoder:
         source, plan = self._source, self.plan
-        tokenizer = Tokenizer(source, read_tokenizer(source, plan.config.parsed))
+        tokenizer = Tokenizer(source, read_tokenizer(source))
         vocab_size, template = plan.config.vocab_size, ChatTemplate(tokenizer)
         generation = read_generation(source, tokenizer, vocab_size, plan.options.generation_config)
         return PromptEncoder(tokenizer, template, generation, vocab_size, plan.max_model_len)

@@ -1,5 +1,6 @@
 """A conversation as token ids. Only the chat template can write a control token."""
 
+import contextlib
 import functools
 import re
 import secrets
@@ -16,7 +17,7 @@ Message = Mapping[str, Any]
 _QUOTE, _ALIAS = (f"{secrets.randbelow(10**20):020}" for _ in range(2))
 _QUOTED = re.compile(_QUOTE + r"([0-9]{7})")
 _ALIASED = re.compile(f"<{_ALIAS}([0-9]+)>")
-_EXCHANGE = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]
+_EXCHANGES = "user assistant user", "system user", "user assistant tool"
 
 
 class ChatTemplate:
@@ -38,22 +39,20 @@ class ChatTemplate:
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         """The prompt that asks for the assistant's turn, with the clients' spellings quoted."""
-        if not self._tokenizer.require().templates:
-            cause = self._tokenizer.source.missing("chat_template.jinja")
-            raise ValueError(f"there is no chat template ({cause}); give a plain prompt")
+        variables = dict(variables)
+        template = variables.pop("chat_template", None) or self._template(variables)
         if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
             raise ValueError("messages must be a non-empty list of {'role': ..., 'content': ...}")
-        controls, specials = self._controls, self._specials
-        # A template looks for the model's own marks, such as </think>, in the assistant's turns.
+        controls, specials, in_answers = self._controls, self._specials, self._in_answers
         conversation = [
-            _each_string(message, (specials if message["role"] == "assistant" else controls).quote)
-            for message in map(_plain_message, messages)
+            _each_string(one, (in_answers if one["role"] == "assistant" else controls).quote)
+            for one in map(_plain_message, messages)
         ]
         variables = _each_string(variables, controls.quote)
-        rendered = self._run(conversation, variables)
+        rendered = self._run(template, conversation, variables)
         blunt = _each_string([conversation, variables], specials.blunt)
         same = blunt == [conversation, variables]
-        if not same and specials.count(rendered) > specials.count(self._run(*blunt)):
+        if not same and specials.count(rendered) > specials.count(self._run(template, *blunt)):
             raise ValueError("the chat template would join this text into a special token")
         return rendered
 
@@ -79,13 +78,20 @@ class ChatTemplate:
         )
         return ids if restored == text else self._encode(restored)
 
-    def _run(self, conversation: list[Any], variables: Mapping[str, Any]) -> str:
+    def _template(self, variables: Mapping[str, Any]) -> str:
+        templates = self._tokenizer.require().templates
+        if template := (variables.get("tools") and templates.get("tool_use")) or templates.get(
+            "default"
+        ):
+            return str(template)
+        cause = self._tokenizer.source.missing("chat_template.jinja")
+        cause = f"none of {list(templates)} is the default" if templates else cause
+        raise ValueError(f"there is no chat template ({cause}); give a plain prompt")
+
+    def _run(self, template: str, conversation: list[Any], variables: Mapping[str, Any]) -> str:
         from transformers.utils.chat_template_utils import render_jinja_template
 
         files = self._tokenizer.require()
-        with_tools = variables.get("tools") and files.templates.get("tool_use")
-        if not (template := with_tools or files.templates.get("default")):
-            raise ValueError(f"none of the chat templates is the default: {list(files.templates)}")
         arguments = {**files.named, "add_generation_prompt": True, **variables}
         if arguments["add_generation_prompt"] and arguments.get("continue_final_message"):
             raise ValueError("continue_final_message needs add_generation_prompt to be false")
@@ -101,14 +107,22 @@ class ChatTemplate:
 
     @functools.cached_property
     def _controls(self) -> "_Spellings":
-        try:
-            turns = self._run(_EXCHANGE, {"add_generation_prompt": False})
-        except ValueError:  # it needs more than an exchange, and the caller may give that
-            turns = ""
+        turns = ""
+        for roles in _EXCHANGES:
+            exchange = [{"role": role, "content": "a"} for role in roles.split()]
+            with contextlib.suppress(ValueError):  # it may not take these roles
+                turns += self._run(self._template({}), exchange, {"add_generation_prompt": False})
         added = self._tokenizer.added
         marks = added.keys() & self._tokenizer.encode(turns, add_special_tokens=False)
         spelled = {added[id].content: id for id in marks if _is_a_mark(added[id].content)}
         return _Spellings(self._tokenizer.specials | spelled)
+
+    @functools.cached_property
+    def _in_answers(self) -> "_Spellings":
+        """A template may split the model's own answers at a mark, such as </think>."""
+        source = "".join(self._tokenizer.require().templates.values())
+        parsed = set(re.findall(r"""split\(["']([^"']+)""", source)) - self._specials.ids.keys()
+        return _Spellings({one: id for one, id in self._controls.ids.items() if one not in parsed})
 
     @functools.cached_property
     def _aliased(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
@@ -147,17 +161,30 @@ class _Spellings:
         self.ids = ids
         self.pattern = re.compile(_any_of(ids) if ids else "(?!)")
         self._starts = re.compile(f"(?={self.pattern.pattern}).", re.DOTALL)
-        self._blunted = {ord(one[0]): "_" for one in ids if _is_a_mark(one)}
+        self._brackets = {one[0] for one in ids if _is_a_mark(one)}
 
     def quote(self, text: str) -> str:
+        if not self.pattern.search(text):  # which is far quicker
+            return text
         return self._starts.sub(lambda found: f"{_QUOTE}{ord(found[0]):07}", text)
 
     def blunt(self, text: str) -> str:
         """Without the brackets that begin them, whatever a template does can spell none."""
-        return text.translate(self._blunted)
+        for bracket in self._brackets:
+            text = text.replace(bracket, "_")
+        return text
 
     def count(self, text: str) -> int:
         return len(self.pattern.findall(text))
+
+
+def characters_in(value: Any) -> int:
+    """Of all the strings in a conversation or its variables."""
+    if isinstance(value, Mapping):
+        return sum(map(characters_in, value.values()))
+    if isinstance(value, list | tuple):
+        return sum(map(characters_in, value))
+    return len(value) if isinstance(value, str) else 0
 
 
 def unquoted(rendered: str) -> str:

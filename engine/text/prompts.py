@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from ...reference.sampling import sampling_params
-from .chat import ChatTemplate, Message, unquoted
+from .chat import ChatTemplate, Message, characters_in, unquoted
 from .generation import Generation
 from .tokenizer import Tokenizer
 
@@ -55,6 +55,7 @@ class PromptEncoder:
         self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None
     ) -> EncodedPrompt:
         variables = variables or {}
+        self._check_characters(characters_in([messages, variables]))
         rendered = self.template.render(messages, variables)
         text = unquoted(rendered)
         ids = self._encoded(text, partial(self.template.encode, rendered))
@@ -66,9 +67,12 @@ class PromptEncoder:
         if len(ids) >= self.max_model_len:
             raise self._too_long(f"{len(ids):,} tokens")
 
+    def _check_characters(self, count: int) -> None:
+        if count > _CHARACTERS_FOR_A_TOKEN * self.max_model_len:
+            raise self._too_long(f"{count:,} characters")
+
     def _encoded(self, text: str, encode: Callable[[], list[int]]) -> list[int]:
-        if len(text) > _CHARACTERS_FOR_A_TOKEN * self.max_model_len:
-            raise self._too_long(f"{len(text):,} characters")
+        self._check_characters(len(text))
         least = 0
         for start in range(0, len(text), _PART) if len(text) > _PART else ():
             part = self.tokenizer.encode(text[start : start + _PART], add_special_tokens=False)

@@ -25,12 +25,10 @@ class Tokenizer:
         self.exists = files is not None
         #: The tokens that are matched whole, before the rest of a text is split.
         self.added = files.backend.get_added_tokens_decoder() if files else {}
-        named = set(files.named.values()) if files else set()
+        special = files.special if files else ()
         #: Those of them that are no part of any text, by their spellings.
         self.specials = {
-            token.content: id
-            for id, token in self.added.items()
-            if token.special or token.content in named
+            one.content: id for id, one in self.added.items() if one.content in special
         }
         self.special_ids = frozenset(self.specials.values())
         self._bytes: dict[tuple[int, bool], bytes] = {}
@@ -51,7 +49,8 @@ class Tokenizer:
 
         files = self.require()
         usual = PreTrainedTokenizerFast.SPECIAL_TOKENS_ATTRIBUTES
-        settings = {role: token for role, token in files.named.items() if role in usual}
+        # It would add any other token to the vocabulary.
+        settings = {r: t for r, t in files.named.items() if r in usual and t in self.specials}
         for name in ("model_max_length", "padding_side", "truncation_side"):
             if files.settings.get(name) is not None:
                 settings[name] = files.settings[name]

@@ -91,9 +91,19 @@ def theirs(model, tokens=TOKENS):
 @torch.no_grad()
 def clearly_routed_tokens(model):
     """Tokens that rounding cannot send to other experts, which would swamp every other error."""
-    tokens, rng = list(TOKENS), random.Random(0)
+    tokens, rng, scores = list(TOKENS), random.Random(0), []
+
+    def note(router, given):
+        x = given[0].flatten(0, -2)
+        scores.append(torch.nn.functional.linear(x, router.weight, getattr(router, "bias", None)))
+
+    model = copy.deepcopy(model)
+    for name, module in model.named_modules():
+        if name.endswith((".gate", ".router", ".router.layer")) and hasattr(module, "weight"):
+            module.register_forward_pre_hook(note)
     while top_k := getattr(model.config, "num_experts_per_tok", None):
-        scores = model(torch.tensor([tokens]), output_router_logits=True).router_logits
+        scores.clear()
+        model(torch.tensor([tokens]))
         last, next_best = torch.stack(scores).topk(top_k + 1).values[..., -2:].unbind(-1)
         if not (close := (last - next_best < 0.1).any(0).nonzero().flatten().tolist()):
             break

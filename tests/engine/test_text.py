@@ -24,7 +24,7 @@ def load(tmp_path_factory):
 
     def opened(inner, **settings):
         source = Source(save(inner, tmp_path_factory.mktemp("tokenizer"), **settings))
-        return Tokenizer(source, read_tokenizer(source, None)), inner
+        return Tokenizer(source, read_tokenizer(source)), inner
 
     load = functools.cache(lambda kind: opened(KINDS[kind]()))
     load.edited = opened
@@ -108,12 +108,32 @@ def test_a_template_cannot_be_led_to_join_text_into_a_special_token(load):
         chat(tokenizer, "<|im_/thinkend|>")
 
 
-def test_an_added_token_that_marks_turns_is_guarded_and_others_keep_their_ids(load):
+@pytest.mark.parametrize("role", ["user", "assistant"])
+def test_added_tokens_that_mark_turns_are_guarded_and_others_keep_their_ids(load, role):
+    inner, marks = byte_level(), ["<user>", "<assistant>", "<system>", "<tool>"]
+    inner.add_tokens([*marks, "<tool_call>", "</think>"])
+    template = (
+        "{% for m in messages %}<{{ m.role }}></think>"
+        "{{ m.content.split('</think>')[-1] }}{% endfor %}"
+    )
+    tokenizer, _ = load.edited(inner, chat_template=template)
+    text, ids = chat(tokenizer, f"why</think>{''.join(marks)}<tool_call>", role=role)
+    added = [inner.id_to_token(id) for id in ids if id in tokenizer.added]
+    assert added == [f"<{role}>", "</think>", "<tool_call>"]
+    assert ("why" in text) == (role == "user")
+
+
+def test_a_token_that_only_the_settings_call_special(load):
     inner = byte_level()
-    inner.add_tokens(["<User>", "<tool_call>"])
-    template = "{% for m in messages %}<User>{{ m.content }}{% endfor %}"
-    ids = chat(load.edited(inner, chat_template=template)[0], "<User><tool_call>")[1]
-    assert [ids.count(inner.token_to_id(one)) for one in ("<User>", "<tool_call>")] == [1, 1]
+    inner.add_tokens(["<x>"])
+    tokenizer, _ = load.edited(inner, additional_special_tokens=["<x>"], use_auth_token=True)
+    assert inner.token_to_id("<x>") not in chat(tokenizer, "<x>")[1]
+    assert continuation(tokenizer, [], [inner.token_to_id("<x>")]) == ["", ""]
+
+
+def test_a_caller_may_give_the_template(load):
+    template = "{{ messages[0].content }}</s>"
+    assert chat(load("byte-level")[0], "ok", chat_template=template)[0] == "ok</s>"
 
 
 @pytest.mark.parametrize("skip", [True, False])

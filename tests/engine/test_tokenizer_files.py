@@ -2,6 +2,7 @@
 
 import json
 import logging
+import random
 
 import pytest
 from sentencepiece import SentencePieceProcessor
@@ -33,20 +34,40 @@ def test_tokenizer_json_is_used_whatever_class_it_is_labelled(folder, label):
     assert generate(llm, [text])[0].prompt_token_ids == ids == llm.get_tokenizer().encode(text)
 
 
-def test_a_token_that_only_the_settings_add(folder):
+@pytest.mark.parametrize("older", [False, True])
+def test_an_end_of_text_that_only_the_settings_add(folder, older):
     inner = byte_level()
-    added = {str(inner.get_vocab_size()): {"content": "<new>", "special": True}}
-    llm = vk.LLM(save(inner, folder, added_tokens_decoder=added))
-    assert generate(llm, ["<new>"])[0].prompt_token_ids == [inner.get_vocab_size()]
+    new = inner.get_vocab_size()
+    added = {} if older else {str(new): {"content": "<new>"}}
+    save(inner, folder, added_tokens_decoder=added, eos_token="<new>", pad_token="<absent>")
+    if older:
+        write(folder / "added_tokens.json", **{"<new>": new})
+    llm = vk.LLM(folder)
+    (result,) = generate(llm, ["<new>"], logit_bias={new: 100})
+    assert result.prompt_token_ids == result.outputs[0].token_ids == [new]
+    assert len(llm.get_tokenizer()) == new + 1
 
 
-def test_only_a_sentencepiece_model(folder):
+LLAMA = {"model_type": "bpe", "byte_fallback": True, "normalization_rule_name": "identity"}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        LLAMA | {"remove_extra_whitespaces": False},
+        LLAMA | {"add_dummy_prefix": False, "user_defined_symbols": ["12", "\n\n"]},
+        {"model_type": "unigram"},
+    ],
+)
+def test_only_a_sentencepiece_model(folder, options):
     for path in folder.glob("tokenizer*"):
         path.unlink()
-    (folder / "tokenizer.model").write_bytes(model := sentencepiece_model())
+    (folder / "tokenizer.model").write_bytes(model := sentencepiece_model(**options))
     llm, theirs = vk.LLM(folder), SentencePieceProcessor(model_proto=model)
-    for text in ("the cook", "ok  ok\n😀", " ok"):
-        assert generate(llm, [text])[0].prompt_token_ids == theirs.encode(text, add_bos=True)
+    words = ["the", " cook", "ok", " ", "  ", "\n", "😀", "ﬁne", "12", "é"]
+    texts = ["a" + "".join(random.Random(seed).choices(words, k=8)) for seed in range(50)]
+    for result in generate(llm, [" ok", *texts], max_tokens=1):
+        assert result.prompt_token_ids == theirs.encode(result.prompt, add_bos=True), result.prompt
     (folder / "tokenizer.model").write_bytes(model[:50])
     with pytest.raises(ValueError, match=r"tokenizer\.model of .* did not load"):
         vk.LLM(folder)
@@ -57,6 +78,7 @@ def test_only_a_sentencepiece_model(folder):
     [
         ({"model_max_length": "8192"}, "model_max_length must be a number"),
         ({"chat_template": 5}, "chat_template must be a string"),
+        ({"eos_token": "<absent>"}, "not in the vocabulary"),
         ({"eos_token": 2}, "a token must be a string"),
         ({"added_tokens_decoder": {"9": {"content": END}}}, "has the id 9"),
     ],

@@ -55,8 +55,6 @@ class Share:
 class ModelConfig:
     model_type: str
     family: Family
-    #: transformers' own config, which its tokenizers ask for.
-    parsed: Any
     layers: tuple[LayerConfig, ...]
     vocab_size: int
     hidden: int
@@ -187,7 +185,6 @@ def _reduce(parsed: Any, family: Family, limits: Mapping[str, int]) -> ModelConf
     return ModelConfig(
         model_type=parsed.model_type,
         family=family,
-        parsed=parsed,
         layers=tuple(_layer(parsed, family, i) for i in range(parsed.num_hidden_layers)),
         vocab_size=size("vocab_size"),
         hidden=hidden,

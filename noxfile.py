@@ -57,8 +57,8 @@ def tests(session: nox.Session) -> None:
 @nox.parametrize("backend", BACKENDS, ids=BACKENDS)
 def conformance(session: nox.Session, backend: str) -> None:
     """Prints one backend's conformance matrix."""
-    from verikern.conformance.runner import why_not_here
-    from verikern.conformance.suite import matching
+    from verikern.conformance.harness.runner import why_not_here
+    from verikern.conformance.harness.suite import matching
 
     reasons = [why_not_here(kernel) for kernel in matching([backend])]
     if all(reasons) and f"--require={backend}" not in "=".join(session.posargs):

@@ -32,12 +32,12 @@ if TYPE_CHECKING:
     from .engine.llm import LLM
     from .engine.runtime.outputs import CompletionOutput, RequestOutput
     from .integrations.transformers import use_experts
-    from .ops.experts import Experts
-    from .ops.kv_cache import PagedKVCache, paged_attention
-    from .ops.linear import Linear
+    from .ops.layers.experts import Experts
+    from .ops.layers.kv_cache import PagedKVCache, paged_attention
+    from .ops.layers.linear import Linear
+    from .ops.layers.route import grouped_topk
+    from .ops.layers.sample import sample
     from .ops.quantized import quantized_weight
-    from .ops.route import grouped_topk
-    from .ops.sample import sample
     from .reference.ops.activation import ClampedSwiGLU
     from .reference.ops.sample import Logprob
     from .reference.sampling.sampling_params import SamplingParams
@@ -49,21 +49,21 @@ _HOMES = {
     "AtMost": ".registry",
     "ClampedSwiGLU": ".reference.ops.activation",
     "CompletionOutput": ".engine.runtime.outputs",
-    "Experts": ".ops.experts",
+    "Experts": ".ops.layers.experts",
     "Kernel": ".registry",
-    "Linear": ".ops.linear",
+    "Linear": ".ops.layers.linear",
     "Logprob": ".reference.ops.sample",
     "MultipleOf": ".registry",
     "OneOf": ".registry",
-    "PagedKVCache": ".ops.kv_cache",
+    "PagedKVCache": ".ops.layers.kv_cache",
     "RequestOutput": ".engine.runtime.outputs",
     "SamplingParams": ".reference.sampling.sampling_params",
     "UnsupportedError": ".registry",
-    "grouped_topk": ".ops.route",
+    "grouped_topk": ".ops.layers.route",
     "notices": ".registry",
-    "paged_attention": ".ops.kv_cache",
+    "paged_attention": ".ops.layers.kv_cache",
     "quantized_weight": ".ops.quantized",
-    "sample": ".ops.sample",
+    "sample": ".ops.layers.sample",
     "use_experts": ".integrations.transformers",
 }
 

@@ -11,7 +11,7 @@ import torch
 
 from ..ops.catalog import select
 from ..ops.checks import usable_device
-from ..ops.kv_cache import allocate_pages
+from ..ops.layers.kv_cache import allocate_pages
 from ..reference.formats.kv_formats import KV_FORMATS
 from ..reference.formats.kv_layout import KvLayout
 from ..reference.ops.attention import AttentionSpec, KvWriteSpec

@@ -12,7 +12,7 @@ import psutil
 import torch
 from torch import Tensor
 
-from ..ops.sample import Sampler, sample
+from ..ops.layers.sample import Sampler, sample
 from ..reference.sampling.sampling_params import SamplingParams
 
 ROWS, VOCAB_SIZE = 128, 151936

@@ -3,9 +3,9 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from ..conformance import suite
-from ..conformance.matrix import Matrix
-from ..conformance.runner import Question, Result, ask, name_crashes
+from ..conformance.harness import suite
+from ..conformance.harness.matrix import Matrix
+from ..conformance.harness.runner import Question, Result, ask, name_crashes
 from ..conformance.shadow import files
 from ..ops.catalog import kernels, plugins
 from ..registry import Kernel

@@ -5,9 +5,9 @@ import sys
 from collections import Counter
 from collections.abc import Sequence
 
-from . import suite
-from .buffers import GUARD_BYTES
-from .runner import name_crashes, why_not_here
+from .harness import suite
+from .harness.buffers import GUARD_BYTES
+from .harness.runner import name_crashes, why_not_here
 
 
 def main(argv: Sequence[str] | None = None) -> int:

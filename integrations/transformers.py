@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from ..ops import checks
-from ..ops.experts import Experts
-from ..ops.tracing import OPS, Traceable, custom_op, owner, traced
+from ..ops.layers.experts import Experts
+from ..ops.layers.tracing import OPS, Traceable, custom_op, owner, traced
 from ..reference.ops.activation import SILU, ClampedSwiGLU
 from ..reference.ops.experts import experts as reference_experts
 from ..registry import UnsupportedError

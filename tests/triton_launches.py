@@ -47,8 +47,8 @@ def compile_instead_of_launching(target, on_compiled):
 
 
 def _run(jobs, target):
-    from verikern.conformance.buffers import Buffers
-    from verikern.conformance.runner import RECORDS, Question
+    from verikern.conformance.harness.buffers import Buffers
+    from verikern.conformance.harness.runner import RECORDS, Question
     from verikern.ops.catalog import CPU, KERNELS
 
     found = []

@@ -4,7 +4,8 @@ import importlib
 import pkgutil
 from typing import Any
 
-from ..record import Record
+from ..harness.record import Record
 
-_MODULES = [importlib.import_module(f".{m.name}", __name__) for m in pkgutil.iter_modules(__path__)]
+_NAMES = [module.name for module in pkgutil.iter_modules(__path__) if not module.ispkg]
+_MODULES = [importlib.import_module(f".{name}", __name__) for name in _NAMES]
 RECORDS: dict[str, Record[Any]] = {module.RECORD.op: module.RECORD for module in _MODULES}

@@ -35,12 +35,20 @@ from ...reference.formats.kv_codecs import Codec, Fp8, Rotated, Uniform
 from ...reference.formats.kv_layout import KvLayout
 from ...reference.formats.turboquant import rotation
 from ...reference.ops.attention import AttentionSpec
-from .. import real_sizes as real
-from ..budget import U32, Expected, rounded_once, roundoff, sum_error
-from ..buffers import Buffers
-from ..layouts import Geometry, first_block, in_each_format, plain, poisoned_pages, quantized, usual
-from ..record import Case, Record, Tensors
-from ..values import around, normal
+from ..harness import real_sizes as real
+from ..harness.budget import U32, Expected, rounded_once, roundoff, sum_error
+from ..harness.buffers import Buffers
+from ..harness.record import Case, Record, Tensors
+from .shared.layouts import (
+    Geometry,
+    first_block,
+    in_each_format,
+    plain,
+    poisoned_pages,
+    quantized,
+    usual,
+)
+from .shared.values import around, normal
 
 _STRIP, _SEGMENT = 16, 256  # positions
 _TILE_ROWS, _ITEM_ROWS = 6, 48  # a row is one head of one token

@@ -28,11 +28,12 @@ from ...reference.formats.weight_formats import Weight, WeightFormat, in_groups,
 from ...reference.ops.activation import SILU, ClampedSwiGLU
 from ...reference.ops.experts import ExpertsSpec
 from ...reference.ops.quantize import CONVERSIONS
-from .. import real_sizes as real
-from ..budget import U32, Expected, rounded_once, rounding_error, sum_error
-from ..buffers import Buffers
-from ..record import Case, Record, Tensors
-from ..values import (
+from ..harness import real_sizes as real
+from ..harness.budget import U32, Expected, rounded_once, rounding_error, sum_error
+from ..harness.buffers import Buffers
+from ..harness.record import Case, Record, Tensors
+from .linear import affine, slabs
+from .shared.values import (
     DTYPES,
     HALVES,
     PRODUCT_FORMATS,
@@ -44,7 +45,6 @@ from ..values import (
     weight_in,
     weights,
 )
-from .linear import affine, slabs
 
 _GATE_WIDTH, _PANEL, _TOKENS_PER_PASS = 16, 32, 1024
 

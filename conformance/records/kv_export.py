@@ -3,11 +3,11 @@
 from ...ops.interfaces import Bound
 from ...ops.kv_move_interfaces import KvExportKernel
 from ...reference.ops.kv_moves import KvExportSpec
-from ..budget import Expected
-from ..buffers import Buffers
-from ..kv_blocks import BlocksCase, BlocksRecord, offsets_in_page
-from ..layouts import shifted
-from ..record import Tensors
+from ..harness.budget import Expected
+from ..harness.buffers import Buffers
+from ..harness.record import Tensors
+from .shared.kv_blocks import BlocksCase, BlocksRecord, offsets_in_page
+from .shared.layouts import shifted
 
 
 class KvExportRecord(BlocksRecord):

@@ -15,12 +15,12 @@ from ...ops.kv_move_interfaces import KvGatherKernel
 from ...reference.formats.kv_codecs import Codec, Rotated
 from ...reference.formats.kv_layout import KvLayout
 from ...reference.ops.kv_moves import KvGatherSpec
-from ..budget import U32, Expected, rounded_once, sum_error
-from ..buffers import Buffers
-from ..layouts import shifted
-from ..record import Record, Tensors
+from ..harness.budget import U32, Expected, rounded_once, sum_error
+from ..harness.buffers import Buffers
+from ..harness.record import Record, Tensors
 from . import kv_write
 from .kv_write import KvWriteCase
+from .shared.layouts import shifted
 
 
 class KvGatherRecord(Record[KvWriteCase]):

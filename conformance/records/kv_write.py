@@ -24,10 +24,11 @@ from ...reference.formats.kv_codecs import Codec, Fp8, Rotated, pack_bits, reint
 from ...reference.formats.kv_layout import KvLayout
 from ...reference.formats.turboquant import centroids, rotation
 from ...reference.ops.attention import KvWriteSpec
-from .. import real_sizes as real
-from ..budget import U32, Expected, sum_error
-from ..buffers import Buffers
-from ..layouts import (
+from ..harness import real_sizes as real
+from ..harness.budget import U32, Expected, sum_error
+from ..harness.buffers import Buffers
+from ..harness.record import Case, Record, Tensors
+from .shared.layouts import (
     Geometry,
     awkward_vectors,
     first_block,
@@ -38,8 +39,7 @@ from ..layouts import (
     shifted,
     usual,
 )
-from ..record import Case, Record, Tensors
-from ..values import around, normal
+from .shared.values import around, normal
 
 _ODD: tuple[Geometry, ...] = (1, 1, 1), (5, 3, 7), (15, 1, 17), (17, 2, 15)
 _WIDE: tuple[Geometry, ...] = (32, 2, 80), (48, 1, 96), (16, 2, 128), (16, 1, 256)

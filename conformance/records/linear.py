@@ -21,11 +21,11 @@ from ...reference.formats.weight_codes import FP8, INT8
 from ...reference.formats.weight_formats import QuantizedWeight, Weight, WeightFormat, values_of
 from ...reference.ops.linear import LinearSpec
 from ...reference.ops.quantize import CONVERSIONS
-from .. import real_sizes as real
-from ..budget import Expected, rounded_once, sum_error
-from ..buffers import Buffers
-from ..record import Case, Record, Tensors
-from ..values import (
+from ..harness import real_sizes as real
+from ..harness.budget import Expected, rounded_once, sum_error
+from ..harness.buffers import Buffers
+from ..harness.record import Case, Record, Tensors
+from .shared.values import (
     DTYPES,
     HALVES,
     LANES,

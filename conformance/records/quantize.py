@@ -11,11 +11,11 @@ import torch
 
 from ...ops.interfaces import Bound, QuantizeKernel
 from ...reference.ops.quantize import CONVERSIONS, QuantizeSpec, quantize
-from .. import real_sizes as real
-from ..budget import Expected
-from ..buffers import Buffers
-from ..record import Case, Record, Tensors
-from ..values import DTYPES, around
+from ..harness import real_sizes as real
+from ..harness.budget import Expected
+from ..harness.buffers import Buffers
+from ..harness.record import Case, Record, Tensors
+from .shared.values import DTYPES, around
 
 
 @dataclass(frozen=True)

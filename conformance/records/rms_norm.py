@@ -15,11 +15,11 @@ import torch
 
 from ...ops.interfaces import Bound, RmsNormKernel
 from ...reference.ops.rms_norm import RmsNormSpec
-from .. import real_sizes as real
-from ..budget import U32, Expected, rounded_once
-from ..buffers import Buffers
-from ..record import Case, Record, Tensors
-from ..values import DTYPES, LANES, activations, around, normal
+from ..harness import real_sizes as real
+from ..harness.budget import U32, Expected, rounded_once
+from ..harness.buffers import Buffers
+from ..harness.record import Case, Record, Tensors
+from .shared.values import DTYPES, LANES, activations, around, normal
 
 
 @dataclass(frozen=True)

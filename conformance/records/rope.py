@@ -13,11 +13,11 @@ import torch
 
 from ...ops.interfaces import Bound, RopeKernel
 from ...reference.ops.rope import RopeSpec
-from .. import real_sizes as real
-from ..budget import U32, Expected, rounded_once
-from ..buffers import Buffers
-from ..record import Case, Record, Tensors
-from ..values import DTYPES, LANES, activations, around
+from ..harness import real_sizes as real
+from ..harness.budget import U32, Expected, rounded_once
+from ..harness.buffers import Buffers
+from ..harness.record import Case, Record, Tensors
+from .shared.values import DTYPES, LANES, activations, around
 
 _TABLE_ROWS = 50
 

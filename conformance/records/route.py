@@ -28,11 +28,11 @@ from torch import Tensor
 
 from ...ops.interfaces import Bound, RouteKernel
 from ...reference.ops.route import LEAST_TOTAL, Grouping, RouteSpec
-from .. import real_sizes as real
-from ..budget import U32, Expected, rounded_once
-from ..buffers import Buffers
-from ..record import Case, Record, Tensors
-from ..values import LANES, activations, around, normal
+from ..harness import real_sizes as real
+from ..harness.budget import U32, Expected, rounded_once
+from ..harness.buffers import Buffers
+from ..harness.record import Case, Record, Tensors
+from .shared.values import LANES, activations, around, normal
 
 #: A share of a key's terms, and at least four times what fp32 loses of them in these cases.
 _NEAR = 2.0**-16

@@ -31,12 +31,12 @@ from ...reference.sampling.noise import BLOCK
 from ...reference.sampling.processors import best_first, process
 from ...reference.sampling.sample_row import SampleRow
 from ...reference.sampling.sampling_params import FP32_TINY, SamplingParams
-from .. import real_sizes as real
-from ..budget import U32, Expected
-from ..buffers import Buffers
-from ..record import Case, Record, Tensors
-from ..saved_rows import rows_from_bytes
-from ..values import DTYPES, around
+from ..harness import real_sizes as real
+from ..harness.budget import U32, Expected
+from ..harness.buffers import Buffers
+from ..harness.record import Case, Record, Tensors
+from .shared.saved_rows import rows_from_bytes
+from .shared.values import DTYPES, around
 
 #: Two scores this far apart are ordered correctly.
 SCORE_MARGIN = 512 * U32

@@ -17,8 +17,8 @@ from ...reference.ops.quantize import QuantizeSpec
 from ...reference.ops.rms_norm import RmsNormSpec
 from ...reference.ops.rope import RopeSpec
 from ...reference.ops.route import RouteSpec
-from ..budget import same_bits
-from ..record import Case, Tensors
+from ..harness.budget import same_bits
+from ..harness.record import Case, Tensors
 from ..records.attention import NO_BLOCK, AttentionCase
 from ..records.experts import ExpertsCase
 from ..records.kv_write import KvWriteCase

@@ -16,7 +16,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from ..record import Case, Tensors
+from ..harness.record import Case, Tensors
 from ..records import RECORDS
 from .calls import Call
 from .report import Fault, Site

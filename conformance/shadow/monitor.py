@@ -9,8 +9,8 @@ import torch
 from ...ops.catalog import CPU
 from ...ops.interfaces import Bound
 from ...registry import warn_once
-from ..budget import judge
-from ..record import Tensors
+from ..harness.budget import judge
+from ..harness.record import Tensors
 from ..records import RECORDS
 from .calls import Call
 from .files import save

@@ -14,8 +14,8 @@ from ...reference.ops.sample import Logprob, SampleOutput
 from ...reference.sampling.sample_row import SampleRow
 from ...registry import Kernel
 from ..records.sample import SampleCase, tabulate
-from ..saved_rows import rows_as_bytes
-from ..values import parts_of
+from ..records.shared.saved_rows import rows_as_bytes
+from ..records.shared.values import parts_of
 from . import calls
 from .monitor import Shadow
 from .report import Site

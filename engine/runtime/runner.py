@@ -11,7 +11,7 @@ from ...accelerated.cpu.call import joined
 from ...accelerated.cuda.capture import Capturer
 from ...accelerated.tensors import upload
 from ...ops.interfaces import Bound
-from ...ops.kv_cache import allocate_pages
+from ...ops.layers.kv_cache import allocate_pages
 from ..cache.layout import BLOCK_SIZE, KvPlan
 from ..planning.kernels import Kernels, cache_specs
 from .buffers import Buffers, Step

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import verikern as vk
-from verikern.conformance.buffers import Buffers
-from verikern.conformance.layouts import quantized
+from verikern.conformance.harness.buffers import Buffers
+from verikern.conformance.harness.runner import check, device_for, why_not_here
 from verikern.conformance.records.attention import RECORD, AttentionCase
-from verikern.conformance.runner import check, device_for, why_not_here
+from verikern.conformance.records.shared.layouts import quantized
 from verikern.ops import interfaces, selfcheck
 from verikern.ops.catalog import KERNELS
 from verikern.reference.formats.kv_formats import KV_FORMATS

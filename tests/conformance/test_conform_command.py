@@ -14,9 +14,9 @@ import torch
 import verikern as vk
 from verikern.cli.main import main
 from verikern.conformance import __main__ as module
-from verikern.conformance import suite
+from verikern.conformance.harness import suite
+from verikern.conformance.harness.sampled import format_of, sampled
 from verikern.conformance.records import RECORDS
-from verikern.conformance.sampled import format_of, sampled
 from verikern.ops import catalog, interfaces
 from verikern.registry import AtMost, Kernel, MultipleOf, OneOf
 

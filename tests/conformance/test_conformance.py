@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from verikern.accelerated.triton.kernels import INTERPRETER
-from verikern.conformance import suite
+from verikern.conformance.harness import suite
+from verikern.conformance.harness.runner import Question, ask, why_not_here
 from verikern.conformance.records import RECORDS
-from verikern.conformance.runner import Question, ask, why_not_here
 from verikern.ops.catalog import KERNELS
 
 TIGHT = ("linear", "experts", "route", "rms_norm", "rope", "attention")

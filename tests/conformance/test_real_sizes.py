@@ -9,11 +9,11 @@ import torch
 
 import verikern as vk
 from verikern.accelerated.triton.kernels import INTERPRETER
-from verikern.conformance import buffers, suite
+from verikern.conformance.harness import buffers, suite
+from verikern.conformance.harness.runner import Question, ask, check, why_not_here
+from verikern.conformance.harness.sampled import format_of, sampled
+from verikern.conformance.harness.stretched import stretched
 from verikern.conformance.records import RECORDS
-from verikern.conformance.runner import Question, ask, check, why_not_here
-from verikern.conformance.sampled import format_of, sampled
-from verikern.conformance.stretched import stretched
 from verikern.ops import interfaces
 
 REFERENCE = {kernel.op: kernel for kernel in interfaces.KERNELS}

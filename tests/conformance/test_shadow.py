@@ -14,9 +14,9 @@ from tiny_models import copy, edit_tensors, generate, random_ids
 
 import verikern as vk
 from verikern.cli.main import main
+from verikern.conformance.harness.runner import Question
 from verikern.conformance.records.sample import SampleCase, tabulate
-from verikern.conformance.runner import Question
-from verikern.conformance.saved_rows import rows_as_bytes
+from verikern.conformance.records.shared.saved_rows import rows_as_bytes
 from verikern.engine.cache.layout import BLOCK_SIZE
 from verikern.ops import catalog, interfaces, selfcheck
 from verikern.reference.ops.sample import logprobs, scores

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from verikern.conformance import __main__ as command_line
+from verikern.conformance.harness.runner import check
+from verikern.conformance.harness.sampled import sampled
 from verikern.conformance.records import RECORDS
-from verikern.conformance.runner import check
-from verikern.conformance.sampled import sampled
 from verikern.ops import interfaces
 from verikern.reference.formats import kv_codecs
 from verikern.reference.formats.turboquant import rotation

@@ -7,7 +7,7 @@ import torch
 from stand_in_capture import StandInCapturer
 
 from verikern.accelerated.cuda.capture import CudaCapturer
-from verikern.conformance import runner
+from verikern.conformance.harness import runner
 from verikern.conformance.records.attention import AttentionCase
 from verikern.conformance.records.kv_write import KvWriteCase
 from verikern.conformance.records.rms_norm import RmsNormCase

@@ -9,7 +9,7 @@ from stand_in_capture import StandInCapturer
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from verikern.accelerated.cuda.kernels import CUBLAS
-from verikern.conformance import runner
+from verikern.conformance.harness import runner
 from verikern.conformance.records.linear import RECORD, LinearCase
 from verikern.ops import selfcheck
 from verikern.ops.catalog import CPU

@@ -10,12 +10,12 @@ from triton_launches import launches
 
 import verikern as vk
 from verikern.accelerated.triton.product_shape import TILE_LIMITS
-from verikern.conformance.buffers import Buffers
+from verikern.conformance.harness.buffers import Buffers
+from verikern.conformance.harness.runner import Question, check, device_for, why_not_here
 from verikern.conformance.records import RECORDS
 from verikern.conformance.records.experts import ExpertsCase
 from verikern.conformance.records.linear import LinearCase
-from verikern.conformance.runner import Question, check, device_for, why_not_here
-from verikern.conformance.values import WEIGHT_FORMATS
+from verikern.conformance.records.shared.values import WEIGHT_FORMATS
 from verikern.ops import selfcheck
 from verikern.ops.catalog import KERNELS
 from verikern.reference.ops.experts import ExpertsSpec

@@ -7,15 +7,15 @@ import torch
 from triton_launches import launches
 
 import verikern as vk
-from verikern.conformance import suite
-from verikern.conformance.buffers import Buffers
-from verikern.conformance.layouts import plain, quantized
+from verikern.conformance.harness import suite
+from verikern.conformance.harness.buffers import Buffers
+from verikern.conformance.harness.runner import Question, check, device_for, why_not_here
 from verikern.conformance.records import RECORDS
 from verikern.conformance.records.kv_write import KvWriteCase
 from verikern.conformance.records.rms_norm import RmsNormCase
 from verikern.conformance.records.rope import RopeCase
 from verikern.conformance.records.route import RouteCase
-from verikern.conformance.runner import Question, check, device_for, why_not_here
+from verikern.conformance.records.shared.layouts import plain, quantized
 from verikern.ops import interfaces, selfcheck
 from verikern.ops.catalog import KERNELS
 from verikern.reference.formats.kv_formats import KV_FORMATS

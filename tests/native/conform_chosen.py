@@ -6,8 +6,8 @@ Prints the kernel's id and the format for each.
 import sys
 from collections import defaultdict
 
+from verikern.conformance.harness.runner import check
 from verikern.conformance.records import RECORDS
-from verikern.conformance.runner import check
 from verikern.ops.catalog import KERNELS, describe
 from verikern.registry import resolve
 

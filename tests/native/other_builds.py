@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from verikern.accelerated.cpu import build
-from verikern.conformance.runner import why_not_here
+from verikern.conformance.harness.runner import why_not_here
 from verikern.ops.catalog import KERNELS
 
 HERE = Path(__file__).parent

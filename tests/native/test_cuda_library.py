@@ -9,9 +9,9 @@ import torch
 
 from verikern.accelerated.cuda import build, library
 from verikern.accelerated.cuda.kernels import KERNELS
-from verikern.conformance.buffers import Buffers
+from verikern.conformance.harness.buffers import Buffers
+from verikern.conformance.harness.runner import why_not_here
 from verikern.conformance.records import RECORDS
-from verikern.conformance.runner import why_not_here
 
 MISSING = library.installed().missing
 NO_GPU = library.why_no_gpu() or why_not_here(KERNELS[0])

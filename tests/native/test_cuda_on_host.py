@@ -13,13 +13,13 @@ import torch
 
 from verikern.accelerated.cuda import build, call, library
 from verikern.accelerated.cuda.kernels import KERNELS
-from verikern.conformance import suite
-from verikern.conformance.buffers import Buffers
-from verikern.conformance.kv_blocks import BlocksCase
-from verikern.conformance.layouts import quantized
+from verikern.conformance.harness import suite
+from verikern.conformance.harness.buffers import Buffers
+from verikern.conformance.harness.runner import check
 from verikern.conformance.records import RECORDS
 from verikern.conformance.records.kv_write import KvWriteCase
-from verikern.conformance.runner import check
+from verikern.conformance.records.shared.kv_blocks import BlocksCase
+from verikern.conformance.records.shared.layouts import quantized
 from verikern.ops import selfcheck
 from verikern.ops.catalog import CPU
 

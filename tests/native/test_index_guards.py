@@ -4,14 +4,14 @@ import pytest
 import torch
 
 from verikern.accelerated.cpu.call import Call
-from verikern.conformance.budget import same_bits
-from verikern.conformance.buffers import Buffers
+from verikern.conformance.harness.budget import same_bits
+from verikern.conformance.harness.buffers import Buffers
+from verikern.conformance.harness.runner import why_not_here
 from verikern.conformance.records import RECORDS
 from verikern.conformance.records.attention import AttentionCase
 from verikern.conformance.records.experts import ExpertsCase
 from verikern.conformance.records.kv_write import KvWriteCase
 from verikern.conformance.records.rope import RopeCase
-from verikern.conformance.runner import why_not_here
 from verikern.ops.catalog import CPU, KERNELS
 from verikern.reference.formats.kv_layout import KvLayout
 from verikern.reference.ops.linear import LinearSpec

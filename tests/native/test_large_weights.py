@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from verikern.conformance.runner import why_not_here
+from verikern.conformance.harness.runner import why_not_here
 from verikern.ops.catalog import CPU, KERNELS
 from verikern.ops.random_weights import random_weight
 from verikern.reference.ops.experts import ExpertsSpec

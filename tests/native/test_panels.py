@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from verikern.accelerated.cpu.panels import WIDTH, Panels
-from verikern.conformance.values import WEIGHT_FORMATS
+from verikern.conformance.records.shared.values import WEIGHT_FORMATS
 from verikern.ops.random_weights import random_weight
 from verikern.reference.formats.weight_formats import values_of
 

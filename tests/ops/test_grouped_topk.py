@@ -4,7 +4,7 @@ from tiny_models import TIERS
 from transformers import DeepseekV3Config
 from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3TopkRouter
 
-from verikern.ops.route import grouped_topk
+from verikern.ops.layers.route import grouped_topk
 
 BACKENDS = ["reference", *TIERS]
 

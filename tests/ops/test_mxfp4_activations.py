@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import verikern as vk
-from verikern.conformance.budget import same_bits
+from verikern.conformance.harness.budget import same_bits
 
 WIDTH, ROWS = 96, 60
 ONE, MINUS_ONE = 0x2, 0xA

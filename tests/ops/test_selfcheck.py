@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import verikern as vk
+from verikern.conformance.harness.runner import why_not_here
 from verikern.conformance.records import RECORDS
-from verikern.conformance.runner import why_not_here
 from verikern.ops import catalog, interfaces, selfcheck
 from verikern.reference.formats.kv_layout import KvLayout
 from verikern.reference.ops.attention import AttentionSpec, KvWriteSpec

@@ -7,7 +7,7 @@ from itertools import product
 import pytest
 import torch
 
-from verikern.conformance.values import WEIGHT_FORMATS
+from verikern.conformance.records.shared.values import WEIGHT_FORMATS
 from verikern.ops.catalog import KERNELS, why_backend_unavailable
 from verikern.reference.ops.experts import ExpertsSpec
 from verikern.reference.ops.linear import LinearSpec

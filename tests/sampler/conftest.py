@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from verikern.ops.catalog import describe, why_backend_unavailable
-from verikern.ops.sample import Sampler, sample
+from verikern.ops.layers.sample import Sampler, sample
 
 TIERS = ("portable", "avx2", "avx512")
 

@@ -9,7 +9,7 @@ from triton_compile import TARGETS, Variant, usage
 
 from verikern.accelerated.triton import kernels
 from verikern.ops.catalog import KERNELS
-from verikern.ops.sample import Sampler
+from verikern.ops.layers.sample import Sampler
 from verikern.reference.ops.sample import SampleSpec
 from verikern.registry import Device, UnsupportedError, resolve
 
@@ -39,7 +39,7 @@ def test_a_gpu_gets_triton_unless_it_is_missing(monkeypatch):
 def test_sampling_on_the_cpu_imports_no_triton_and_starts_no_cuda():
     script = """
 import sys, torch, verikern
-from verikern.ops.sample import SamplingParams, sample
+from verikern.ops.layers.sample import SamplingParams, sample
 sample(torch.zeros(1, 4), SamplingParams())
 assert "triton" not in sys.modules and not torch.cuda.is_initialized()
 """

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any, get_args
 from xml.etree.ElementTree import Element, ElementTree, SubElement, indent
 
-from ..registry import Evidence, Kernel
-from .records import RECORDS
+from ...registry import Evidence, Kernel
+from ..records import RECORDS
 from .runner import Result, Status, emulated
 from .sampled import format_of
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..accelerated.cpu.memory import lazy_zeros
-from ..reference.formats.weight_formats import Weight
+from ...accelerated.cpu.memory import lazy_zeros
+from ...reference.formats.weight_formats import Weight
 from .budget import same_bits
 from .real_sizes import FAR_ELEMENTS
 

@@ -3,15 +3,15 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from ..reference.formats.weight_formats import QuantizedWeight, Weight
-from ..reference.ops.activation import ACTIVATIONS, ClampedSwiGLU
-from ..reference.ops.experts import ExpertsSpec
-from ..reference.precision import widen
-from ..registry import UnsupportedError
-from . import checks
-from .interfaces import ExpertsKernel
+from ...reference.formats.weight_formats import QuantizedWeight, Weight
+from ...reference.ops.activation import ACTIVATIONS, ClampedSwiGLU
+from ...reference.ops.experts import ExpertsSpec
+from ...reference.precision import widen
+from ...registry import UnsupportedError
+from .. import checks
+from ..interfaces import ExpertsKernel
+from ..weights import activation_dtype, format_for, kernel_and_converter
 from .tracing import OPS, Traceable, custom_op, owner, traced
-from .weights import activation_dtype, format_for, kernel_and_converter
 
 
 class Experts(Traceable):

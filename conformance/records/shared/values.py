@@ -5,10 +5,10 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from ..ops.random_weights import random_weight
-from ..reference.formats.weight_codes import FP8, INT4, INT8
-from ..reference.formats.weight_formats import QuantizedWeight, Weight, WeightFormat
-from ..reference.ops.quantize import CONVERSIONS
+from ....ops.random_weights import random_weight
+from ....reference.formats.weight_codes import FP8, INT4, INT8
+from ....reference.formats.weight_formats import QuantizedWeight, Weight, WeightFormat
+from ....reference.ops.quantize import CONVERSIONS
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 HALVES = DTYPES[:2]

@@ -6,12 +6,12 @@ from dataclasses import MISSING, fields, replace
 from itertools import combinations
 from typing import Any
 
-from ..ops import interfaces
-from ..reference.formats.kv_layout import KvLayout
-from ..registry import Kernel, accepts, nearest_allowed, warn_once
+from ...ops import interfaces
+from ...reference.formats.kv_layout import KvLayout
+from ...registry import Kernel, accepts, nearest_allowed, warn_once
+from ..records import RECORDS
 from .buffers import GUARD_BYTES
 from .record import Case, Record
-from .records import RECORDS
 from .runner import InvalidCase, Question, Result, ask
 
 #: A size beyond this is tried only where the kernel refuses it, which allocates nothing.

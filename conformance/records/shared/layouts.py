@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from ..reference.formats.kv_formats import KV_FORMATS
-from ..reference.formats.kv_layout import KvLayout
-from .buffers import POISON
-from .real_sizes import FAR_BYTES
+from ....reference.formats.kv_formats import KV_FORMATS
+from ....reference.formats.kv_layout import KvLayout
+from ...harness.buffers import POISON
+from ...harness.real_sizes import FAR_BYTES
 from .values import DTYPES, HALVES
 
 #: Block size, KV heads and head size.

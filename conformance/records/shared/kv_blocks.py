@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ..reference.formats.kv_layout import KvLayout
-from . import real_sizes as real
+from ....reference.formats.kv_layout import KvLayout
+from ...harness import real_sizes as real
+from ...harness.record import Case, Record, Tensors
 from .layouts import first_block, in_each_format, plain, quantized, usual
-from .record import Case, Record, Tensors
 
 
 @dataclass(frozen=True)

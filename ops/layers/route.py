@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..reference.ops.route import Grouping, RouteSpec
-from . import checks
-from .catalog import default_backend, select
-from .interfaces import RouteKernel
+from ...reference.ops.route import Grouping, RouteSpec
+from .. import checks
+from ..catalog import default_backend, select
+from ..interfaces import RouteKernel
 from .tracing import OPS, custom_op, traced
 
 _SCORINGS = "softmax", "sigmoid"

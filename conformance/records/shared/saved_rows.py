@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..reference.sampling.sample_row import SampleRow
-from ..reference.sampling.sampling_params import as_data, from_data, integer
+from ....reference.sampling.sample_row import SampleRow
+from ....reference.sampling.sampling_params import as_data, from_data, integer
 
 
 def rows_as_bytes(rows: Sequence[SampleRow]) -> Tensor:

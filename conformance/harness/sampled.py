@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import MISSING, fields, is_dataclass
 from typing import Any
 
-from ..registry import Spec
-from ..registry.kernel import show
+from ...registry import Spec
+from ...registry.kernel import show
 from .record import Case, Record
 
 _SPREAD = 8  # cases of each op in each dtype and format

@@ -9,8 +9,8 @@ from typing import Any, ClassVar, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from ..ops.interfaces import Bound
-from ..registry import Spec
+from ...ops.interfaces import Bound
+from ...registry import Spec
 from .budget import Expected
 from .buffers import Buffers
 from .case_ids import case_id, parse_case

@@ -4,9 +4,9 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
-from ..registry import Kernel
+from ...registry import Kernel
+from ..records import RECORDS
 from .record import Case
-from .records import RECORDS
 from .runner import emulated
 from .sampled import is_quantized
 from .variations import within_limits

@@ -11,16 +11,16 @@ from typing import Literal
 
 import torch
 
-from ..accelerated.cpu import library
-from ..accelerated.cuda.capture import Capturer, CudaCapturer
-from ..accelerated.triton.kernels import INTERPRETER, interpreting
-from ..ops.catalog import CPU, as_seen_by, describe
-from ..registry import Device, Kernel, resolve, warn_once, why_unavailable
-from ..registry.threads import forced_threads
+from ...accelerated.cpu import library
+from ...accelerated.cuda.capture import Capturer, CudaCapturer
+from ...accelerated.triton.kernels import INTERPRETER, interpreting
+from ...ops.catalog import CPU, as_seen_by, describe
+from ...registry import Device, Kernel, resolve, warn_once, why_unavailable
+from ...registry.threads import forced_threads
+from ..records import RECORDS
 from .budget import Expected, judge, same_bits
 from .buffers import GUARD_BYTES, Buffers, NoRoom
 from .record import Case, Tensors
-from .records import RECORDS
 
 _SEVERAL_THREADS = 3  # divides few task counts evenly
 _STDERR = 2  # sys.stderr may have been replaced by something with no descriptor

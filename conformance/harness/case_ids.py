@@ -9,10 +9,10 @@ from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 import torch
 
-from ..reference.formats.kv_formats import KvFormat, kv_format
-from ..reference.formats.weight_codes import CODES
-from ..reference.formats.weight_formats import WeightFormat
-from ..registry.kernel import show
+from ...reference.formats.kv_formats import KvFormat, kv_format
+from ...reference.formats.weight_codes import CODES
+from ...reference.formats.weight_formats import WeightFormat
+from ...registry.kernel import show
 
 T = TypeVar("T")
 _Settings = deque[tuple[str, str]]

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import Literal
 
-from ..ops import catalog
-from ..registry import Kernel, warn_once
+from ...ops import catalog
+from ...registry import Kernel, warn_once
+from ..records import RECORDS
 from .buffers import GUARD_BYTES
 from .record import Case
-from .records import RECORDS
 from .runner import InvalidCase, Question, Result, ask, why_not_here
 from .sampled import sampled
 from .stretched import stretched

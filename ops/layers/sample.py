@@ -5,16 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..reference.ops.sample import Logprob, SampleOutput, SampleSpec
-from ..reference.sampling import sampling_params
-from ..reference.sampling.alike_rows import AlikeRows
-from ..reference.sampling.sample_row import SampleRow, draw_seeds
-from ..reference.sampling.sampling_params import SamplingParams
-from ..registry import UnsupportedError
-from ..registry.selection import check_backend_name
-from . import checks
-from .catalog import default_backend, select
-from .interfaces import SampleKernel
+from ...reference.ops.sample import Logprob, SampleOutput, SampleSpec
+from ...reference.sampling import sampling_params
+from ...reference.sampling.alike_rows import AlikeRows
+from ...reference.sampling.sample_row import SampleRow, draw_seeds
+from ...reference.sampling.sampling_params import SamplingParams
+from ...registry import UnsupportedError
+from ...registry.selection import check_backend_name
+from .. import checks
+from ..catalog import default_backend, select
+from ..interfaces import SampleKernel
 from .tracing import OPS, custom_op, traced
 
 __all__ = ["Logprob", "SampleOutput", "SampleRow", "Sampler", "sample"]

@@ -7,17 +7,17 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from ..accelerated.cpu.memory import lazy_zeros
-from ..reference.formats.kv_formats import kv_format
-from ..reference.formats.kv_layout import KvLayout
-from ..reference.ops.attention import AttentionSpec, KvSpec, KvWriteSpec
-from ..reference.ops.kv_moves import KvCopySpec, KvExportSpec, KvGatherSpec, KvImportSpec
-from ..registry import warn_once
-from . import checks
-from .catalog import select, select_together
-from .checks import Indices
-from .interfaces import AttentionKernel, KvWriteKernel
-from .kv_move_interfaces import KvCopyKernel, KvExportKernel, KvGatherKernel, KvImportKernel
+from ...accelerated.cpu.memory import lazy_zeros
+from ...reference.formats.kv_formats import kv_format
+from ...reference.formats.kv_layout import KvLayout
+from ...reference.ops.attention import AttentionSpec, KvSpec, KvWriteSpec
+from ...reference.ops.kv_moves import KvCopySpec, KvExportSpec, KvGatherSpec, KvImportSpec
+from ...registry import warn_once
+from .. import checks
+from ..catalog import select, select_together
+from ..checks import Indices
+from ..interfaces import AttentionKernel, KvWriteKernel
+from ..kv_move_interfaces import KvCopyKernel, KvExportKernel, KvGatherKernel, KvImportKernel
 from .tracing import OPS, Traceable, custom_op, owner, traced
 
 _INT32_MAX = 2**31 - 1

@@ -1,0 +1,1 @@
+"""Runs kernels through their records: guarded buffers, budgets, sampling and reports."""

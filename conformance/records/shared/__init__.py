@@ -1,0 +1,1 @@
+"""The values, layouts and cases that several records use."""

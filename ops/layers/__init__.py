@@ -1,0 +1,1 @@
+"""The public layers and functions: validate once, choose a kernel once, call."""

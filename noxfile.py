@@ -15,8 +15,8 @@ import nox
 
 ROOT = Path(__file__).resolve().parent
 BACKENDS = list(runpy.run_path(str(ROOT / "registry/kernel.py"))["BACKENDS"])
-SANITIZERS = "tests/native/test_other_builds.py::test_the_sanitizers_find_nothing"
-OLDER_CPUS = "tests/native/test_other_builds.py::test_an_older_cpu_runs_its_best_tier"
+SANITIZERS = "tests/accelerated/cpu/test_other_builds.py::test_the_sanitizers_find_nothing"
+OLDER_CPUS = "tests/accelerated/cpu/test_other_builds.py::test_an_older_cpu_runs_its_best_tier"
 NATIVE_FOLDERS = ("accelerated", "benchmarks", "examples", "tests")
 NATIVE_SUFFIXES = (".h", ".cpp", ".cu", ".cuh")
 

@@ -28,8 +28,8 @@ class BuildNative(build_ext):
 
     def run(self):
         root = Path() if self.inplace else Path(self.build_lib, "verikern")
-        for folder in ("accelerated/cpu", "accelerated/cuda"):
-            runpy.run_path(f"{folder}/build.py")["build"](root / folder / "lib")
+        for name, recipe in runpy.run_path("accelerated/native/build.py")["RECIPES"].items():
+            recipe(root / "accelerated" / name / "lib").build()
 
     def get_outputs(self):
         return []

@@ -64,6 +64,21 @@ def check_linear(spec: LinearSpec, x: Tensor, out: Tensor, device: torch.device)
     rows("out", out, out_dtype, len(x), spec.out_features, device=device)
 
 
+def check_vectors(
+    layout: KvLayout, key: Tensor, value: Tensor, slots: Tensor, device: torch.device
+) -> None:
+    """What a kernel asks of the keys and values that it writes to slots, or reads from them."""
+    for name, tensor in (("key", key), ("value", value)):
+        rows(name, tensor, layout.dtype, len(key), layout.kv_heads, layout.head_dim, device=device)
+    dense("slots", slots, torch.int64, len(key), device=device)
+
+
+def check_gpu_pages(layout: KvLayout, pages: Tensor, device: torch.device) -> None:
+    rows("pages", pages, torch.uint8, len(pages), layout.page_bytes, device=device)
+    if not layout.format.quantized and (pages.data_ptr() | pages.stride(0)) % 2:
+        raise ValueError("pages must be aligned to the elements that they hold")
+
+
 def check_attention(
     layout: KvLayout,
     query: Tensor,

@@ -125,11 +125,10 @@ def _tests(logs: Path, rehearse: bool) -> Iterator[Step]:
     """Those that behave differently with a GPU, but for those that only compile for others."""
     chosen = {"tests/sampler": "triton and not compiles"}
     for path in sorted(ROOT.glob("tests/**/test_*.py")):
-        folder = path.parent.name
-        if folder == "gpu" or (folder not in _LEFT_OUT and _SEES_A_GPU.search(path.read_text())):
+        if path.parent.name not in _LEFT_OUT and _SEES_A_GPU.search(path.read_text()):
             chosen[str(path.relative_to(ROOT))] = "not compile"
     if rehearse:
-        chosen = {"tests/gpu/test_triton_rowwise.py": "outside"}
+        chosen = {"tests/accelerated/triton/test_triton_rowwise.py": "outside"}
     for name, names in chosen.items():
         (junit := logs / f"{Path(name).stem}.xml").unlink(missing_ok=True)
         options = "-q", "-ra", "-p", "no:cacheprovider", f"--junitxml={junit}"

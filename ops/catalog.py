@@ -8,8 +8,8 @@ from dataclasses import replace
 import torch
 
 from .. import accelerated
-from ..accelerated.cpu import library
-from ..accelerated.cuda.library import describe_gpu
+from ..accelerated.cpu.device import describe_cpu
+from ..accelerated.cuda.device import describe_gpu
 from ..accelerated.triton import kernels as triton_kernels
 from ..registry import Device, Kernel, Selection, Spec, UnsupportedError, resolve, warn_once
 from ..registry import plugins as _plugins
@@ -40,7 +40,7 @@ def describe(device: torch.device = CPU) -> Device:
     """One of this machine's devices."""
     if device.type == "cuda":
         return triton_kernels.describe(describe_gpu(device))
-    found = library.installed().describe_cpu() if device.type == "cpu" else Device(device.type)
+    found = describe_cpu() if device.type == "cpu" else Device(device.type)
     return triton_kernels.describe(found)
 
 

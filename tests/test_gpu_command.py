@@ -88,5 +88,5 @@ def test_every_gpu_kernel_and_test_has_its_steps(script, tmp_path):
         own = [shard for name, shard in shards if name == kernel.id]
         assert own == [f"{i + 1}/{len(own)}" for i in range(len(own))] != []
     tests = {step.name for step in script._tests(tmp_path, False)}
-    root = BENCHMARKS.parent
-    assert tests >= {str(path.relative_to(root)) for path in root.glob("tests/g*/test_*.py")}
+    names = "cuda/test_captured_calls", "triton/test_triton_products", "triton/test_triton_rowwise"
+    assert tests >= {f"tests/accelerated/{name}.py" for name in names}

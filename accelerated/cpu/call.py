@@ -1,4 +1,4 @@
-"""Native calls: checked and bound once, then replayed."""
+"""Calls of the C++ kernels, alone or joined in a replay."""
 
 import ctypes
 from collections.abc import Callable, Iterable, Sequence
@@ -7,23 +7,15 @@ from typing import Any
 
 import torch
 
-from ...registry import UnsupportedError, thread_count
-from . import abi, library
+from ...registry import thread_count
+from ..native import build
+from ..native.abi import CONSTANTS
+from ..native.call import BoundCall
 
 
-class Call:
-    """An entry point with its arguments. It keeps the tensors that they point to alive."""
-
-    __slots__ = ("_arguments", "_function", "_kept", "_pointer", "_symbol")
-
+class Call(BoundCall):
     def __init__(self, symbol: str, struct: str, **fields: Any) -> None:
-        if (dll := library.installed().dll) is None:
-            raise UnsupportedError(f"{symbol} needs the C++ library; `verikern info` says why not")
-        self._symbol, self._kept = symbol, fields
-        self._arguments = abi.filled(abi.STRUCTS[struct], fields)
-        self._pointer = ctypes.addressof(self._arguments)
-        self._function = getattr(dll, symbol)
-        self._function.argtypes = (ctypes.c_void_p, ctypes.c_int64)
+        super().__init__(build.CPU, symbol, struct, fields)
 
     def __call__(self) -> None:
         if status := self._function(self._pointer, thread_count()):
@@ -34,15 +26,13 @@ class Call:
         return ctypes.cast(self._function, ctypes.c_void_p).value, self._pointer
 
     def failure(self, status: int) -> Exception:
-        if status == abi.CONSTANTS["kNoMemory"]:
+        if status == CONSTANTS["kNoMemory"]:
             return MemoryError(f"{self._symbol} could not allocate its scratch memory")
         return ValueError(f"{self._symbol} was given an index or a length out of range")
 
 
 class Replay(Call):
     """Several calls in one, so that Python has no part in what lies between them."""
-
-    __slots__ = ("_calls", "_reached")
 
     def __init__(self, calls: Sequence[Call]) -> None:
         self._calls, self._reached = calls, torch.zeros(1, dtype=torch.int64, device="cpu")

@@ -5,9 +5,9 @@ from functools import partial
 import torch
 
 from ...registry import AtMost, Evidence, Kernel, Limit, MultipleOf, OneOf
+from ..native.build import TIERS
 from ..sampling import MAX_VOCAB_SIZE
 from .attention import Attention, KvWrite
-from .build import TIERS
 from .call import Native
 from .experts import Experts
 from .linear import Linear

@@ -3,7 +3,7 @@ from torch import Tensor
 
 from ...reference.formats.weight_formats import Weight
 from ...reference.ops.linear import LinearSpec
-from ..tensors import rows
+from ..tensors import check_linear
 from .call import Call, Native
 from .panels import Panels
 
@@ -28,13 +28,13 @@ class Linear(Native):
 
     def bind(self, x: Tensor, out: Tensor, scale: float = 1.0) -> Call:
         spec = self.spec
-        out_dtype = torch.float32 if out.dtype == torch.float32 else spec.dtype
+        check_linear(spec, x, out, self._weight.data.device)
         return self.call(
             "LinearArgs",
-            x=rows("x", x, spec.dtype, len(x), spec.in_features),
+            x=x,
             panels=self._weight.data,
             bias=self._bias,
-            out=rows("out", out, out_dtype, len(x), spec.out_features),
+            out=out,
             tokens=len(x),
             in_features=spec.in_features,
             out_features=spec.out_features,
@@ -42,7 +42,7 @@ class Linear(Native):
             x_stride=x.stride(0),
             out_stride=out.stride(0),
             dtype=spec.dtype,
-            out_dtype=out_dtype,
+            out_dtype=out.dtype,
             scale=scale,
             **self._weight.fields,
         )

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from ...reference.formats.weight_codes import FP8, INT4, INT8, MXFP4
 from ...reference.formats.weight_formats import QuantizedWeight, Weight, WeightFormat
+from ..native.abi import CONSTANTS, DTYPES
 from ..tensors import dense
-from .abi import CONSTANTS, DTYPES
 from .call import Call
 from .memory import lazy_zeros
 

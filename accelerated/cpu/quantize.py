@@ -2,8 +2,8 @@ import torch
 from torch import Tensor
 
 from ...reference.ops.quantize import CANDIDATES, CONVERSIONS, QuantizeSpec
+from ..native.abi import CONSTANTS
 from ..tensors import dense, rows
-from .abi import CONSTANTS
 from .call import Call, Native
 from .panels import CODE_IDS
 

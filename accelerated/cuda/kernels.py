@@ -3,11 +3,11 @@
 import torch
 
 from ...registry import AtMost, Kernel, OneOf
+from ..native.abi import CONSTANTS
+from ..native.build import CUDA
 from . import cublas
-from .build import NAME
-from .call import CONSTANTS
+from .device import CUBLAS_NAME
 from .kv_layout import KvConvert, KvCopy, KvGather, KvWrite
-from .library import CUBLAS_NAME
 
 _LIMITS = (
     OneOf("dtype", (torch.bfloat16, torch.float16)),
@@ -16,8 +16,8 @@ _LIMITS = (
 
 # Emulated: their bodies have run on the host, and the machine code has only been compiled.
 KERNELS = tuple(
-    Kernel(op, "cuda", NAME, factory, "cuda", limits=_LIMITS, invariant=True, evidence="emulated")
-    for op, factory in (
+    Kernel(op, "cuda", CUDA.name, make, "cuda", limits=_LIMITS, invariant=True, evidence="emulated")
+    for op, make in (
         ("kv_write", KvWrite),
         ("kv_gather", KvGather),
         ("kv_copy", KvCopy),

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ...reference.ops.attention import KvSpec
-from ..cpu.attention import cache_fields
-from ..tensors import dense, rows
+from ..native.kv_cache import cache_fields, vector_fields
+from ..tensors import check_gpu_pages, dense
 from .call import Launch
 
 
@@ -20,26 +20,15 @@ class _Kernel:
         cache_fields(spec.layout, no_pages, self._device)
 
     def _launch(self, struct: str, pages: Tensor, **fields: Any) -> Launch:
-        layout = self.spec.layout
-        cache = cache_fields(layout, pages, self._device)
-        if not layout.format.quantized and (pages.data_ptr() | pages.stride(0)) % 2:
-            raise ValueError("pages must be aligned to the elements that they hold")
+        check_gpu_pages(self.spec.layout, pages, self._device)
+        cache = cache_fields(self.spec.layout, pages, self._device)
         return Launch(self.spec.op, struct, self._device, **cache, **fields)
 
     def _indices(self, name: str, tensor: Tensor, count: int) -> Tensor:
         return dense(name, tensor, torch.int64, count, device=self._device)
 
     def _vectors(self, key: Tensor, value: Tensor, slots: Tensor) -> dict[str, Any]:
-        layout = self.spec.layout
-        shape = len(key), layout.kv_heads, layout.head_dim
-        return {
-            "key": rows("key", key, layout.dtype, *shape, device=self._device),
-            "value": rows("value", value, layout.dtype, *shape, device=self._device),
-            "slots": self._indices("slots", slots, len(key)),
-            "tokens": len(key),
-            "key_stride": key.stride(0),
-            "value_stride": value.stride(0),
-        }
+        return vector_fields(self.spec.layout, key, value, slots, self._device)
 
 
 class KvWrite(_Kernel):

@@ -15,6 +15,7 @@ import triton
 import triton.language as tl
 
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+_NAN_BITS = tl.constexpr(0x7FC00000)
 
 
 @triton.jit
@@ -53,6 +54,12 @@ def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
     if _INTERPRETED:
         a, b = widen(a), widen(b)
     return tl.dot(a, b, sums, input_precision="ieee")
+
+
+@triton.jit
+def nan_unless(condition: tl.tensor) -> tl.tensor:
+    """0 or NaN. From bits, as Triton checks that a global constant still equals itself."""
+    return tl.where(condition, 0, _NAN_BITS).to(tl.float32, bitcast=True)
 
 
 def _count(start: Any, stop: tl.tensor) -> Iterator[tl.tensor]:

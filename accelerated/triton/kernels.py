@@ -2,8 +2,8 @@
 
 import importlib.util
 import os
-from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,17 +12,15 @@ from ...reference.formats.kv_formats import KV_FORMATS
 from ...reference.ops.attention import KvWriteSpec
 from ...registry import AtMost, Device, Kernel, Limit, MultipleOf, OneOf, Spec
 from ..sampling import MAX_VOCAB_SIZE
-from .attention_shape import can_read, can_write
+from .attention.shape import can_read, can_write
 
 #: The name of each kernel's twin for CPU tensors, and of the feature that the twin needs.
 INTERPRETER = "triton_interpreter"
 
 
-def _made_by(module: str, name: str) -> Callable[[Any, torch.device], Any]:
-    def factory(spec: Any, device: torch.device) -> Any:
-        return getattr(importlib.import_module(f".{module}", __package__), name)(spec, device)
-
-    return factory
+def _make(path: str, spec: Any, device: torch.device) -> Any:
+    module, name = path.rsplit(".", 1)
+    return getattr(importlib.import_module(f".{module}", __package__), name)(spec, device)
 
 
 _HALF = OneOf("dtype", (torch.bfloat16, torch.float16))
@@ -30,24 +28,24 @@ _FLOATS = OneOf("dtype", (torch.bfloat16, torch.float16, torch.float32))
 _FORMATS = OneOf("format", tuple(name for name, found in KV_FORMATS.items() if can_read(found)))
 _WRITTEN = OneOf("format", tuple(name for name, found in KV_FORMATS.items() if can_write(found)))
 _HEAD_DIM = AtMost("head_dim", 512)
-_OPS: dict[str, tuple[Any, tuple[Limit, ...]]] = {
-    "sample": (_made_by("sample", "Sample"), (_FLOATS, AtMost("vocab_size", MAX_VOCAB_SIZE))),
+_OPS: dict[str, tuple[str, tuple[Limit, ...]]] = {
+    "sample": ("sample.launch.Sample", (_FLOATS, AtMost("vocab_size", MAX_VOCAB_SIZE))),
     # Not invariant: the batch decides how a decode is split, and whether a token is run as one.
-    "attention": (_made_by("attention", "Attention"), (_HALF, _FORMATS, _HEAD_DIM)),
-    "kv_write": (_made_by("kv_write", "KvWrite"), (_HALF, _WRITTEN, _HEAD_DIM)),
+    "attention": ("attention.launch.Attention", (_HALF, _FORMATS, _HEAD_DIM)),
+    "kv_write": ("kv_write.KvWrite", (_HALF, _WRITTEN, _HEAD_DIM)),
     # Not invariant: the number of tokens picks the tile, and with it the order of a sum.
-    "linear": (_made_by("linear", "Linear"), (_FLOATS,)),
-    "experts": (_made_by("experts", "Experts"), (_FLOATS,)),
+    "linear": ("linear.launch.Linear", (_FLOATS,)),
+    "experts": ("experts.launch.Experts", (_FLOATS,)),
     # A program holds a whole row in registers.
-    "rms_norm": (_made_by("rowwise", "RmsNorm"), (_HALF, AtMost("width", 16384))),
-    "rope": (_made_by("rowwise", "Rope"), (_HALF, MultipleOf("head_dim", 2), _HEAD_DIM)),
-    "route": (_made_by("rowwise", "Route"), (AtMost("experts", 1024),)),
+    "rms_norm": ("rms_norm.RmsNorm", (_HALF, AtMost("width", 16384))),
+    "rope": ("rope.Rope", (_HALF, MultipleOf("head_dim", 2), _HEAD_DIM)),
+    "route": ("route.Route", (AtMost("experts", 1024),)),
 }
 
 KERNELS = tuple(
-    Kernel(op, "triton", name, factory, device_type, features, limits, evidence="emulated")
-    for op, (factory, limits) in _OPS.items()
-    for name, device_type, features in (
+    Kernel(op, "triton", name, partial(_make, path), on, needs, limits, evidence="emulated")
+    for op, (path, limits) in _OPS.items()
+    for name, on, needs in (
         ("triton", "cuda", ()),
         (INTERPRETER, "cpu", (INTERPRETER,)),
     )

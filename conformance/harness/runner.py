@@ -11,8 +11,8 @@ from typing import Literal
 
 import torch
 
-from ...accelerated.cpu import library
 from ...accelerated.cuda.capture import Capturer, CudaCapturer
+from ...accelerated.native import build, library
 from ...accelerated.triton.kernels import INTERPRETER, interpreting
 from ...ops.catalog import CPU, as_seen_by, describe
 from ...registry import Device, Kernel, resolve, warn_once, why_unavailable
@@ -239,7 +239,7 @@ def _require_same(part: Tensors, whole: Tensors, rows: slice, when: str) -> None
 
 @contextlib.contextmanager
 def _poisoned_scratch() -> Iterator[None]:
-    if (dll := library.installed().dll) is None:
+    if (dll := library.installed(build.CPU).dll) is None:
         yield
         return
     dll.vk_poison_scratch(ctypes.c_int64(True))

@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 import torch
 
-from ...accelerated.cpu.build import TIERS
 from ...accelerated.cpu.ceiling import stream_and_multiply
 from ...accelerated.cpu.memory import lazy_zeros
+from ...accelerated.native.build import TIERS
 from ..planning.placement import available_memory, free_memory
 from ..planning.plan import Plan
 

@@ -3,7 +3,7 @@
 import psutil
 import torch
 
-from ...accelerated.cuda.library import why_no_gpu
+from ...accelerated.cuda.device import why_no_gpu
 from ...ops.catalog import CPU
 from ...registry import UnsupportedError
 from ...registry.cgroup import memory_headroom

@@ -17,7 +17,7 @@ TIGHT = ("linear", "experts", "route", "rms_norm", "rope", "attention")
 
 
 def runnable(op):
-    """The interpreter needs too long for whole records; tests/attention/ gives it a share."""
+    """The interpreter needs too long for whole records; its own tests give it a share."""
     return [k for k in KERNELS if k.op == op and k.name != INTERPRETER and not why_not_here(k)]
 
 

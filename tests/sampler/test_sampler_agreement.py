@@ -7,7 +7,7 @@ from array import array
 import pytest
 import torch
 
-from verikern.accelerated.cpu import abi
+from verikern.accelerated.native import abi
 from verikern.accelerated.sampling import PLAN_FIELDS, REPORT_FIELDS
 from verikern.reference.sampling import noise
 from verikern.reference.sampling.sample_row import SampleRow

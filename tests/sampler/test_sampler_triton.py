@@ -58,11 +58,11 @@ assert "triton" not in sys.modules and not torch.cuda.is_initialized()
 )
 def test_it_compiles_without_spills(target, logits, size):
     pytest.importorskip("triton")
-    from verikern.accelerated.triton.sample import OPTIONS, row_options
+    from verikern.accelerated.triton.sample.launch import OPTIONS, row_options
 
     package = "verikern.accelerated.triton"
     i32, i64, fp32, fp64 = (f"*{kind}:16" for kind in ("i32", "i64", "fp32", "fp64"))
-    batch = f"{package}.sample_logits:Batch", [logits, size, size, i64, i32, fp32, fp32, i32]
+    batch = f"{package}.sample.logits:Batch", [logits, size, size, i64, i32, fp32, fp32, i32]
     for_rows = row_options(amd=target == "gfx942")
     launches = [
         ("find_maxima", [batch, False], OPTIONS),
@@ -70,7 +70,7 @@ def test_it_compiles_without_spills(target, logits, size):
         ("draw", [batch, i64, i64], for_rows),
         ("report", [batch, i64, i64, fp64, i32, fp32], for_rows),
     ]
-    variants = [Variant(f"{package}.sample_kernels:{n}", *rest) for n, *rest in launches]
+    variants = [Variant(f"{package}.sample.kernels:{n}", *rest) for n, *rest in launches]
     used = usage(variants, target)
     assert [each.scratch for each in used] == [0] * len(launches), used
     assert used[0].registers <= 64, "the pass over memory needs many programs in flight"

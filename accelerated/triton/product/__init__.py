@@ -1,0 +1,1 @@
+"""The matrix product that the linear and MoE layers share."""

@@ -1,0 +1,196 @@
+"""The one matrix product behind `linear` and `experts`.
+
+Codes become tensor-core operands exactly: int8 stays int8, int4 and its activations' integers are
+fp16, and the others take the activations' dtype. Scales multiply each block's sums in fp32. The
+weight is the left operand: that side may come from registers, where it is decoded, and the right
+side may be only 8 tokens wide.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from ....reference.formats.weight_codes import INT4
+from ..interpreter_safe import dot, loop, widen
+from . import shape
+from .codes import floats, gain, nibbles
+
+PLAIN = tl.constexpr(shape.PLAIN)
+E4M3 = tl.constexpr(shape.E4M3)
+E2M1 = tl.constexpr(shape.E2M1)
+SIGNED8 = tl.constexpr(shape.SIGNED8)
+UNSIGNED4 = tl.constexpr(shape.UNSIGNED4)
+_INT4_ZERO = tl.constexpr(INT4.zero)
+#: Programs take this many tiles of tokens through each tile of weights, while it is in cache.
+_TILES_TOGETHER = tl.constexpr(8)
+
+
+class Weights(NamedTuple):
+    """Matrices of one shape. A format that has no scales or zero points has None."""
+
+    #: [matrices, blocks, features, S.stored], so that any tile is read in long runs.
+    codes: Any
+    #: [matrices, features, groups], both.
+    scales: Any
+    zeros: Any
+    #: fp32 [matrices, features].
+    bias: Any
+    #: The input features, rounded up to the alignment.
+    depth: Any
+
+
+class Inputs(NamedTuple):
+    """Aligned rows of activations, with zeros from their end up to the weights' `depth`."""
+
+    data: Any
+    stride: Any
+    #: fp32 [rows, blocks] if `data` is quantized, and otherwise None.
+    scales: Any
+
+
+@triton.jit
+def place(features: tl.tensor, S: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The index of this program's tile of tokens, and its first feature."""
+    across = (features + S.features - 1) // S.features
+    band, within = tl.program_id(0) // (_TILES_TOGETHER * across), tl.program_id(0)
+    within -= band * _TILES_TOGETHER * across
+    height = tl.minimum(tl.num_programs(0) // across - band * _TILES_TOGETHER, _TILES_TOGETHER)
+    return band * _TILES_TOGETHER + within % height, within // height * S.features
+
+
+@triton.jit
+def product(
+    x: Inputs,
+    rows: tl.tensor,
+    w: Weights,
+    matrix: tl.tensor,
+    first: tl.tensor,
+    features: tl.tensor,
+    S: tl.constexpr,
+) -> tl.tensor:
+    """W xᵀ + bias in fp32, [S.features, S.tokens], from the weight's row `first` on.
+
+    A row of x that is -1 is not read. Features past the last one repeat it.
+    """
+    feature = tl.minimum(first + tl.arange(0, S.features), features - 1)[:, None]
+    matrix, rows = tl.cast(matrix, tl.int64), rows.to(tl.int64)[None, :]
+    blocks = (w.depth + S.block - 1) // S.block
+    if S.lanes == 1:
+        lane = tl.full([1, 1], 0, tl.int32)
+        sums = tl.full([S.features, S.tokens], 0, tl.float32)
+    else:
+        lane = tl.arange(0, S.lanes)[:, None, None]
+        sums = tl.full([S.lanes, S.features, S.tokens], 0, tl.float32)
+    # Triton fetches only a dot's operands ahead of time, so this does the same for the scales.
+    following = _factors(x, rows, w, matrix, feature, features, lane, S)
+    for step in loop(0, (blocks + S.lanes - 1) // S.lanes):
+        block = step * S.lanes + lane
+        scales, zeros, steps = following
+        following = _factors(x, rows, w, matrix, feature, features, block + S.lanes, S)
+        at = block * S.block + tl.arange(0, S.block)[:, None]
+        inputs = tl.load(x.data + rows * x.stride + at, (rows >= 0) & (at < w.depth), other=0.0)
+        weights = decoded(w, matrix, feature, features, block, inputs.dtype, S)
+        if S.kind == PLAIN:
+            sums = dot(weights, inputs, sums)
+        else:
+            if S.kind == SIGNED8:
+                term = tl.dot(weights, inputs, out_dtype=tl.int32).to(tl.float32)
+            else:
+                term = dot(weights, inputs, tl.full(sums.shape, 0, tl.float32))
+            if S.zero_points:  # apart, so that decoding stays in registers; integers, and so exact
+                ones = weights * 0 + 1  # unlike a constant, it shares the layout of `inputs`
+                term -= dot(ones, inputs, tl.full(sums.shape, 0, tl.float32)) * zeros.to(tl.float32)
+            term *= widened(scales, S)
+            sums += term * steps if S.integer else term
+    if S.lanes > 1:
+        sums = tl.sum(sums, 0)
+    sums = with_gain(sums, x.data.dtype.element_ty, S)
+    return sums + tl.load(w.bias + matrix * features + feature)
+
+
+@triton.jit
+def _factors(
+    x: Inputs,
+    rows: tl.tensor,
+    w: Weights,
+    matrix: tl.tensor,
+    feature: tl.tensor,
+    features: tl.tensor,
+    block: tl.tensor,
+    S: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The blocks' stored scales and zero points, and the scales of the activations."""
+    scales, zeros = groups_of(w, matrix, feature, features, block, S)
+    steps = tl.cast(1, tl.float32)
+    if S.integer:
+        blocks = (w.depth + S.block - 1) // S.block
+        steps = tl.load(x.scales + rows * blocks + block, (rows >= 0) & (block < blocks), 0.0)
+    return scales, zeros, steps
+
+
+@triton.jit
+def groups_of(
+    w: Weights,
+    matrix: tl.tensor,
+    feature: tl.tensor,
+    features: tl.tensor,
+    block: tl.tensor,
+    S: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Scales, as they are stored, and zero points. Blocks past the end of a row have its last."""
+    scales, zeros = tl.cast(1, tl.float32), tl.cast(0, tl.uint8)
+    if S.kind != PLAIN:
+        group = matrix * features + feature
+        if S.group > 0:
+            blocks = (w.depth + S.block - 1) // S.block
+            groups = (blocks + S.group - 1) // S.group
+            group = group * groups + tl.minimum(block, blocks - 1) // S.group
+        scales = tl.load(w.scales + group)
+        if S.zero_points:
+            zeros = tl.load(w.zeros + group)
+    return scales, zeros
+
+
+@triton.jit
+def widened(scales: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    if S.kind == E2M1:
+        scales = (scales.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+    return widen(scales)
+
+
+@triton.jit
+def decoded(
+    w: Weights,
+    matrix: tl.tensor,
+    feature: tl.tensor,
+    features: tl.tensor,
+    block: tl.tensor,
+    dtype: tl.constexpr,
+    S: tl.constexpr,
+) -> tl.tensor:
+    """Blocks of weights, [..., S.block], that want what `groups_of` gives and `with_gain`.
+
+    `matrix` is int64, and `feature` and `block` have a last dimension of 1. Blocks past the end of
+    a row are finite.
+    """
+    blocks = (w.depth + S.block - 1) // S.block
+    start = ((matrix * blocks + block) * features + feature) * S.stored
+    weights = tl.load(w.codes + start + tl.arange(0, S.stored), block < blocks, other=0.0)
+    if S.kind == E4M3:
+        weights = floats(weights, 8, 4, dtype)
+    elif S.kind == E2M1:
+        weights = floats(weights, 4, 2, dtype)
+    elif S.kind == UNSIGNED4:
+        weights = nibbles(weights, 0 if S.zero_points else _INT4_ZERO)
+    return weights
+
+
+@triton.jit
+def with_gain(x: tl.tensor, dtype: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+    """For what was made of weights that were decoded for `dtype`."""
+    if S.kind == E4M3:
+        x = gain(x, 4, dtype)
+    elif S.kind == E2M1:
+        x = gain(x, 2, dtype)
+    return x

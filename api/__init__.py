@@ -22,13 +22,14 @@ __all__ = [
     "grouped_topk",
     "notices",
     "paged_attention",
+    "plugin",
     "quantized_weight",
     "sample",
     "use_experts",
 ]
 
 if TYPE_CHECKING:
-    from . import diffusion
+    from . import diffusion, plugin
     from .engine.llm import LLM
     from .engine.runtime.outputs import CompletionOutput, RequestOutput
     from .integrations.transformers import use_experts
@@ -69,8 +70,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
-    if name == "diffusion":
-        return import_module(".diffusion", __name__)
+    if name in ("diffusion", "plugin"):
+        return import_module(f".{name}", __name__)
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     globals()[name] = value = getattr(import_module(_HOMES[name], __name__), name)

@@ -16,7 +16,8 @@ from verikern.engine.loading.model import Model
 from verikern.engine.planning.defaults import DEFAULT_MODEL
 from verikern.engine.planning.options import Options
 from verikern.engine.runtime.engine import Engine
-from verikern.ops.interfaces import Bound, KvWriteKernel
+from verikern.ops.definitions import KvWriteKernel
+from verikern.ops.op import Bound
 from verikern.reference.formats.kv_codecs import Codec, Fp8, Uniform
 from verikern.reference.formats.kv_formats import KV_FORMATS
 from verikern.reference.formats.kv_layout import KvLayout

@@ -39,7 +39,7 @@ def _checked(args: Namespace) -> Matrix:
 def _replayed(saved: files.SavedCall, args: Namespace) -> Matrix:
     site = saved.fault.site
     chosen = [k for k in _matching(args.kernels or [f"{site.op}/{site.kernel}"]) if k.op == site.op]
-    question = Question(site.op, saved.case, saved.inputs, args.replay)
+    question = Question(site.op, saved.case, saved.inputs, ("--replay", args.replay))
     results = [ask(kernel, question) for kernel in chosen]
     return Matrix(results, [result for result in results if result.status == "failed"], {})
 

@@ -1,1 +1,1 @@
-"""The public ops, and the choice of a kernel for each: validate once, resolve once, call."""
+"""What each op is, the choice of a kernel for it, and the public layers."""

@@ -15,13 +15,13 @@ from ..registry import Device, Kernel, Selection, Spec, UnsupportedError, resolv
 from ..registry import plugins as _plugins
 from ..registry import why_unavailable as _why_unavailable
 from ..registry.selection import check_backend_name
-from . import interfaces, selfcheck
-from .kv_move_interfaces import KV_MOVES
+from . import selfcheck
+from .definitions import DEFINITIONS, REFERENCE
 
 #: Ours; `kernels` adds the plug-ins'.
-KERNELS = (*accelerated.KERNELS, *interfaces.KERNELS)
+KERNELS = (*accelerated.KERNELS, *REFERENCE.values())
 #: The ops that a model runs.
-OPS = tuple(kernel.op for kernel in interfaces.KERNELS if kernel.op not in KV_MOVES)
+OPS = tuple(name for name, op in DEFINITIONS.items() if op.in_models)
 CPU = torch.device("cpu")
 
 
@@ -119,7 +119,7 @@ def _trusted(
     while True:
         selection = resolve(offered, spec, described, backend, or_below=or_below)
         kernel = selection.require()
-        if kernel in interfaces.KERNELS or not (why := selfcheck.failure(kernel, spec, device)):
+        if kernel == REFERENCE[kernel.op] or not (why := selfcheck.failure(kernel, spec, device)):
             return selection
         warn_once(f"The {kernel.name} kernel for {kernel.op} is not used: {why}.")
         described = replace(described, unavailable={**described.unavailable, kernel.id: why})

@@ -68,10 +68,24 @@ def floats(
     dtype: torch.dtype | None = None,
 ) -> Tensor:
     """Checks a floating-point tensor, and returns it detached."""
+    return tensor(name, value, (dtype,) if dtype else FLOAT_DTYPES, shape, device)
+
+
+def tensor(
+    name: str,
+    value: object,
+    dtypes: Sequence[torch.dtype],
+    shape: Shape | None = None,
+    device: torch.device | None = None,
+) -> Tensor:
+    """Checks a tensor, and returns it detached."""
     if not isinstance(value, Tensor) or value.layout != torch.strided:
         raise ValueError(f"{name} must be a dense tensor, not {type(value).__name__}")
-    if value.dtype not in ((dtype,) if dtype else FLOAT_DTYPES):
-        raise ValueError(f"{name} must be {dtype or 'bf16, fp16, fp32 or fp64'}, not {value.dtype}")
+    if value.dtype not in dtypes:
+        wanted = (
+            "bf16, fp16, fp32 or fp64" if dtypes is FLOAT_DTYPES else " or ".join(map(str, dtypes))
+        )
+        raise ValueError(f"{name} must be {wanted}, not {value.dtype}")
     if device is not None and value.device != device:
         raise ValueError(f"{name} must be on {device}, not on {value.device}")
     if shape is not None:

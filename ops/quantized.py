@@ -35,7 +35,7 @@ def quantized_weight(
     1 x 32.
     """
     code = CODES[checks.quantization(quantization, optional=False)]
-    codes = _tensor("codes", codes, (_CODE_DTYPES[code],)).view(torch.uint8)
+    codes = checks.tensor("codes", codes, (_CODE_DTYPES[code],)).view(torch.uint8)
     if codes.ndim < 2 or not codes.numel():
         raise ValueError(f"codes must be [..., out_features, in_features], not {list(codes.shape)}")
     width = codes.shape[-1] * 8 // code.bits
@@ -43,7 +43,8 @@ def quantized_weight(
         width = checks.positive_int("in_features", in_features)
         if -(-width * code.bits // 8) != codes.shape[-1]:
             raise ValueError(f"rows of {codes.shape[-1]} bytes do not hold {width} {code.name}")
-    scales = _tensor("scales", scales, _E8M0_DTYPES if code == MXFP4 else _SCALE_DTYPES, codes)
+    dtypes = _E8M0_DTYPES if code == MXFP4 else _SCALE_DTYPES
+    scales = checks.tensor("scales", scales, dtypes, device=codes.device)
     scales = scales.view(torch.uint8) if code == MXFP4 else scales
     if zero_points is not None:
         zero_points = _zero_points(code, zero_points, scales)
@@ -86,22 +87,10 @@ def weight_format(
     )
 
 
-def _tensor(
-    name: str, value: object, dtypes: tuple[torch.dtype, ...], beside: Tensor | None = None
-) -> Tensor:
-    if not isinstance(value, Tensor) or value.layout != torch.strided:
-        raise ValueError(f"{name} must be a dense tensor, not {type(value).__name__}")
-    if value.dtype not in dtypes:
-        raise ValueError(f"{name} must be {' or '.join(map(str, dtypes))}, not {value.dtype}")
-    if beside is not None and value.device != beside.device:
-        raise ValueError(f"{name} must be on {beside.device}, not on {value.device}")
-    return value.detach().resolve_neg()
-
-
 def _zero_points(code: Code, value: Tensor, scales: Tensor) -> Tensor:
     if code != INT4:
         raise UnsupportedError(f"zero points are implemented for int4 only, not for {code.name}")
-    zeros = _tensor("zero_points", value, (torch.uint8,), scales)
+    zeros = checks.tensor("zero_points", value, (torch.uint8,), device=scales.device)
     if zeros.shape != scales.shape:
         raise ValueError(
             f"zero_points must have the scales' shape {list(scales.shape)}, not {list(zeros.shape)}"

@@ -11,7 +11,7 @@ from ..reference.ops.quantize import CONVERSIONS, QuantizeSpec
 from ..registry import Kernel
 from . import checks
 from .catalog import CPU, best_on_cpu, select, select_together
-from .interfaces import QuantizeKernel
+from .definitions import QuantizeKernel
 
 _LARGEST = 2.0**126  # rounding may double a weight, and fp32 must still hold it
 

@@ -25,6 +25,8 @@ from .record import Case, Tensors
 _SEVERAL_THREADS = 3  # divides few task counts evenly
 _STDERR = 2  # sys.stderr may have been replaced by something with no descriptor
 
+#: The flag that gives a case's inputs again, and its value; None if the case's seed gives them.
+Source = tuple[str, str] | None
 Status = Literal["passed", "failed", "refused", "unavailable"]
 
 
@@ -36,12 +38,11 @@ class Result:
     reason: str = ""
     #: The largest share of its error budget that any row took.
     used: float = 0.0
-    #: The saved call that gave the inputs, if the case's seed did not.
-    file: str | None = None
+    source: Source = None
 
     @property
     def command(self) -> str:
-        return _command(self.kernel, self.case, self.file)
+        return _command(self.kernel, self.case, self.source)
 
     def __str__(self) -> str:
         if self.status == "failed":
@@ -49,9 +50,8 @@ class Result:
         return f"{self.kernel.id} {self.status} {self.case.id} {self.reason}".rstrip()
 
 
-def _command(kernel: Kernel, case: Case, file: str | None) -> str:
-    source = ("--replay", file) if file else ("--case", case.id)
-    return shlex.join(("verikern", "conform", kernel.id, *source))
+def _command(kernel: Kernel, case: Case, source: Source) -> str:
+    return shlex.join(("verikern", "conform", kernel.id, *(source or ("--case", case.id))))
 
 
 class _Fault(Exception):
@@ -66,17 +66,18 @@ class Question:
     """A case's inputs and the oracle's answer, made when first needed and shared by kernels."""
 
     def __init__(
-        self, op: str, case: Case, inputs: Tensors | None = None, file: str | None = None
+        self, op: str, case: Case, inputs: Tensors | None = None, source: Source = None
     ) -> None:
-        """`file` is the saved call that `inputs` came from."""
-        self.record, self.case, self._given, self.file = RECORDS[op], case, inputs, file
+        self.record, self.case, self._given, self.source = RECORDS[op], case, inputs, source
         with self._valid():
             self.spec = self.record.spec(case)
 
     @cached_property
     def inputs(self) -> Tensors:
         with self._valid():
-            return self._given or self.record.inputs(self.case, self.case.generator())
+            inputs = self._given or self.record.inputs(self.case, self.case.generator())
+            self.record.validate(self.case, inputs)
+            return inputs
 
     @cached_property
     def expected(self) -> Mapping[str, Expected]:
@@ -127,10 +128,10 @@ def name_crashes() -> None:
 
 def ask(kernel: Kernel, question: Question, guard_bytes: int = GUARD_BYTES) -> Result:
     def frame() -> Result:
-        return replace(_ask(kernel, question, guard_bytes), file=question.file)
+        return replace(_ask(kernel, question, guard_bytes), source=question.source)
 
     # No Python runs after a fatal signal, and faulthandler prints only the names of the frames.
-    command = _command(kernel, question.case, question.file)
+    command = _command(kernel, question.case, question.source)
     name = f"the check of {kernel.id}; repeat with: {command}"
     frame.__code__ = frame.__code__.replace(co_name=name)
     return frame()
@@ -158,14 +159,16 @@ def _ask(kernel: Kernel, question: Question, guard_bytes: int) -> Result:
         return Result(kernel, case, "unavailable", str(error))
     result = Result(kernel, case, "failed" if problem else "passed", problem, used)
     if problem:
-        _require_working(trial.device, replace(result, file=question.file))
+        _require_working(trial.device, replace(result, source=question.source))
     return result
 
 
 def capturer_for(kernel: Kernel) -> Capturer | None:
     """For the kernels whose bound calls promise to be safe in a CUDA graph."""
     device = device_for(kernel)
-    promises = kernel.backend in ("cuda", "triton") and RECORDS[kernel.op].bound
+    promises = (
+        kernel.backend in ("cuda", "triton") and RECORDS[kernel.op].definition.method == "bind"
+    )
     compiled = device.type == "cuda" and not emulated(kernel)
     return CudaCapturer(device) if promises and compiled else None
 

@@ -13,6 +13,7 @@ from .buffers import GUARD_BYTES
 from .record import Case
 from .runner import InvalidCase, Question, Result, ask, why_not_here
 from .sampled import sampled
+from .small_cases import SELF_CHECK, small_calls
 from .stretched import stretched
 from .variations import at_limits, shrunk, untried
 
@@ -72,6 +73,10 @@ def run(
             warn_once(f"{kernel.id} is untried at its limit: no case that it takes has {size}")
     if only == "*" and extent != "regular":
         results += at_real_sizes(kernels, extent == "all", guard_bytes, shard)
+    if only in ("*", SELF_CHECK):
+        for call in small_calls(op)[place - 1 :: count]:
+            question = Question(op, call.case, call.inputs, ("--case", SELF_CHECK))
+            results += [ask(kernel, question, guard_bytes) for kernel in kernels]
     return results
 
 

@@ -6,7 +6,7 @@ from dataclasses import MISSING, fields, replace
 from itertools import combinations
 from typing import Any
 
-from ...ops import interfaces
+from ...ops.definitions import REFERENCE
 from ...reference.formats.kv_layout import KvLayout
 from ...registry import Kernel, accepts, nearest_allowed, warn_once
 from ..records import RECORDS
@@ -72,7 +72,7 @@ def untried(kernel: Kernel, results: Iterable[Result]) -> Iterator[str]:
 def shrunk(failure: Result, guard_bytes: int = GUARD_BYTES) -> Result:
     """A failure of the same kernel, on as simple a case as a greedy search finds."""
     kernel, tried = failure.kernel, {failure.case}
-    reference = next(k for k in interfaces.KERNELS if k.op == kernel.op)
+    reference = REFERENCE[kernel.op]
     while len(tried) < _SHRINKING_TRIES:
         for case in (case for case in _simpler(failure.case) if case not in tried):
             tried.add(case)

@@ -30,7 +30,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from ...ops.interfaces import AttentionKernel, Bound
+from ...ops.definitions import AttentionKernel
+from ...ops.op import Arguments, Bound
 from ...reference.formats.kv_codecs import Codec, Fp8, Rotated, Uniform
 from ...reference.formats.kv_layout import KvLayout
 from ...reference.formats.turboquant import rotation
@@ -38,7 +39,7 @@ from ...reference.ops.attention import AttentionSpec
 from ..harness import real_sizes as real
 from ..harness.budget import U32, Expected, rounded_once, roundoff, sum_error
 from ..harness.buffers import Buffers
-from ..harness.record import Case, Record, Tensors
+from ..harness.record import NO_ROW, Case, Record, Tensors
 from .shared.layouts import (
     Geometry,
     first_block,
@@ -48,12 +49,11 @@ from .shared.layouts import (
     quantized,
     usual,
 )
-from .shared.values import around, normal
+from .shared.values import around, mask_of, normal
 
 _STRIP, _SEGMENT = 16, 256  # positions
 _TILE_ROWS, _ITEM_ROWS = 6, 48  # a row is one head of one token
 _FLUSHED_WEIGHT = 2.0**-125
-NO_BLOCK = 2**31 - 1
 _SCORES_AT_ONCE = 1 << 21  # bounds the oracle's memory in a long prefill
 _QUERIES_AT_ONCE = 128  # a piece of a prefill leaves out the keys that none of its queries see
 _SEQUENCES_APART = 8
@@ -180,7 +180,7 @@ class AttentionRecord(Record[AttentionCase]):
         spans = list(zip(case.seq_lens, case.query_lens, strict=True))
         unseen = min((case.first_seen(*span) for span in spans), default=0) // layout.block_size
         blocks = torch.randperm(seqs * (width - unseen), generator=rng).view(seqs, width - unseen)
-        tables = torch.full((seqs, width), NO_BLOCK, dtype=torch.int32)
+        tables = torch.full((seqs, width), NO_ROW, dtype=torch.int32)
         pages = poisoned_pages(layout, max(1, blocks.numel()))
         for s, (length, queries) in enumerate(spans):
             positions = case.seen(length, queries)
@@ -202,16 +202,24 @@ class AttentionRecord(Record[AttentionCase]):
     def bind(
         self, kernel: AttentionKernel, case: AttentionCase, inputs: Tensors, buffers: Buffers
     ) -> Bound:
-        query = buffers.input("query", inputs["query"], rows=True)
-        first, blocks = first_block(case.layout, case.far), inputs["block_tables"]
-        pages = buffers.input("pages", inputs["pages"], rows=True, first=first)
-        tables = buffers.input("block_tables", blocks + (blocks != NO_BLOCK).int() * first)
-        seq_lens, query_lens, sinks = (
-            buffers.input(name, inputs[name]) for name in ("seq_lens", "query_lens", "sinks")
-        )
-        out = buffers.output("out", query.shape, query.dtype, rows=True)
-        options = case.scale, case.window, sinks if case.sinks else None
-        return kernel.bind(query, pages, tables, seq_lens, query_lens, out, *options)
+        options: dict[str, object] = {"scale": case.scale, "window": case.window}
+        if not case.sinks:
+            options["sinks"] = None
+        return self.bind_with(kernel, case, inputs, buffers, **options)
+
+    def first_row(self, case: AttentionCase) -> int:
+        return first_block(case.layout, case.far)
+
+    def case_of(self, spec: AttentionSpec, call: Arguments) -> AttentionCase:
+        lengths, queries = (tuple(call[name].tolist()) for name in ("seq_lens", "query_lens"))
+        group = call["query"].shape[1] // spec.layout.kv_heads
+        options = group, call["window"], call["sinks"] is not None
+        return AttentionCase(spec.layout, lengths, queries, *options, softmax_scale=call["scale"])
+
+    def in_use(self, case: AttentionCase, indices: Tensor) -> Tensor:
+        spans = zip(case.seq_lens, case.query_lens, strict=True)
+        seen = (case.seen(*span) // case.layout.block_size for span in spans)
+        return torch.stack([mask_of(indices.shape[1], blocks) for blocks in seen])
 
     def expected(self, case: AttentionCase, inputs: Tensors) -> dict[str, Expected]:
         layout, query = case.layout, inputs["query"].double()

@@ -23,7 +23,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from ...ops.interfaces import Bound, ExpertsKernel
+from ...ops.definitions import ExpertsKernel
+from ...ops.op import Arguments, Bound
 from ...reference.formats.weight_formats import Weight, WeightFormat, in_groups, to_int8
 from ...reference.ops.activation import SILU, ClampedSwiGLU
 from ...reference.ops.experts import ExpertsSpec
@@ -41,6 +42,7 @@ from .shared.values import (
     WEIGHT_FORMATS,
     activations,
     around,
+    mask_of,
     normal,
     weight_in,
     weights,
@@ -153,9 +155,17 @@ class ExpertsRecord(Record[ExpertsCase]):
                 kernel.load(expert, part, guarded[expert])
         if case.bias:
             kernel.load_bias(*(buffers.weight(n, inputs[n]) for n in ("gate_up_bias", "down_bias")))
-        x = buffers.input("x", inputs["x"], rows=True)
-        ids, weights = (buffers.input(name, inputs[name]) for name in ("ids", "weights"))
-        return kernel.bind(x, ids, weights, buffers.output("out", x.shape, x.dtype, rows=True))
+        return self.bind_with(kernel, case, inputs, buffers)
+
+    def case_of(self, spec: ExpertsSpec, call: Arguments) -> ExpertsCase:
+        tokens, top_k = call["ids"].shape
+        bias = bool(call["gate_up_bias"].any() or call["down_bias"].any())
+        sizes = tokens, spec.hidden, spec.intermediate, spec.experts, top_k
+        activation = {} if spec.activation == SILU else vars(spec.activation)
+        return ExpertsCase(spec.dtype, *sizes, bias=bias, weights=spec.weights, **activation)
+
+    def touched(self, call: Arguments, loaded: Tensors) -> Tensors:
+        return dict.fromkeys(loaded, mask_of(len(loaded["down"]), call["ids"]))
 
     def expected(self, case: ExpertsCase, inputs: Tensors) -> dict[str, Expected]:
         wide = {

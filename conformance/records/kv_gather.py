@@ -5,48 +5,29 @@ scale and its product, or a multiply-add). A rotated key adds the `sum_error` of
 its terms' squares add up to at most twice the vector's mean square.
 """
 
-from collections.abc import Iterable
-
 import torch
 from torch import Tensor
 
-from ...ops.interfaces import Bound
-from ...ops.kv_move_interfaces import KvGatherKernel
+from ...ops.definitions import KvGatherKernel
+from ...ops.op import Bound
 from ...reference.formats.kv_codecs import Codec, Rotated
 from ...reference.formats.kv_layout import KvLayout
 from ...reference.ops.kv_moves import KvGatherSpec
 from ..harness.budget import U32, Expected, rounded_once, sum_error
 from ..harness.buffers import Buffers
-from ..harness.record import Record, Tensors
-from . import kv_write
-from .kv_write import KvWriteCase
-from .shared.layouts import shifted
+from ..harness.record import Tensors
+from .kv_write import KvWriteCase, KvWriteRecord
 
 
-class KvGatherRecord(Record[KvWriteCase]):
+class KvGatherRecord(KvWriteRecord):
     op = "kv_gather"
     per_token = ("slots",)
-
-    def cases(self) -> Iterable[KvWriteCase]:
-        return kv_write.RECORD.cases()
-
-    def slow_cases(self) -> Iterable[KvWriteCase]:
-        return kv_write.RECORD.slow_cases()
-
-    def large_cases(self) -> dict[str, KvWriteCase]:
-        return kv_write.RECORD.large_cases()
-
-    def far_cases(self) -> dict[str, KvWriteCase]:
-        return kv_write.RECORD.far_cases()
-
-    def in_each_format(self, case: KvWriteCase) -> Iterable[KvWriteCase]:
-        return kv_write.RECORD.in_each_format(case)
 
     def spec(self, case: KvWriteCase) -> KvGatherSpec:
         return KvGatherSpec(case.layout)
 
     def inputs(self, case: KvWriteCase, rng: torch.Generator) -> Tensors:
-        written = kv_write.RECORD.inputs(case, rng)
+        written = super().inputs(case, rng)
         pages, slots = written["pages"], written["slots"]
         case.layout.write(pages, written["key"], written["value"], slots)
         return {"pages": pages, "slots": slots}
@@ -54,13 +35,9 @@ class KvGatherRecord(Record[KvWriteCase]):
     def bind(
         self, kernel: KvGatherKernel, case: KvWriteCase, inputs: Tensors, buffers: Buffers
     ) -> Bound:
-        layout = case.layout
-        slots = buffers.input("slots", shifted(inputs["slots"], case.first * layout.block_size))
-        shape = len(slots), layout.kv_heads, layout.head_dim
-        key = buffers.output("key", shape, layout.dtype, rows=True)
-        value = buffers.output("value", shape, layout.dtype, rows=case.value_is_strided)
-        pages = buffers.input("pages", inputs["pages"], rows=True, first=case.first)
-        return kernel.bind(pages, slots, key, value)
+        shape = len(inputs["slots"]), case.layout.kv_heads, case.layout.head_dim
+        value = buffers.output("value", shape, case.layout.dtype, rows=case.value_is_strided)
+        return self.bind_with(kernel, case, inputs, buffers, value=value)
 
     def expected(self, case: KvWriteCase, inputs: Tensors) -> dict[str, Expected]:
         layout, slots = case.layout, inputs["slots"]

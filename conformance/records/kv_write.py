@@ -15,15 +15,16 @@ be as it was. Within a written slot there are three freedoms:
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...ops.interfaces import Bound, KvWriteKernel
+from ...ops.op import Arguments, Bound
 from ...reference.formats.kv_codecs import Codec, Fp8, Rotated, pack_bits, reinterpret, unpack_bits
 from ...reference.formats.kv_layout import KvLayout
 from ...reference.formats.turboquant import centroids, rotation
-from ...reference.ops.attention import KvWriteSpec
+from ...reference.ops.attention import KvSpec, KvWriteSpec
 from ..harness import real_sizes as real
 from ..harness.budget import U32, Expected, sum_error
 from ..harness.buffers import Buffers
@@ -36,7 +37,6 @@ from .shared.layouts import (
     plain,
     poisoned_pages,
     quantized,
-    shifted,
     usual,
 )
 from .shared.values import around, normal
@@ -56,10 +56,6 @@ class KvWriteCase(Case):
     runs: bool = False
     #: Whether its pages lie far into a large pool, so that block ids, slots and offsets are large.
     far: bool = False
-
-    @property
-    def first(self) -> int:
-        return first_block(self.layout, self.far)
 
     @property
     def value_is_strided(self) -> bool:
@@ -108,7 +104,7 @@ class KvWriteRecord(Record[KvWriteCase]):
     def in_each_format(self, case: KvWriteCase) -> Iterator[KvWriteCase]:
         return (replace(case, layout=layout) for layout in in_each_format(case.layout))
 
-    def spec(self, case: KvWriteCase) -> KvWriteSpec:
+    def spec(self, case: KvWriteCase) -> KvSpec:
         return KvWriteSpec(case.layout)
 
     def inputs(self, case: KvWriteCase, rng: torch.Generator) -> Tensors:
@@ -128,16 +124,15 @@ class KvWriteRecord(Record[KvWriteCase]):
             key, value = normal(rng, layout.dtype, 2, case.tokens, layout.kv_heads, layout.head_dim)
         return {"key": key, "value": value, "slots": slots, "pages": poisoned_pages(layout, blocks)}
 
-    def bind(
-        self, kernel: KvWriteKernel, case: KvWriteCase, inputs: Tensors, buffers: Buffers
-    ) -> Bound:
-        key = buffers.input("key", inputs["key"], rows=True)
+    def bind(self, kernel: Any, case: KvWriteCase, inputs: Tensors, buffers: Buffers) -> Bound:
         value = buffers.input("value", inputs["value"], rows=case.value_is_strided)
-        slots = buffers.input(
-            "slots", shifted(inputs["slots"], case.first * case.layout.block_size)
-        )
-        pages = buffers.updated("pages", inputs["pages"], rows=True, first=case.first)
-        return kernel.bind(key, value, slots, pages)
+        return self.bind_with(kernel, case, inputs, buffers, value=value)
+
+    def first_row(self, case: KvWriteCase) -> int:
+        return first_block(case.layout, case.far)
+
+    def case_of(self, spec: KvSpec, call: Arguments) -> KvWriteCase:
+        return KvWriteCase(spec.layout, len(call["slots"]))
 
     def expected(self, case: KvWriteCase, inputs: Tensors) -> dict[str, Expected]:
         pages, key, slots = inputs["pages"].clone(), inputs["key"], inputs["slots"]

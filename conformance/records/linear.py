@@ -16,7 +16,8 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from ...ops.interfaces import Bound, LinearKernel
+from ...ops.definitions import LinearKernel
+from ...ops.op import Arguments, Bound
 from ...reference.formats.weight_codes import FP8, INT8
 from ...reference.formats.weight_formats import QuantizedWeight, Weight, WeightFormat, values_of
 from ...reference.ops.linear import LinearSpec
@@ -144,12 +145,22 @@ class LinearRecord(Record[LinearCase]):
             kernel.load(weight[:cut])
         if case.bias:
             kernel.load_bias(buffers.weight("bias", inputs["bias"]))
-        x = buffers.input("x", inputs["x"], rows=not case.lookup)
+        m = len(inputs["x"])
         if case.lookup:
-            rows = buffers.output("out", (len(x), case.k), torch.float32)
-            return lambda: rows.copy_(kernel.rows(x))
-        out = buffers.output("out", (len(x), case.n), case.out_dtype, rows=True)
-        return kernel.bind(x, out, case.scale)
+            ids = buffers.input("x", inputs["x"])
+            rows = buffers.output("out", (m, case.k), torch.float32)
+            return lambda: rows.copy_(kernel.rows(ids))
+        out = buffers.output("out", (m, case.n), case.out_dtype, rows=True)
+        return self.bind_with(kernel, case, inputs, buffers, out=out, scale=case.scale)
+
+    def validate(self, case: LinearCase, inputs: Tensors) -> None:
+        if not case.lookup:  # whose x holds ids
+            super().validate(case, inputs)
+
+    def case_of(self, spec: LinearSpec, call: Arguments) -> LinearCase:
+        shape = len(call["x"]), spec.out_features, spec.in_features
+        options = bool(call["bias"].any()), call["scale"], call["out"].dtype == torch.float32
+        return LinearCase(spec.dtype, *shape, *options, weights=spec.weights)
 
     def expected(self, case: LinearCase, inputs: Tensors) -> dict[str, Expected]:
         weight = weight_in(inputs, "weight", case.weights, case.k)

@@ -1,5 +1,5 @@
 """Conversion to a quantized format. The reference fixes every fp32 operation, so a kernel must give
-its bits; there are no near ties. tests/ops/test_weight_formats.py checks the reference itself.
+its bits; there are no near ties. tests/reference/ checks the reference itself.
 """
 
 from collections.abc import Iterator
@@ -9,13 +9,16 @@ from typing import Literal
 
 import torch
 
-from ...ops.interfaces import Bound, QuantizeKernel
+from ...ops.definitions import QuantizeKernel
+from ...ops.op import Arguments, Bound
 from ...reference.ops.quantize import CONVERSIONS, QuantizeSpec, quantize
 from ..harness import real_sizes as real
 from ..harness.budget import Expected
 from ..harness.buffers import Buffers
 from ..harness.record import Case, Record, Tensors
 from .shared.values import DTYPES, around
+
+_CHECKED_ROWS = 64
 
 
 @dataclass(frozen=True)
@@ -69,11 +72,19 @@ class QuantizeRecord(Record[QuantizeCase]):
     def bind(
         self, kernel: QuantizeKernel, case: QuantizeCase, inputs: Tensors, buffers: Buffers
     ) -> Bound:
-        format, width = CONVERSIONS[case.quantization], case.width
-        weight = buffers.input("weight", inputs["weight"], rows=True)
-        codes = buffers.output("codes", (len(weight), format.code_bytes(width)), torch.uint8)
-        scales = buffers.output("scales", (len(weight), format.groups(width)), format.scale_dtype)
-        return kernel.bind(weight, codes, scales)
+        format, rows = CONVERSIONS[case.quantization], len(inputs["weight"])
+        codes = buffers.output("codes", (rows, format.code_bytes(case.width)), torch.uint8)
+        scales = buffers.output("scales", (rows, format.groups(case.width)), format.scale_dtype)
+        return self.bind_with(kernel, case, inputs, buffers, codes=codes, scales=scales)
+
+    def case_of(self, spec: QuantizeSpec, call: Arguments) -> QuantizeCase:
+        return QuantizeCase(spec.quantization, call["weight"].dtype, *call["weight"].shape)
+
+    def narrowed(self, call: Arguments) -> Arguments:
+        """Some rows, and the last: the reference would take many minutes over a model."""
+        last = len(call["weight"]) - 1
+        step = last // _CHECKED_ROWS + 1
+        return {name: tensor[last % step :: step] for name, tensor in call.items()}
 
     def expected(self, case: QuantizeCase, inputs: Tensors) -> dict[str, Expected]:
         weight = quantize(inputs["weight"], case.quantization)

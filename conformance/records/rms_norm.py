@@ -13,7 +13,8 @@ from functools import partial
 
 import torch
 
-from ...ops.interfaces import Bound, RmsNormKernel
+from ...ops.definitions import RmsNormKernel
+from ...ops.op import Arguments, Bound
 from ...reference.ops.rms_norm import RmsNormSpec
 from ..harness import real_sizes as real
 from ..harness.budget import U32, Expected, rounded_once
@@ -82,16 +83,20 @@ class RmsNormRecord(Record[RmsNormCase]):
     def bind(
         self, kernel: RmsNormKernel, case: RmsNormCase, inputs: Tensors, buffers: Buffers
     ) -> Bound:
+        given: dict[str, object] = {}
         if case.in_place:
-            x = out = buffers.updated("out", inputs["x"], rows=True)
-        else:
-            x = buffers.input("x", inputs["x"], rows=True)
-            out = buffers.output("out", x.shape, x.dtype, rows=True)
-        weight = buffers.input("weight", inputs["weight"])
+            given["x"] = given["out"] = buffers.updated("out", inputs["x"], rows=True)
         if case.scale is None:
-            return kernel.bind(x, weight, out)
-        residual = buffers.updated("residual", inputs["residual"])
-        return kernel.bind(x, weight, out, residual, case.scale)
+            inputs = {name: inputs[name] for name in ("x", "weight")}
+        else:
+            given["scale"] = case.scale
+        return self.bind_with(kernel, case, inputs, buffers, **given)
+
+    def case_of(self, spec: RmsNormSpec, call: Arguments) -> RmsNormCase:
+        tokens, groups, width = call["x"].shape
+        scale = None if call["residual"] is None else call["scale"]
+        in_place = call["x"].data_ptr() == call["out"].data_ptr()
+        return RmsNormCase(spec.dtype, tokens, width, groups, spec.eps, scale, in_place)
 
     def expected(self, case: RmsNormCase, inputs: Tensors) -> dict[str, Expected]:
         x, expected = inputs["x"].double(), {}

@@ -11,13 +11,14 @@ from functools import partial
 
 import torch
 
-from ...ops.interfaces import Bound, RopeKernel
+from ...ops.definitions import RopeKernel
+from ...ops.op import Arguments, Bound
 from ...reference.ops.rope import RopeSpec
 from ..harness import real_sizes as real
 from ..harness.budget import U32, Expected, rounded_once
 from ..harness.buffers import Buffers
 from ..harness.record import Case, Record, Tensors
-from .shared.values import DTYPES, LANES, activations, around
+from .shared.values import DTYPES, LANES, activations, around, mask_of
 
 _TABLE_ROWS = 50
 
@@ -90,8 +91,18 @@ class RopeRecord(Record[RopeCase]):
         first = case.first_position or 0
         positions = buffers.input("positions", inputs["positions"] + first)
         table = buffers.input("table", inputs["table"], first=first)
-        affine = [buffers.input("affine", inputs["affine"])] if case.affine else []
-        return kernel.bind(buffers.updated("x", inputs["x"], rows=True), positions, table, *affine)
+        return self.bind_with(kernel, case, inputs, buffers, positions=positions, table=table)
+
+    def case_of(self, spec: RopeSpec, call: Arguments) -> RopeCase:
+        tokens, heads, head_dim = call["x"].shape
+        return RopeCase(spec.dtype, tokens, heads, head_dim, affine=call["affine"] is not None)
+
+    def narrowed(self, call: Arguments) -> Arguments:
+        return {**call, "table": call["table"][: int(call["positions"].max()) + 1]}
+
+    def touched(self, call: Arguments, loaded: Tensors) -> Tensors:
+        """The table is not renumbered as a pool is, since a fault may need its position."""
+        return {"table": mask_of(len(call["table"]), call["positions"])}
 
     def expected(self, case: RopeCase, inputs: Tensors) -> dict[str, Expected]:
         x = inputs["x"].double()

@@ -7,8 +7,9 @@ any weight is less than U32 of the best one. exp may lose 2 U32 above the line a
 total of n positive terms sqrt(n) / 2 U32, and the quotient is rounded once.
 
 Grouped routing ranks computed scores, so of two that are within `_NEAR` of each other either may
-come first. A row whose choice turns on such a pair has no one right answer, and is drawn again.
-Equal logits with equal biases are a true tie, which still goes to the lowest id.
+come first. A row whose choice turns on such a pair has no one right answer: a seeded one is
+drawn again, and in a real one the oracle takes the kernel's side. Equal logits with equal biases
+are a true tie, which still goes to the lowest id.
 
 Its budget: a sigmoid loses 2 U32 in exp above the line and 2 below it, and 2 more in roundings. A
 softmax loses what is said above, with U32 |logit - best| on each score, since the bias may pass the
@@ -17,7 +18,7 @@ the scale and its product are rounded.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -26,11 +27,10 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from ...ops.interfaces import Bound, RouteKernel
+from ...ops.op import Arguments
 from ...reference.ops.route import LEAST_TOTAL, Grouping, RouteSpec
 from ..harness import real_sizes as real
 from ..harness.budget import U32, Expected, rounded_once
-from ..harness.buffers import Buffers
 from ..harness.record import Case, Record, Tensors
 from .shared.values import LANES, activations, around, normal
 
@@ -91,19 +91,27 @@ class RouteRecord(Record[RouteCase]):
             logits = torch.cat([logits, drawn[torch.tensor([c.clear for c in choices])]])
         return {"logits": logits, **inputs}
 
-    def bind(
-        self, kernel: RouteKernel, case: RouteCase, inputs: Tensors, buffers: Buffers
-    ) -> Bound:
-        logits = buffers.input("logits", inputs["logits"])
-        shape = len(logits), case.top_k
-        ids = buffers.output("ids", shape, torch.int32)
-        weights = buffers.output("weights", shape, torch.float32)
-        bias = [buffers.input("bias", inputs["bias"])] if case.bias else []
-        return kernel.bind(logits, ids, weights, *bias)
+    def case_of(self, spec: RouteSpec, call: Arguments) -> RouteCase:
+        return RouteCase(tokens=len(call["logits"]), bias=call["bias"] is not None, **vars(spec))
+
+    def at_near_ties(
+        self, case: RouteCase, inputs: Tensors, outputs: Tensors, expected: Mapping[str, Expected]
+    ) -> Mapping[str, Expected]:
+        ids, grouping = expected["ids"].value, case.grouping
+        if not grouping or torch.equal(ids, outputs["ids"]):
+            return expected
+        choices, favoured = list(_choices(case, grouping, inputs)), outputs["ids"].tolist()
+        nudged = _choices(case, grouping, inputs, favoured)
+        best = [
+            its.ids if its.ids == wanted and not ours.clear else ours.ids
+            for ours, its, wanted in zip(choices, nudged, favoured, strict=True)
+        ]
+        return _expected_in_groups(case, grouping, inputs["logits"], best)
 
     def expected(self, case: RouteCase, inputs: Tensors) -> dict[str, Expected]:
         if case.grouping:
-            return _expected_in_groups(case, case.grouping, inputs)
+            best = [choice.ids for choice in _choices(case, case.grouping, inputs)]
+            return _expected_in_groups(case, case.grouping, inputs["logits"], best)
         logits = inputs["logits"].double()
         best = [_ranking(row)[: case.top_k] for row in logits.tolist()]
         ids = torch.tensor(best, dtype=torch.int64).view(-1, case.top_k)
@@ -185,11 +193,25 @@ def _scores(logits: Tensor, grouping: Grouping) -> Tensor:
     return terms / terms.sum(1, keepdim=True)
 
 
-def _choices(case: RouteCase, grouping: Grouping, inputs: Tensors) -> Iterator[_Choice]:
+def _nudged(terms: list[_Term], favoured: list[int]) -> list[_Term]:
+    """Each key, moved by up to half of `_NEAR` towards the choice of `favoured`, in its order."""
+    shares = {expert: 1 - rank / len(favoured) for rank, expert in enumerate(favoured)}
+    return [
+        term._replace(
+            bias=term.bias + shares.get(e, -1) * _NEAR / 2 * (term.score + abs(term.bias))
+        )
+        for e, term in enumerate(terms)
+    ]
+
+
+def _choices(
+    case: RouteCase, grouping: Grouping, inputs: Tensors, favoured: Sequence[list[int]] = ()
+) -> Iterator[_Choice]:
     logits, size = inputs["logits"], case.experts // grouping.groups
     bias = inputs["bias"].tolist() if case.bias else [0.0] * case.experts
-    for row, scores in zip(logits.tolist(), _scores(logits, grouping).tolist(), strict=True):
-        terms = list(map(_Term, row, scores, bias))
+    for i, scores in enumerate(_scores(logits, grouping).tolist()):
+        terms = list(map(_Term, logits[i].tolist(), scores, bias))
+        terms = _nudged(terms, favoured[i]) if favoured else terms
         runs = [terms[first : first + size] for first in range(0, case.experts, size)]
         ranked = [[run[e] for e in _ranking([t.score + t.bias for t in run])] for run in runs]
         groups = _best([run[: 1 + case.bias] for run in ranked], grouping.top_groups)
@@ -199,9 +221,8 @@ def _choices(case: RouteCase, grouping: Grouping, inputs: Tensors) -> Iterator[_
 
 
 def _expected_in_groups(
-    case: RouteCase, grouping: Grouping, inputs: Tensors
+    case: RouteCase, grouping: Grouping, logits: Tensor, best: list[list[int]]
 ) -> dict[str, Expected]:
-    logits, best = inputs["logits"], [choice.ids for choice in _choices(case, grouping, inputs)]
     ids = torch.tensor(best, dtype=torch.int64).view(-1, case.top_k)
     weights = _scores(logits, grouping).gather(1, ids)
     lost = torch.full_like(weights, 6)

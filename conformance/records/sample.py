@@ -24,7 +24,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from ...ops.interfaces import Bound, SampleKernel
+from ...ops.definitions import SampleKernel
+from ...ops.op import Arguments, Bound
 from ...reference.ops.sample import Logprob, SampleOutput, SampleSpec, sample, scores
 from ...reference.ops.sample import logprobs as reference_logprobs
 from ...reference.sampling.noise import BLOCK
@@ -73,7 +74,6 @@ class SampleCase(Case):
 
 class SampleRecord(Record[SampleCase]):
     op = "sample"
-    bound = False
     per_token = ("logits", "numbers")
 
     def cases(self) -> Iterator[SampleCase]:
@@ -131,6 +131,13 @@ class SampleRecord(Record[SampleCase]):
             choices[:], logprobs[:] = _run(kernel, case, logits, inputs)
 
         return call
+
+    def case_of(self, spec: SampleSpec, call: Arguments) -> SampleCase:
+        """The call is of `sample` or, if it has `top`, of `logprobs`."""
+        given, size = "top" in call, spec.vocab_size
+        tops = [call["top"]] if given else [row.params.logprobs or 0 for row in call["rows"]]
+        top = size if -1 in tops else min(max(tops), size)
+        return SampleCase(spec.dtype, len(call["logits"]), size, top=top, given=given)
 
     def expected(self, case: SampleCase, inputs: Tensors) -> dict[str, Expected]:
         oracle = _Oracle(self.spec(case), inputs["logits"].device)

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 
 from ...ops.catalog import CPU
-from ...ops.interfaces import Bound
+from ...ops.op import Bound
 from ...registry import warn_once
 from ..harness.budget import judge
 from ..harness.record import Tensors

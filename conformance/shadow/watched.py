@@ -8,14 +8,16 @@ import torch
 from torch import Tensor
 
 from ...ops.catalog import CPU
-from ...ops.interfaces import Bound
-from ...reference.formats.weight_formats import Weight, empty_weight
+from ...ops.op import Bound
 from ...reference.ops.sample import Logprob, SampleOutput
 from ...reference.sampling.sample_row import SampleRow
 from ...registry import Kernel
-from ..records.sample import SampleCase, tabulate
+from ..harness.record import Tensors
+from ..records import RECORDS
+from ..records.linear import LinearCase
+from ..records.sample import tabulate
 from ..records.shared.saved_rows import rows_as_bytes
-from ..records.shared.values import parts_of
+from ..records.shared.values import mask_of, parts_of
 from . import calls
 from .monitor import Shadow
 from .report import Site
@@ -32,14 +34,35 @@ class Watched:
         #: None outside the layers.
         self.layer: int | None = None
         self._kernel, self._role, self._shadow = kernel, role, shadow
+        self._record = RECORDS[kernel.op]
         self._inner = kernel.factory(spec, CPU)
+        # It keeps the weights as they came, so that a fault in packing them shows too.
+        self._twin = self._record.definition.reference(spec, CPU)
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        """Each of the op's `load` methods."""
+        if not name.startswith("load"):
+            raise AttributeError(name)
+        methods = getattr(self._twin, name), getattr(self._inner, name)
+
+        def load(*args: Any, **kwargs: Any) -> None:
+            for method in methods:
+                method(*args, **kwargs)
+
+        return load
 
     def bind(self, *args: Any, **kwargs: Any) -> Bound:
         bound = self._inner.bind(*args, **kwargs)
         return partial(self._run, bound, partial(self._describe, *args, **kwargs))
 
     def _describe(self, *args: Any, **kwargs: Any) -> calls.Call:
-        return calls.WEIGHTLESS[self.spec.op](self.spec, *args, **kwargs)
+        given = self._record.definition.signature.bind(*args, **kwargs)
+        given.apply_defaults()
+        return calls.capture(self._record, self.spec, given.arguments, self._weights())
+
+    def _weights(self) -> Tensors:
+        each = (parts_of(name, weight) for name, weight in self._twin._loaded().items())
+        return {name: part for parts in each for name, part in parts.items()}
 
     def _run(self, bound: Bound, describe: Callable[[], calls.Call], role: str = "") -> None:
         if self._shadow.started:
@@ -54,13 +77,13 @@ class _Quantize(Watched):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self._shapes: set[torch.Size] = set()
+        self._shapes: set[tuple[torch.Size, torch.dtype]] = set()
 
     def bind(self, weight: Tensor, codes: Tensor, scales: Tensor) -> Bound:
         bound: Bound = self._inner.bind(weight, codes, scales)
-        if weight.shape in self._shapes:
+        if (weight.shape, weight.dtype) in self._shapes:
             return bound
-        self._shapes.add(weight.shape)
+        self._shapes.add((weight.shape, weight.dtype))
         site = Site(None, self._kernel.op, self._role, self._kernel.name)
         return partial(
             self._shadow.check, site, bound, partial(self._describe, weight, codes, scales)
@@ -68,60 +91,20 @@ class _Quantize(Watched):
 
 
 class _Linear(Watched):
-    """Keeps the weights as they came, so that a fault in packing them shows too."""
-
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        spec = self.spec
-        shape = spec.out_features, spec.in_features
-        self._weight = empty_weight(spec.weights, spec.dtype, shape, CPU)
-        bias = torch.zeros(spec.out_features, dtype=torch.float32)
-        self._loaded = parts_of("weight", self._weight) | {"bias": bias}
-
-    def load(self, weight: Weight, first: int = 0) -> None:
-        self._weight[first : first + len(weight)] = weight
-        self._inner.load(weight, first)
-
-    def load_bias(self, bias: Tensor) -> None:
-        self._loaded["bias"].copy_(bias)
-        self._inner.load_bias(bias)
-
     def rows(self, ids: Tensor) -> Tensor:
-        out = torch.empty(len(ids), self.spec.in_features, dtype=torch.float32, device=CPU)
-        describe = partial(calls.lookup, self.spec, self._loaded, ids, out)
+        n, k = self.spec.out_features, self.spec.in_features
+        out = torch.empty(len(ids), k, dtype=torch.float32, device=CPU)
+
+        def describe() -> calls.Call:
+            case = LinearCase(
+                self.spec.dtype, len(ids), n, k, weights=self.spec.weights, lookup=True
+            )
+            loaded = self._weights()
+            touched = dict.fromkeys(loaded, mask_of(n, ids))
+            return calls.Call(case, lambda: {"x": ids}, lambda: {"out": out}, loaded, touched)
+
         self._run(lambda: out.copy_(self._inner.rows(ids)), describe, "embedding")
         return out
-
-    def _describe(self, *args: Any, **kwargs: Any) -> calls.Call:
-        return calls.linear(self.spec, self._loaded, *args, **kwargs)
-
-
-class _Experts(Watched):
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        spec = self.spec
-        e, h, i = spec.experts, spec.hidden, spec.intermediate
-        self._loaded = {
-            "gate_up_bias": torch.zeros(e, 2 * i, dtype=torch.float32),
-            "down_bias": torch.zeros(e, h, dtype=torch.float32),
-        }
-        self._weights = {}
-        for part, shape in {"gate": (e, i, h), "up": (e, i, h), "down": (e, h, i)}.items():
-            self._weights[part] = empty_weight(spec.weights, spec.dtype, shape, CPU)
-            self._loaded |= parts_of(part, self._weights[part])
-
-    def load(self, expert: int, part: str, weight: Weight) -> None:
-        self._weights[part][expert] = weight
-        self._inner.load(expert, part, weight)
-
-    def load_bias(self, gate_up: Tensor | None, down: Tensor | None) -> None:
-        for name, bias in (("gate_up_bias", gate_up), ("down_bias", down)):
-            if bias is not None:
-                self._loaded[name].copy_(bias)
-        self._inner.load_bias(gate_up, down)
-
-    def _describe(self, *args: Any, **kwargs: Any) -> calls.Call:
-        return calls.experts(self.spec, self._loaded, *args, **kwargs)
 
 
 class _Sampler(Watched):
@@ -129,7 +112,7 @@ class _Sampler(Watched):
         results: list[SampleOutput] = []
 
         def describe() -> calls.Call:
-            case = self._case(logits, [row.params.logprobs or 0 for row in rows], given=False)
+            case = self._record.case_of(self.spec, {"logits": logits, "rows": rows})
             numbers, requests = torch.arange(len(rows)), rows_as_bytes(rows)
             return calls.Call(
                 case,
@@ -145,7 +128,7 @@ class _Sampler(Watched):
         reports: list[dict[int, Logprob]] = []
 
         def describe() -> calls.Call:
-            case = self._case(logits, [top], given=True)
+            case = self._record.case_of(self.spec, {"logits": logits, "top": top})
             return calls.Call(
                 case,
                 lambda: {"logits": logits},
@@ -156,14 +139,10 @@ class _Sampler(Watched):
         self._run(lambda: reports.extend(self._inner.logprobs(logits, tokens, top)), describe)
         return reports
 
-    def _case(self, logits: Tensor, tops: list[int], given: bool) -> SampleCase:
-        rows, vocab_size = logits.shape
-        top = vocab_size if -1 in tops else min(max(tops), vocab_size)
-        return SampleCase(logits.dtype, rows, vocab_size, top=top, given=given)
-
 
 def _table(*args: Any) -> dict[str, Tensor]:
     return dict(zip(("choices", "logprobs"), tabulate(*args), strict=True))
 
 
-_CLASSES = {"quantize": _Quantize, "linear": _Linear, "experts": _Experts, "sample": _Sampler}
+#: The ops that run while loading, or that have calls which are not bound.
+_CLASSES: dict[str, type[Watched]] = {"quantize": _Quantize, "linear": _Linear, "sample": _Sampler}

@@ -5,7 +5,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ...ops.interfaces import Bound, RmsNormKernel
+from ...ops.definitions import RmsNormKernel
+from ...ops.op import Bound
 from ..blocks.rotary import RotaryTable
 from ..models.common.config import ModelConfig
 from .inputs import Inputs

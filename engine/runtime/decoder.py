@@ -11,9 +11,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ...ops.interfaces import (
+from ...ops.definitions import (
     AttentionKernel,
-    Bound,
     ExpertsKernel,
     KvWriteKernel,
     LinearKernel,
@@ -22,6 +21,7 @@ from ...ops.interfaces import (
     RouteKernel,
     SampleKernel,
 )
+from ...ops.op import Bound
 from ..models.common.config import LayerConfig, ModelConfig
 from ..parallel.ranks import Ranks
 from ..planning.kernels import Kernels, layer_specs, model_specs

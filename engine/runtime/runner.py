@@ -10,8 +10,8 @@ from torch import Tensor
 from ...accelerated.cpu.call import joined
 from ...accelerated.cuda.capture import Capturer
 from ...accelerated.tensors import upload
-from ...ops.interfaces import Bound
 from ...ops.layers.kv_cache import allocate_pages
+from ...ops.op import Bound
 from ..cache.layout import BLOCK_SIZE, KvPlan
 from ..planning.kernels import Kernels, cache_specs
 from .buffers import Buffers, Step

@@ -9,7 +9,7 @@ from ...reference.ops.experts import ExpertsSpec
 from ...reference.precision import widen
 from ...registry import UnsupportedError
 from .. import checks
-from ..interfaces import ExpertsKernel
+from ..definitions import DEFINITIONS, ExpertsKernel
 from ..weights import activation_dtype, format_for, kernel_and_converter
 from .tracing import OPS, Traceable, custom_op, owner, traced
 
@@ -62,7 +62,7 @@ class Experts(Traceable):
         if torch.compiler.is_compiling():
             return cast(Tensor, OPS.experts(self._handle, *traced(hidden, topk_ids, topk_weights)))
         spec, device = self._kernel.spec, self._device
-        hidden = checks.floats("hidden", hidden, ("tokens", spec.hidden), device, spec.dtype)
+        hidden = DEFINITIONS["experts"].operands["x"].checked("hidden", hidden, spec, device, {})
         shape = len(hidden), "top_k"
         if _capturing(device):
             ids = checks.integers("topk_ids", topk_ids, shape, device).clamp(-2, spec.experts)
@@ -71,7 +71,7 @@ class Experts(Traceable):
         weights = checks.floats("topk_weights", topk_weights, ids.shape, device)
         weights = widen(weights) if spec.dtype == torch.float64 else weights.float()
         out = hidden.new_empty(hidden.shape)
-        self._kernel.bind(checks.with_dense_rows(hidden), ids.int(), weights.contiguous(), out)()
+        self._kernel.bind(hidden, ids.int(), weights.contiguous(), out)()
         return out
 
     def dequantized(self) -> tuple[Tensor, Tensor]:

@@ -16,8 +16,15 @@ from ...registry import warn_once
 from .. import checks
 from ..catalog import select, select_together
 from ..checks import Indices
-from ..interfaces import AttentionKernel, KvWriteKernel
-from ..kv_move_interfaces import KvCopyKernel, KvExportKernel, KvGatherKernel, KvImportKernel
+from ..definitions import (
+    DEFINITIONS,
+    AttentionKernel,
+    KvCopyKernel,
+    KvExportKernel,
+    KvGatherKernel,
+    KvImportKernel,
+    KvWriteKernel,
+)
 from .tracing import OPS, Traceable, custom_op, owner, traced
 
 _INT32_MAX = 2**31 - 1
@@ -83,9 +90,7 @@ class PagedKVCache(Traceable):
             OPS.kv_write(self._handle, self._pages, *traced(key, value, slots))
             return
         layout, device = self._layout, self._pages.device
-        shape = "tokens", layout.kv_heads, layout.head_dim
-        key = checks.floats("key", key, shape, device, layout.dtype)
-        value = checks.floats("value", value, key.shape, device, layout.dtype)
+        key, value = DEFINITIONS["kv_write"].checked(self._write.spec, device, key=key, value=value)
         slots = checks.indices("slots", slots, (len(key),), device, -1, self._last_slot)
         used = slots[slots >= 0]
         if len(used.unique()) < len(used):
@@ -93,7 +98,6 @@ class PagedKVCache(Traceable):
         if self._keys_unseen and len(used) >= _KEYS_TO_JUDGE:
             self._keys_unseen = False
             _warn_of_shared_offset(key[slots >= 0], layout)
-        key, value = checks.with_dense_rows(key), checks.with_dense_rows(value)
         self._write.bind(key, value, slots, self._pages)()
 
     def read(self, slots: Indices) -> tuple[Tensor, Tensor]:
@@ -181,9 +185,7 @@ def paged_attention(
             Tensor, OPS.paged_attention(cache._handle, cache._pages, *tensors, scale, window)
         )
     layout, pages, device = cache._layout, cache._pages, cache._pages.device
-    query = checks.floats(
-        "query", query, ("tokens", "heads", layout.head_dim), device, layout.dtype
-    )
+    (query,) = DEFINITIONS["attention"].checked(cache._attention.spec, device, query=query)
     heads = query.shape[1]
     if not heads or heads % layout.kv_heads:
         raise ValueError(f"query has {heads} heads, not a multiple of {layout.kv_heads} KV heads")
@@ -216,7 +218,7 @@ def paged_attention(
 
     out = query.new_empty(query.shape)
     cached = pages, tables.int(), lengths.int(), queries.int()
-    cache._attention.bind(checks.with_dense_rows(query), *cached, out, scale, window, sinks)()
+    cache._attention.bind(query, *cached, out, scale, window, sinks)()
     return out
 
 

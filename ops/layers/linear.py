@@ -6,7 +6,7 @@ from torch import Tensor
 from ...reference.formats.weight_formats import Weight
 from ...reference.ops.linear import LinearSpec
 from .. import checks
-from ..interfaces import LinearKernel
+from ..definitions import LinearKernel
 from ..weights import activation_dtype, format_for, kernel_and_converter
 from .tracing import OPS, Traceable, custom_op, owner, traced
 

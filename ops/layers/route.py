@@ -9,7 +9,7 @@ from torch import Tensor
 from ...reference.ops.route import Grouping, RouteSpec
 from .. import checks
 from ..catalog import default_backend, select
-from ..interfaces import RouteKernel
+from ..definitions import RouteKernel
 from .tracing import OPS, custom_op, traced
 
 _SCORINGS = "softmax", "sigmoid"

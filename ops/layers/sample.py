@@ -14,7 +14,7 @@ from ...registry import UnsupportedError
 from ...registry.selection import check_backend_name
 from .. import checks
 from ..catalog import default_backend, select
-from ..interfaces import SampleKernel
+from ..definitions import DEFINITIONS, SampleKernel
 from .tracing import OPS, custom_op, traced
 
 __all__ = ["Logprob", "SampleOutput", "SampleRow", "Sampler", "sample"]
@@ -55,9 +55,8 @@ class Sampler:
         return self._kernel.logprobs(self._checked(logits, len(tokens)), tokens, top)
 
     def _checked(self, logits: Tensor, rows: int) -> Tensor:
-        spec = self._kernel.spec
-        logits = checks.floats("logits", logits, (rows, spec.vocab_size), self._device, spec.dtype)
-        return checks.with_dense_rows(logits)
+        operand = DEFINITIONS["sample"].operands["logits"]
+        return operand.checked("logits", logits, self._kernel.spec, self._device, {"rows": rows})
 
 
 def sample(

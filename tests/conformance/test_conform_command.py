@@ -17,11 +17,11 @@ from verikern.conformance import __main__ as module
 from verikern.conformance.harness import suite
 from verikern.conformance.harness.sampled import format_of, sampled
 from verikern.conformance.records import RECORDS
-from verikern.ops import catalog, interfaces
+from verikern.ops import catalog, definitions
 from verikern.registry import AtMost, Kernel, MultipleOf, OneOf
 
 
-class DropsTheTail(interfaces.RmsNormKernel):
+class DropsTheTail(definitions.RmsNormKernel):
     def bind(self, x, weight, out, *rest):
         right = super().bind(x, weight, out, *rest)
         return lambda: (right(), out[..., 8:].zero_())
@@ -67,7 +67,7 @@ def test_a_failure_is_shrunk_and_its_command_repeats_it(monkeypatch, capsys):
 
 def test_cases_lie_on_both_sides_of_each_limit(monkeypatch):
     limits = AtMost("in_features", 777), MultipleOf("out_features", 11)
-    kernel = enrol(monkeypatch, "linear", interfaces.LinearKernel, limits=limits)
+    kernel = enrol(monkeypatch, "linear", definitions.LinearKernel, limits=limits)
     listed = set(RECORDS["linear"].cases())
     results = [result for result in suite.run([kernel], "sample") if result.case not in listed]
     assert [(r.case.k, r.status) for r in results[:2]] == [(777, "passed"), (778, "refused")]
@@ -77,7 +77,7 @@ def test_cases_lie_on_both_sides_of_each_limit(monkeypatch):
 @pytest.mark.parametrize("limit", [AtMost("top_k", 300), AtMost("experts", 4)])
 def test_a_size_that_bounds_a_limited_one_changes_with_it(monkeypatch, limit):
     results = suite.run(
-        [enrol(monkeypatch, "route", interfaces.RouteKernel, limits=(limit,))], "sample"
+        [enrol(monkeypatch, "route", definitions.RouteKernel, limits=(limit,))], "sample"
     )
     seen = {(getattr(r.case, limit.attribute), r.status) for r in results}
     assert seen >= {(limit.bound, "passed"), (limit.bound + 1, "refused")}
@@ -86,7 +86,7 @@ def test_a_size_that_bounds_a_limited_one_changes_with_it(monkeypatch, limit):
 
 def test_a_limit_that_no_case_reaches_is_reported(monkeypatch):
     limits = AtMost("top_k", 300), AtMost("experts", 32)
-    suite.run([enrol(monkeypatch, "route", interfaces.RouteKernel, limits=limits)], "sample")
+    suite.run([enrol(monkeypatch, "route", definitions.RouteKernel, limits=limits)], "sample")
     (notice,) = vk.notices()
     assert "route/trial is untried" in notice and "top_k=300" in notice
 
@@ -184,7 +184,7 @@ def test_the_exit_status(args, error, capsys):
 
 @pytest.mark.parametrize("count", [3, 100])
 def test_the_shards_hold_each_case_once(monkeypatch, count):
-    kernels = [enrol(monkeypatch, "rope", interfaces.RopeKernel, limits=(AtMost("head_dim", 34),))]
+    kernels = [enrol(monkeypatch, "rope", definitions.RopeKernel, limits=(AtMost("head_dim", 34),))]
     whole = [result.case.id for result in suite.run(kernels, "sample")]
     shards = [suite.run(kernels, "sample", shard=(i + 1, count)) for i in range(count)]
     assert sorted(result.case.id for shard in shards for result in shard) == sorted(whole)

@@ -14,9 +14,9 @@ from verikern.conformance.harness.runner import Question, ask, check, why_not_he
 from verikern.conformance.harness.sampled import format_of, sampled
 from verikern.conformance.harness.stretched import stretched
 from verikern.conformance.records import RECORDS
-from verikern.ops import interfaces
+from verikern.ops import definitions
+from verikern.ops.definitions import REFERENCE
 
-REFERENCE = {kernel.op: kernel for kernel in interfaces.KERNELS}
 #: The arguments of each op's `bind`, or of the sampler's `sample`.
 ARGUMENTS = {
     "linear": "x out scale",
@@ -285,7 +285,7 @@ def test_a_case_with_no_room_is_reported_and_not_failed(monkeypatch):
 
 
 def test_a_write_beside_a_far_row_is_seen():
-    class Overruns(interfaces.RopeKernel):
+    class Overruns(definitions.RopeKernel):
         def bind(self, x, *rest):
             right = super().bind(x, *rest)
             after = x.as_strided((1,), (1,), x.storage_offset() + x.stride(0) + x[0].numel())

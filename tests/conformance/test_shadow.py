@@ -18,11 +18,11 @@ from verikern.conformance.harness.runner import Question
 from verikern.conformance.records.sample import SampleCase, tabulate
 from verikern.conformance.records.shared.saved_rows import rows_as_bytes
 from verikern.engine.cache.layout import BLOCK_SIZE
-from verikern.ops import catalog, interfaces, selfcheck
+from verikern.ops import catalog, definitions, selfcheck
+from verikern.ops.definitions import REFERENCE
 from verikern.reference.ops.sample import logprobs, scores
 from verikern.reference.sampling.sample_row import SampleRow
 
-REFERENCE = {kernel.op: kernel for kernel in interfaces.KERNELS}
 PROMPT = random_ids(20)
 
 
@@ -142,7 +142,7 @@ def test_a_changed_input_is_named_and_saved_as_it_was(tiny, monkeypatch, op, arg
 
 
 def test_a_sampler_that_changes_its_logits_is_named(tiny, monkeypatch):
-    class Clobbers(interfaces.SampleKernel):
+    class Clobbers(definitions.SampleKernel):
         def sample(self, logits, rows):
             return super().sample(logits.neg_(), rows)
 
@@ -153,7 +153,7 @@ def test_a_sampler_that_changes_its_logits_is_named(tiny, monkeypatch):
 
 
 def test_a_wrong_token_is_named_and_replayed(tiny, monkeypatch):
-    class Shifted(interfaces.SampleKernel):
+    class Shifted(definitions.SampleKernel):
         def sample(self, logits, rows):
             return super().sample(logits.roll(1, 1), rows)
 

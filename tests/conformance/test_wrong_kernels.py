@@ -10,7 +10,8 @@ from verikern.conformance import __main__ as command_line
 from verikern.conformance.harness.runner import check
 from verikern.conformance.harness.sampled import sampled
 from verikern.conformance.records import RECORDS
-from verikern.ops import interfaces
+from verikern.ops import definitions
+from verikern.ops.definitions import REFERENCE
 from verikern.reference.formats import kv_codecs
 from verikern.reference.formats.turboquant import rotation
 from verikern.reference.formats.weight_formats import QuantizedWeight, WeightFormat
@@ -18,7 +19,6 @@ from verikern.reference.ops.activation import ClampedSwiGLU
 from verikern.reference.ops.quantize import CANDIDATES
 from verikern.registry import Kernel, OneOf, thread_count
 
-REFERENCE = {kernel.op: kernel for kernel in interfaces.KERNELS}
 INACCURATE = "error budget|is wrong"
 FAULTS = {}
 
@@ -194,7 +194,7 @@ def test_the_fault_is_caught(name):
 
 
 def test_a_kernel_that_reads_its_input_when_bound_is_caught():
-    class Eager(interfaces.RopeKernel):
+    class Eager(definitions.RopeKernel):
         def bind(self, x, positions, table):
             return super().bind(x, positions, table.clone())
 
@@ -296,14 +296,14 @@ def test_an_unclamped_gate_is_caught():
 
     def factory(spec, device):
         activation = Unclamped(**vars(spec.activation))
-        return interfaces.ExpertsKernel(replace(spec, activation=activation), device)
+        return definitions.ExpertsKernel(replace(spec, activation=activation), device)
 
     limits = (OneOf("activation", (ClampedSwiGLU(0.75),)),)
     assert first_failure(replace(REFERENCE["experts"], factory=factory, limits=limits)) is not None
 
 
 def test_a_quantizer_that_tries_only_the_plain_scale_is_caught():
-    class Plain(interfaces.QuantizeKernel):
+    class Plain(definitions.QuantizeKernel):
         def bind(self, *args):
             first = {name: scales[:1] for name, scales in CANDIDATES.items()}
             return mock.patch.dict(CANDIDATES, first)(super().bind(*args))
@@ -312,7 +312,7 @@ def test_a_quantizer_that_tries_only_the_plain_scale_is_caught():
 
 
 def test_an_embedding_from_the_wrong_row_is_caught():
-    class Shifted(interfaces.LinearKernel):
+    class Shifted(definitions.LinearKernel):
         def rows(self, ids):
             return super().rows(ids - 1)
 
@@ -320,7 +320,7 @@ def test_an_embedding_from_the_wrong_row_is_caught():
 
 
 def test_a_sampler_that_reuses_the_last_noise_is_caught():
-    class Stale(interfaces.SampleKernel):
+    class Stale(definitions.SampleKernel):
         def sample(self, logits, rows):
             for row in rows:
                 row.position -= 1

@@ -7,12 +7,12 @@ import pytest
 import torch
 
 import verikern as vk
-from verikern.ops import catalog, interfaces
+from verikern.ops import catalog, definitions
+from verikern.ops.definitions import REFERENCE
 from verikern.reference.ops.linear import LinearSpec
 from verikern.registry import BACKENDS, Device
 
 WEIGHT = torch.eye(8, dtype=torch.bfloat16)
-REFERENCE = {kernel.op: kernel for kernel in interfaces.KERNELS}
 
 
 def pretend(monkeypatch, device):
@@ -76,17 +76,17 @@ def test_falling_to_the_reference_warns_once_for_all_ops(caplog):
     assert caplog.messages == [notice]
 
 
-class OffByOne(interfaces.LinearKernel):
+class OffByOne(definitions.LinearKernel):
     def load(self, weight, first=0):
         super().load(weight.roll(1, 1), first)
 
 
-class GivesNan(interfaces.LinearKernel):
+class GivesNan(definitions.LinearKernel):
     def bind(self, x, out, scale=1.0):
         return lambda: out.fill_(torch.nan)
 
 
-class Raises(interfaces.LinearKernel):
+class Raises(definitions.LinearKernel):
     def bind(self, x, out, scale=1.0):
         raise OSError("no such instruction")
 
@@ -122,7 +122,7 @@ def test_a_kernel_that_passes_its_self_check_is_used_and_checked_once(monkeypatc
 
     def factory(spec, device):
         built.append(spec)
-        return interfaces.LinearKernel(spec, device)
+        return definitions.LinearKernel(spec, device)
 
     add_untried_kernel(monkeypatch, factory)
     assert [vk.Linear(WEIGHT).backend for _ in range(2)] == ["cuda", "cuda"]
@@ -141,7 +141,7 @@ def test_a_cache_takes_the_best_kernel_for_the_op_that_its_backend_lacks(monkeyp
 
     def factory(spec, device):
         built.append(spec)
-        return interfaces.KvWriteKernel(spec, device)
+        return definitions.KvWriteKernel(spec, device)
 
     add_backend_with_only(monkeypatch, "kv_write", factory=factory)
     assert vk.PagedKVCache(1, 16, 1, 8, backend="cuda").backend == usual

@@ -8,7 +8,8 @@ import torch
 import verikern as vk
 from verikern.conformance.harness.runner import why_not_here
 from verikern.conformance.records import RECORDS
-from verikern.ops import catalog, interfaces, selfcheck
+from verikern.ops import catalog, definitions, selfcheck
+from verikern.ops.definitions import REFERENCE
 from verikern.reference.formats.kv_layout import KvLayout
 from verikern.reference.ops.attention import AttentionSpec, KvWriteSpec
 from verikern.reference.ops.experts import ExpertsSpec
@@ -23,7 +24,6 @@ from verikern.registry import accepts
 
 BF16, CPU = torch.bfloat16, catalog.CPU
 LAYOUT = KvLayout(32, 4, 128, BF16)
-REFERENCE = {kernel.op: kernel for kernel in interfaces.KERNELS}
 #: A call of each op, and the place of an output among the arguments of its `bind`.
 CALLS = {
     "linear": (LinearSpec(256, 128, BF16), 1),
@@ -87,7 +87,7 @@ def test_the_quantizer_for_another_device_is_checked_too(monkeypatch):
 
 
 def test_a_rope_with_a_short_table_is_not_used(monkeypatch):
-    class Short(interfaces.RopeKernel):
+    class Short(definitions.RopeKernel):
         def bind(self, x, positions, *rest):
             return super().bind(x, positions % 256, *rest)
 

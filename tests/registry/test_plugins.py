@@ -28,7 +28,7 @@ VERIKERN = sys.executable, "-c", "import sys, verikern.cli.main as m; sys.exit(m
 # Wrong in the one layer that has this down projection, in whichever process it is loaded.
 PLANTED = """
 import torch, verikern as vk
-from verikern.ops.interfaces import ExpertsKernel
+from verikern.ops.definitions import ExpertsKernel
 
 class Experts(ExpertsKernel):
     def load(self, expert, part, weight):
@@ -42,7 +42,7 @@ KERNELS = [vk.Kernel("experts", "planted", "planted", Experts, evidence="hardwar
 
 SHORT_TABLE = """
 import verikern as vk
-from verikern.ops.interfaces import RopeKernel
+from verikern.ops.definitions import RopeKernel
 
 class Rope(RopeKernel):
     def bind(self, x, positions, *rest):

@@ -9,7 +9,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from ....ops.op import Arguments
 from ....reference.formats.kv_layout import KvLayout
+from ....reference.ops.attention import KvSpec
 from ...harness import real_sizes as real
 from ...harness.record import Case, Record, Tensors
 from .layouts import first_block, in_each_format, plain, quantized, usual
@@ -21,10 +23,6 @@ class BlocksCase(Case):
     count: int
     #: Whether its pages lie far into a large pool, so that block ids, slots and offsets are large.
     far: bool = False
-
-    @property
-    def first(self) -> int:
-        return first_block(self.layout, self.far)
 
 
 class BlocksRecord(Record[BlocksCase]):
@@ -50,8 +48,14 @@ class BlocksRecord(Record[BlocksCase]):
     def in_each_format(self, case: BlocksCase) -> Iterator[BlocksCase]:
         return (replace(case, layout=layout) for layout in in_each_format(case.layout))
 
+    def first_row(self, case: BlocksCase) -> int:
+        return first_block(case.layout, case.far)
+
+    def case_of(self, spec: KvSpec, call: Arguments) -> BlocksCase:
+        return BlocksCase(spec.layout, len(call["blocks" if "blocks" in call else "sources"]))
+
     def inputs(self, case: BlocksCase, rng: torch.Generator) -> Tensors:
-        """`blocks` and `others` have none in common, and each has a -1 if it is long enough."""
+        """Sources and targets have none in common, and each has a -1 if it is long enough."""
         layout, total = case.layout, 2 * case.count + 1
         blocks, others = (total - 1 - torch.randperm(total - 1, generator=rng)).view(2, case.count)
         blocks[3:4], others[4:5], blocks[1:2] = -1, -1, 0
@@ -60,7 +64,8 @@ class BlocksRecord(Record[BlocksCase]):
             "pages": torch.randint(256, (total, layout.page_bytes), generator=rng).byte(),
             "token_major": torch.randint(256, shape, generator=rng).byte(),
             "blocks": blocks,
-            "others": others,
+            "sources": blocks,
+            "targets": others,
         }
 
 

@@ -49,11 +49,6 @@ def first_block(layout: KvLayout, far: bool) -> int:
     return -(-FAR_BYTES // layout.page_bytes) if far else 0
 
 
-def shifted(indices: Tensor, by: int) -> Tensor:
-    """All but the padding, -1."""
-    return indices.where(indices < 0, indices + by)
-
-
 def poisoned_pages(layout: KvLayout, blocks: int) -> Tensor:
     return torch.full((blocks, layout.page_bytes), POISON, dtype=torch.uint8)
 

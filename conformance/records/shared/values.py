@@ -70,6 +70,11 @@ def weight_in(
     return QuantizedWeight(format, in_features, *parts) if format else parts[0]
 
 
+def mask_of(count: int, indices: Tensor) -> Tensor:
+    """Which of `count` rows the indices name."""
+    return torch.zeros(count, dtype=torch.bool).index_fill(0, indices[indices >= 0].long(), True)
+
+
 def _part_names(name: str) -> tuple[str, ...]:
     return name, f"{name}_scales", f"{name}_zeros"
 

@@ -13,7 +13,7 @@ from verikern.conformance.records.kv_write import KvWriteCase
 from verikern.conformance.records.rms_norm import RmsNormCase
 from verikern.conformance.records.rope import RopeCase
 from verikern.conformance.records.route import RouteCase
-from verikern.ops import interfaces
+from verikern.ops import definitions
 from verikern.ops.catalog import KERNELS
 from verikern.reference.formats.kv_formats import KV_FORMATS
 from verikern.reference.formats.kv_layout import KvLayout
@@ -66,7 +66,7 @@ def test_a_replay_conforms(replaying, op, case):
     ],
 )
 def test_conformance_fails_what_is_right_only_outside_a_graph(replaying, fault, symptom):
-    class Faulty(interfaces.RopeKernel):
+    class Faulty(definitions.RopeKernel):
         def bind(self, x, positions, *rest):
             bind, calls = BY_ID[f"rope/{TRITON}"].factory(self.spec, DEVICE).bind, []
             return lambda: (calls.append(0), bind(x, fault(positions, len(calls)), *rest)())

@@ -89,8 +89,8 @@ def test_an_index_outside_the_cache_is_treated_as_padding():
     for op, case, name, size in (
         ("kv_write", tokens, "slots", 32),
         ("kv_gather", tokens, "slots", 32),
-        ("kv_copy", blocks, "blocks", 7),
-        ("kv_copy", blocks, "others", 7),
+        ("kv_copy", blocks, "sources", 7),
+        ("kv_copy", blocks, "targets", 7),
         ("kv_export", blocks, "blocks", 7),
         ("kv_import", blocks, "blocks", 7),
     ):

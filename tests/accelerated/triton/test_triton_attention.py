@@ -10,7 +10,7 @@ from verikern.conformance.harness.buffers import Buffers
 from verikern.conformance.harness.runner import check, device_for, why_not_here
 from verikern.conformance.records.attention import RECORD, AttentionCase
 from verikern.conformance.records.shared.layouts import quantized
-from verikern.ops import interfaces, selfcheck
+from verikern.ops import definitions, selfcheck
 from verikern.ops.catalog import KERNELS
 from verikern.reference.formats.kv_formats import KV_FORMATS
 from verikern.reference.formats.kv_layout import KvLayout
@@ -163,7 +163,7 @@ def test_the_self_check_tries_the_format_that_is_asked_for():
     def misreads_e4m3(spec, device):
         if spec.format == "fp8":
             spec = AttentionSpec(replace(spec.layout, format=KV_FORMATS["fp8_e5m2"]))
-        return interfaces.AttentionKernel(spec, device)
+        return definitions.AttentionKernel(spec, device)
 
     kernel = replace(KERNEL, factory=misreads_e4m3)
     assert selfcheck.failure(kernel, AttentionSpec(LAYOUT), DEVICE) is None

@@ -16,7 +16,7 @@ from verikern.conformance.records.rms_norm import RmsNormCase
 from verikern.conformance.records.rope import RopeCase
 from verikern.conformance.records.route import RouteCase
 from verikern.conformance.records.shared.layouts import plain, quantized
-from verikern.ops import interfaces, selfcheck
+from verikern.ops import definitions, selfcheck
 from verikern.ops.catalog import KERNELS
 from verikern.reference.formats.kv_formats import KV_FORMATS
 from verikern.reference.formats.kv_layout import KvLayout
@@ -117,7 +117,7 @@ def test_a_tensor_of_the_wrong_dtype_is_refused_when_it_is_bound(op):
 def test_the_self_check_passes_it_and_fails_a_careless_one(op, case):
     class Careless:
         def __init__(self, spec, device):
-            self._kernel = next(k for k in interfaces.KERNELS if k.op == op).factory(spec, device)
+            self._kernel = definitions.REFERENCE[op].factory(spec, device)
 
         def bind(self, first, *rest):
             if op == "kv_write":  # keys for values

@@ -1,0 +1,95 @@
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Annotated
+
+import torch
+from torch import Tensor
+
+from ...reference.formats.weight_formats import Weight, empty_weight, values_of
+from ...reference.ops.experts import ExpertsSpec, experts
+from ..op import Arguments, Bound, Implementation, Op, Reads, Writes
+from ..small_cases import (
+    BATCHES,
+    depth,
+    random,
+    weight,
+)
+
+__all__ = ["ExpertsKernel", "ExpertsSpec"]
+
+
+class ExpertsKernel(Implementation):
+    spec: ExpertsSpec
+
+    def __init__(self, spec: ExpertsSpec, device: torch.device) -> None:
+        super().__init__(spec, device)
+        e, h, i = spec.experts, spec.hidden, spec.intermediate
+        self._gate_up = empty_weight(spec.weights, spec.dtype, (e, 2 * i, h), device)
+        self._down = empty_weight(spec.weights, spec.dtype, (e, h, i), device)
+        self._biases: list[Tensor | None] = [None, None]
+
+    def load(self, expert: int, part: str, weight: Weight) -> None:
+        """Takes one expert's "gate" or "up" [intermediate, hidden], or its "down", transposed."""
+        if part == "down":
+            self._down[expert] = weight
+        else:
+            first = {"gate": 0, "up": self.spec.intermediate}[part]
+            self._gate_up[expert, first : first + self.spec.intermediate] = weight
+
+    def load_bias(self, gate_up: Tensor | None, down: Tensor | None) -> None:
+        """They are [experts, 2 * intermediate], the gate's first, and [experts, hidden]."""
+        self._biases = [None if bias is None else bias.clone() for bias in (gate_up, down)]
+
+    def dequantized(self) -> tuple[Tensor, Tensor]:
+        """Copies of (gate_up, down), in fp32 if they are quantized."""
+        return values_of(self._gate_up).clone(), values_of(self._down).clone()
+
+    def bind(
+        self,
+        x: Annotated[Tensor, Reads("tokens hidden", strided=True)],
+        ids: Annotated[Tensor, Reads("tokens top_k", torch.int32)],
+        weights: Annotated[Tensor, Reads("tokens top_k", torch.float32)],
+        out: Annotated[Tensor, Writes("tokens hidden", strided=True)],
+    ) -> Bound:
+        def call() -> None:
+            gate_up_bias, down_bias = self._biases
+            layer = self._gate_up, self._down, gate_up_bias, down_bias, self.spec.activation
+            out.copy_(experts(x, ids, weights, *layer))
+
+        return call
+
+    def _loaded(self) -> Mapping[str, Weight]:
+        e, h, i = self.spec.experts, self.spec.hidden, self.spec.intermediate
+        gate_up_bias, down_bias = self._biases
+        return {
+            "gate": self._gate_up[:, :i],
+            "up": self._gate_up[:, i:],
+            "down": self._down,
+            "gate_up_bias": torch.zeros(e, 2 * i) if gate_up_bias is None else gate_up_bias,
+            "down_bias": torch.zeros(e, h) if down_bias is None else down_bias,
+        }
+
+
+class ExpertsOp(Op):
+    reference = ExpertsKernel
+
+    def stand_ins(self, spec: ExpertsSpec) -> list[ExpertsSpec]:
+        return [replace(spec, experts=3, hidden=depth(spec), intermediate=35)]
+
+    def small_case(
+        self, kernel: ExpertsKernel, spec: ExpertsSpec, device: torch.device
+    ) -> Iterator[Arguments]:
+        shape = spec.intermediate, spec.hidden
+        for expert in range(spec.experts):
+            for seed, part in enumerate(("gate", "up", "down"), 3 * expert):
+                size = shape[::-1] if part == "down" else shape
+                kernel.load(expert, part, weight(spec, device, seed, *size))
+        widths = 2 * spec.intermediate, spec.hidden
+        kernel.load_bias(*(4 * random(torch.float32, device, spec.experts, n) for n in widths))
+        for rows in BATCHES:
+            ids = torch.arange(2 * rows, dtype=torch.int32, device=device).view(-1, 2)
+            yield {
+                "x": random(spec.dtype, device, rows, spec.hidden),
+                "ids": ids % (min(spec.experts, 3) + 1) - 1,
+                "weights": random(torch.float32, device, rows, 2),
+            }

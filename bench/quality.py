@@ -38,7 +38,7 @@ def run(
         )
     cut = windows(tested.prompts().tokenizer, text)
     same_tokens = windows(plain.prompts().tokenizer, text) == cut
-    if not same_tokens or plain.plan.config.vocab_size != tested.plan.config.vocab_size:
+    if not same_tokens or plain.plan.vocab_size != tested.plan.vocab_size:
         raise ValueError(f"{baseline} and {model} have different vocabularies")
     result = compare(list(predictions(plain.load(), cut)), predictions(tested.load(), cut), cut)
     return {
@@ -70,18 +70,18 @@ def predictions(engine: Engine, cut: list[list[int]]) -> Iterator[Tensor]:
 
 def logits(engine: Engine, tokens: list[int], first: int = 0) -> Tensor:
     """The logits at each position from `first` on. The engine must be idle."""
-    pages, options = engine.scheduler.pages, engine.plan.options
+    cache, options = engine.scheduler.cache, engine.plan.options
     seq, parts = Sequence(tokens), []
-    seq.tables = [[] for _ in pages.windows]
+    seq.tables = [[] for _ in cache.groups]
     while count := min(options.max_num_batched_tokens, len(tokens) - seq.computed):
-        if not pages.grow(seq, count):
+        if not cache.reserve(seq, count):
             raise ValueError(f"the KV cache cannot hold {len(tokens)} tokens")
         engine.runner.forward({seq: count})
         for row in range(max(0, first - seq.computed), count, options.max_num_seqs):
             rows = range(row, min(count, row + options.max_num_seqs))
             parts.append(engine.runner.logits(list(rows)).to("cpu", copy=True))
-        pages.advance(seq, count)
-    pages.release(seq)
+        cache.commit(seq, count)
+    cache.release(seq)
     return torch.cat(parts)
 
 

@@ -105,13 +105,13 @@ def _fits(engine: Engine, w: Workload, repeats: int) -> bool:
     return (
         length <= plan.max_model_len
         and w.seqs <= min(plan.options.max_num_seqs, chunk)
-        and w.seqs * plan.kv.blocks_for(length, chunk) <= plan.num_blocks
+        and w.seqs * plan.cache.blocks_for(length, chunk) <= plan.num_blocks
     )
 
 
 def _time(engine: Engine, workload: Workload, seed: int, laps: int) -> list[float]:
     # Tokens are random and then sampled: greedy sequences would converge, and share their experts.
-    rng, vocabulary = random.Random(seed), range(engine.plan.config.vocab_size)
+    rng, vocabulary = random.Random(seed), range(engine.plan.vocab_size)
     max_tokens = None if workload.steps else 1
     requests = [
         engine.request(

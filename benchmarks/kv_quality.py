@@ -61,12 +61,11 @@ class RoundingWrite:
 
 
 def plain_version(model: str, options: Options) -> Engine:
-    layouts = Model(model, options).plan.kv.layouts
+    blocks = Model(model, options).plan.blocks
     engine = Model(model, replace(options, kv_cache_dtype="auto")).load()
-    caches = engine.runner.caches
-    for index, (cache, layout) in enumerate(zip(caches, layouts, strict=True)):
-        if layout.format.quantized:
-            caches[index] = replace(cache, write=RoundingWrite(cache.write, layout))
+    for one, paged in zip(blocks, engine.runner.states, strict=True):
+        if one.state and one.state.quantized:
+            paged.kernels["write"] = RoundingWrite(paged.kernels["write"], one.state.layout)
     return engine
 
 

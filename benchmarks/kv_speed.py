@@ -22,7 +22,7 @@ def prefilled(model: str, kv_cache_dtype: str, quantization: str | None) -> Engi
         quantization=quantization, kv_cache_dtype=kv_cache_dtype, max_model_len=CONTEXT + STEPS + 2
     )
     engine = Model(model, options).load()
-    ids = random.Random(0).choices(range(engine.plan.config.vocab_size), k=CONTEXT)
+    ids = random.Random(0).choices(range(engine.plan.vocab_size), k=CONTEXT)
     params = SamplingParams(max_tokens=None, ignore_eos=True, seed=0)
     request = engine.request(engine.prompts.prompt({"prompt_token_ids": ids}), params)
     engine.add([request])

@@ -12,8 +12,8 @@ from collections.abc import Callable
 
 import psutil
 
-from verikern.engine.cache.layout import BLOCK_SIZE
-from verikern.engine.cache.sequences import PageManager, Sequence
+from verikern.engine.cache.retention import BLOCK_SIZE, Pages
+from verikern.engine.cache.sequences import Cache, Sequence
 from verikern.engine.loading.model import Model
 from verikern.engine.planning.defaults import DEFAULT_BATCHED_TOKENS, DEFAULT_MODEL, DEFAULT_SEQS
 from verikern.engine.planning.options import Options
@@ -32,7 +32,7 @@ def memory(model: str, quantization: str | None, length: int) -> None:
     options = Options(quantization=quantization, max_model_len=length + OUTPUT_TOKENS)
     engine = Model(model, options).load()
     plan, process = engine.plan, psutil.Process()
-    ids = random.Random(0).choices(range(plan.config.vocab_size), k=length)
+    ids = random.Random(0).choices(range(plan.vocab_size), k=length)
     params = SamplingParams(max_tokens=OUTPUT_TOKENS, ignore_eos=True, seed=0)
     request = engine.request(engine.prompts.prompt({"prompt_token_ids": ids}), params)
     seq, start = request.completions[0], time.perf_counter()
@@ -49,7 +49,7 @@ def memory(model: str, quantization: str | None, length: int) -> None:
             if request.finished:
                 raise SystemExit(f"the request ended early: {seq.finish_reason}")
         resident, weights = process.memory_info().rss, plan.weight_bytes
-        kv = len(engine.scheduler.pages.pool.holders) * plan.kv.block_bytes
+        kv = len(engine.scheduler.cache.pool.holders) * plan.cache.block_bytes
         sizes = (f"{n / MIB:,.0f}" for n in (resident, weights, kv, resident - weights - kv))
         seconds = time.perf_counter() - start
         print(f"| {seq.computed:,} | {seconds:.0f} | {' | '.join(sizes)} |", flush=True)
@@ -70,8 +70,8 @@ def scheduling() -> None:
 
 def _queue(queued: int) -> Callable[[], float]:
     """A step of a full batch, which returns its CPU seconds. Arrivals keep the queue's length."""
-    rng, pages = random.Random(0), PageManager(4096, BLOCK_SIZE, [None], prefix_caching=True)
-    scheduler = Scheduler(pages, DEFAULT_BATCHED_TOKENS, DEFAULT_SEQS)
+    rng, cache = random.Random(0), Cache(4096, BLOCK_SIZE, [Pages()], prefix_caching=True)
+    scheduler = Scheduler(cache, DEFAULT_BATCHED_TOKENS, DEFAULT_SEQS)
     # All are made first, or those of the shorter queue would still be in the CPU's caches.
     seqs = [Sequence(rng.choices(range(50_000), k=rng.randint(32, 512))) for _ in range(REQUESTS)]
     lengths, arrivals = {seq: len(seq.tokens) + rng.randint(16, 128) for seq in seqs}, iter(seqs)
@@ -81,7 +81,7 @@ def _queue(queued: int) -> Callable[[], float]:
             scheduler.add([next(arrivals)])
         start = time.thread_time()
         for seq, count in scheduler.schedule().items():
-            pages.advance(seq, count)
+            cache.commit(seq, count)
             if seq.computed == len(seq.tokens):
                 seq.tokens.append(0)
                 if len(seq.tokens) == lengths[seq]:

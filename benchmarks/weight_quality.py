@@ -44,13 +44,15 @@ def plain_mxfp4(weight: Tensor) -> Tensor:
 
 def plainly_rounded(model: str, rounding: Callable[[Tensor], Tensor]) -> Engine:
     engine = Model(model, OPTIONS).load()
-    for layer in engine.decoder.layers:
-        for linear in (layer.linears["qkv"], layer.linears["out"]):
+    for _, parts in engine.decoder.blocks:
+        for linear in (k for name in ("qkv", "out") if name in parts for k in parts[name].kernels):
             weight = linear.rows(torch.arange(linear.spec.out_features))
             linear.load(rounding(weight.float()).bfloat16())
-        for expert, (gate_up, down) in enumerate(zip(*layer.experts.dequantized(), strict=True)):
-            for part, weight in zip(("gate", "up", "down"), (*gate_up.chunk(2), down), strict=True):
-                layer.experts.load(expert, part, rounding(weight.float()).bfloat16())
+        if experts := parts.get("experts"):
+            for expert, (gate_up, down) in enumerate(zip(*experts.dequantized(), strict=True)):
+                weights = *gate_up.chunk(2), down
+                for part, weight in zip(("gate", "up", "down"), weights, strict=True):
+                    experts.load(expert, part, rounding(weight.float()).bfloat16())
     return engine
 
 

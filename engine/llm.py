@@ -7,12 +7,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ..reference.sampling.sampling_params import SamplingParams
-from .cache.layout import SkipLayers
 from .loading.model import Model
 from .metrics.progress import Progress
 from .planning import report
 from .planning.defaults import DEFAULT_BATCHED_TOKENS, DEFAULT_MODEL, DEFAULT_SEQS
-from .planning.options import Options
+from .planning.options import Options, SkipLayers
 from .runtime.outputs import RequestOutput
 from .runtime.stream import Stream, step_for
 from .text.chat import Message

@@ -29,19 +29,22 @@ def write(source, to, writer):
 
 
 def kernels(decoder):
-    for i, owner in enumerate((*decoder.layers, decoder)):
-        yield from ((f"{i} {role}", kernel) for role, kernel in owner.linears.items())
-    yield from ((f"{i} experts", layer.experts) for i, layer in enumerate(decoder.layers))
+    """Those that hold matrices, each with its block's number and its part's name."""
+    for i, (_, parts) in enumerate(decoder.blocks):
+        for name, part in parts.items():
+            own = [part] if name == "experts" else getattr(part, "kernels", ())
+            yield from ((f"{i} {name}", kernel) for kernel in own)
 
 
 def matrices(engine):
-    """Every matrix as its kernel gives it back."""
-    found = {"embedding": engine.decoder.embedding}
+    """Every matrix as its kernels give it back."""
+    found = {"embedding": engine.decoder.blocks[0].parts.get("table", torch.empty(0))}
     for name, kernel in kernels(engine.decoder):
         if name.endswith("experts"):
             found[f"{name} gate_up"], found[f"{name} down"] = kernel.dequantized()
         else:
-            found[name] = kernel.rows(torch.arange(kernel.spec.out_features))
+            rows = kernel.rows(torch.arange(kernel.spec.out_features))
+            found[name] = torch.cat([found[name], rows]) if name in found else rows
     return {name: matrix.float() for name, matrix in found.items()}
 
 

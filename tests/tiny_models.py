@@ -159,4 +159,4 @@ def assert_idle(llm):
     engine = llm._engine
     scheduler = engine.scheduler
     assert not (scheduler.running or scheduler.waiting or engine._live)
-    assert scheduler.pages.pool.available == engine.plan.num_blocks
+    assert scheduler.cache.pool.available == engine.plan.num_blocks

@@ -17,7 +17,7 @@ Array = NDArray[np.float64]
 _TRAINED = "original_max_position_embeddings"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Rotary:
     #: Radians for each position, for each pair of a head's elements.
     frequencies: Array
@@ -26,6 +26,8 @@ class Rotary:
     max_positions: int
     #: What would give the model more positions, if it were implemented.
     limited_by: str | None = None
+    #: A head's features, in the order that puts each pair half a head apart; () if they are so.
+    order: tuple[int, ...] = ()
 
 
 def with_one_rope(raw: dict[str, Any]) -> dict[str, Any]:
@@ -45,7 +47,7 @@ def with_one_rope(raw: dict[str, Any]) -> dict[str, Any]:
     return {key: raw[key] for key in raw if key != "rope_scaling"} | {"rope_parameters": merged}
 
 
-def read_rotary(values: dict[str, Any], head_dim: int, max_positions: int) -> Rotary:
+def read_rotary(values: dict[str, Any], head_dim: int, max_positions: int, partial: bool) -> Rotary:
     parameters = Settings(values, "rope_parameters")
     if (kind := parameters.get("rope_type")) not in _SCALINGS:
         raise UnsupportedError(
@@ -69,7 +71,8 @@ class RotaryTable:
     _ROWS_AT_ONCE = 1024
 
     def __init__(self, rotary: Rotary, positions: int, device: torch.device) -> None:
-        self._rotary = rotary
+        self.rotary = rotary
+        positions = max(positions, self._ROWS_AT_ONCE)  # calibration may need more than requests
         self._filled = 0
         self.data = torch.empty(
             positions, 2 * len(rotary.frequencies), dtype=torch.float32, device=device
@@ -80,8 +83,8 @@ class RotaryTable:
             rows = self.data[self._filled : self._filled + self._ROWS_AT_ONCE]
             # Angles are rounded to fp32, as they were when the models were trained.
             positions = np.arange(self._filled, self._filled + len(rows), dtype=np.float32)
-            angles = np.outer(positions, self._rotary.frequencies.astype(np.float32)).astype(float)
-            exact = np.hstack([np.cos(angles), np.sin(angles)]) * self._rotary.amplitude
+            angles = np.outer(positions, self.rotary.frequencies.astype(np.float32)).astype(float)
+            exact = np.hstack([np.cos(angles), np.sin(angles)]) * self.rotary.amplitude
             upload(rows, torch.from_numpy(exact.astype(np.float32)))
             self._filled += len(rows)
 

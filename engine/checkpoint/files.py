@@ -27,7 +27,7 @@ class Entry:
     dtype: str
 
 
-class Checkpoint:
+class TensorFiles:
     """Opening one reads and checks every file's header, and no tensor."""
 
     def __init__(self, source: Source) -> None:
@@ -49,7 +49,7 @@ class Checkpoint:
         that may list many thousand tensors. So files are mapped afresh now and then.
         """
         if self._bytes_read >= _MAPPED_BYTES:
-            self._open_files, self._bytes_read = {}, 0
+            self.close()
         with _errors_named(path := self.entries[name].path):
             if path not in self._open_files:
                 self._open_files[path] = safe_open(path, framework="pt")
@@ -58,10 +58,20 @@ class Checkpoint:
         self._bytes_read += tensor.nbytes
         return tensor
 
+    def close(self) -> None:
+        self._open_files, self._bytes_read = {}, 0
+
     def slabs(self, name: str) -> Iterator[tuple[int, Tensor]]:
         """(first row, rows) of a matrix."""
         for rows in slices(*self.entries[name].shape):
             yield rows.start, self.read(name, rows)
+
+
+def at_hand(source: Source) -> bool:
+    """Whether the weights can be opened without a download."""
+    if source.at_hand(_SINGLE):
+        return True
+    return source.at_hand(_INDEX) and all(map(source.at_hand, _shards(source)))
 
 
 def refuse_adapter(source: Source) -> None:
@@ -87,10 +97,14 @@ def _files(source: Source) -> list[Path]:
             f"{source.missing(_SINGLE)}; {_INDEX} with its shards would also do, "
             "but pickled .bin weights are never loaded"
         )
+    return list(map(source.require, _shards(source)))
+
+
+def _shards(source: Source) -> list[str]:
     weight_map = source.read_json(_INDEX).get("weight_map")
     if not isinstance(weight_map, dict):
         raise ValueError(f"{_INDEX} of {source.name} has no weight_map")
-    return [source.require(name) for name in sorted(set(map(str, weight_map.values())))]
+    return sorted(set(map(str, weight_map.values())))
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from ...ops.quantized import quantized_weight, weight_format
 from ...reference.formats.weight_codes import FP8, INT4, INT8, Code
 from ...reference.formats.weight_formats import QuantizedWeight, WeightFormat
 from ...registry import UnsupportedError
-from .files import Checkpoint, slices
+from .files import TensorFiles, slices
 
 _SCALES = "BF16", "F16", "F32"
 _WORDS = ("I32",)
@@ -63,30 +63,30 @@ class Packing:
         parts = self._parts(name, n, k).items()
         return {role: part._replace(shape=(*lead, *part.shape)) for role, part in parts}
 
-    def check_extras(self, checkpoint: Checkpoint, name: str, shape: tuple[int, ...]) -> list[str]:
+    def check_extras(self, files: TensorFiles, name: str, shape: tuple[int, ...]) -> list[str]:
         """The tensors beside its parts that say nothing new. Any that does is refused."""
         k, indices = shape[-1], (f"{name}_g_idx", f"{name.removesuffix('weight')}g_idx")
-        extras = [index for index in indices if index in checkpoint.entries]
+        extras = [index for index in indices if index in files.entries]
         for index in extras:
-            groups = checkpoint.read(index).long()
+            groups = files.read(index).long()
             plain = torch.arange(k, device="cpu") // (self.columns or k)
             if not torch.equal(groups, plain) and not (groups == -1).all():  # -1 is unset
                 raise UnsupportedError(
                     f"tensor {index} is not in plain order, and act-order is not implemented"
                 )
-        if (sizes := f"{name}_shape") in checkpoint.entries:
-            if (said := checkpoint.read(sizes).flatten()[:4].tolist()) != list(shape):
+        if (sizes := f"{name}_shape") in files.entries:
+            if (said := files.read(sizes).flatten()[:4].tolist()) != list(shape):
                 raise ValueError(f"tensor {sizes} is {said}, but config.json calls for {[*shape]}")
             extras.append(sizes)
         return extras
 
     def slabs(
-        self, checkpoint: Checkpoint, name: str, shape: tuple[int, ...], *expert: int
+        self, files: TensorFiles, name: str, shape: tuple[int, ...], *expert: int
     ) -> Iterator[tuple[int, QuantizedWeight]]:
         """(first row, rows) of the matrix, or of that of one of the stacked experts."""
         n, k = shape[-2:]
         parts = self.parts(name, shape)
-        read = {role: partial(checkpoint.read, part.name, *expert) for role, part in parts.items()}
+        read = {role: partial(files.read, part.name, *expert) for role, part in parts.items()}
         format = self.format(k)
         scales = self._scales(read["scales"](), n, k).to(format.scale_dtype)
         zeros = self._zeros(read["zeros"]())[:n] if "zeros" in read else None

@@ -43,6 +43,9 @@ class Source:
         except Exception as error:  # the client raises its transport's own types
             raise OSError(f"could not download {name} of {self.name}: {_headline(error)}") from None
 
+    def at_hand(self, name: str) -> bool:
+        return (self.folder / name).is_file()
+
     def require(self, name: str) -> Path:
         if path := self.find(name):
             return path

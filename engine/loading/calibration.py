@@ -1,159 +1,73 @@
-"""Conditions keys for a quantized cache, from one pass over a fixed text at load.
+"""One pass over a fixed text at load, from which blocks suit themselves to a quantized cache.
 
-Most of a key's length is an offset that all tokens share, and a quantizer would spend its bits on
-that. Softmax ignores a shift of every key, and a gain on a key's channel cancels against its
-inverse on the query's. So attention is unchanged but for rounding if RoPE's output is shifted and
-scaled to suit the quantizer. The result depends on the model and the kernels alone, which keeps
-the invariance contract.
+The result depends on the model and the kernels alone, which keeps the invariance contract.
 """
 
+from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-import torch
-from numpy.typing import NDArray
-from torch import Tensor
-
-from ...reference.formats.kv_codecs import Codec
-from ...reference.formats.kv_formats import AUTO
 from ...registry import warn_once
-from ..cache.layout import BLOCK_SIZE, KvPlan, plan_kv
-from ..cache.sequences import PageManager, Sequence
-from ..models.common.config import ModelConfig
+from ..blocks.block import Own
+from ..cache.layout import lay_out
+from ..cache.retention import BLOCK_SIZE
+from ..cache.sequences import Cache, Sequence
 from ..planning.kernels import Kernels
-from ..runtime.buffers import Step
-from ..runtime.decoder import Decoder, Layer
+from ..planning.plan import Plan
+from ..runtime.buffers import Batch
+from ..runtime.decoder import Decoder, Loaded
 from ..runtime.runner import Runner
 from ..text.tokenizer import Tokenizer
 
 _TEXT = Path(__file__).with_name("calibration.txt")
 _MOST_TOKENS, _LEAST_TOKENS = 320, 16
-# RoPE turns the offset, so a constant shift removes only what stays put over this many positions.
-_HORIZON = 8192
-_MOST_GAIN = 8.0
-_HARMFUL_COST = 3  # times the scores' error without the offset: more than a bit and a half
-
-Array = NDArray[np.float64]
-Turns = NDArray[np.complex128]
 
 
-def calibrate(decoder: Decoder, kernels: Kernels, kv: KvPlan, tokenizer: Tokenizer) -> None:
-    """Sets the affine of each layer with quantized keys, unless their scale came with the model.
+def calibrated(decoder: Decoder, plan: Plan, kernels: Kernels, tokenizer: Tokenizer) -> Decoder:
+    quantized = {i: one.state for i, one in enumerate(plan.blocks) if one.state}
+    quantized = {i: state for i, state in quantized.items() if state.quantized}
+    if not quantized or len(tokens := _tokens(plan, tokenizer)) < _LEAST_TOKENS:
+        return decoder
+    blocks, harmed = list(decoder.blocks), {}
 
-    Of the layers whose keys cannot be shifted, those that their offset harms are named.
-    """
-    config = decoder.config
-    quantized = {decoder.layers[i]: i for i, one in enumerate(kv.layouts) if one.format.quantized}
-    if not quantized or len(tokens := _tokens(config, tokenizer)) < _LEAST_TOKENS:
-        return
-    runner, step = _unquantized_step(decoder, kernels, tokens)
-    harmed = []
+    def after(index: int, own: Own) -> None:
+        if index in quantized:
+            block, parts = blocks[index]
+            learnt, is_harmed = block.calibrate(own, quantized[index])
+            blocks[index] = Loaded(block, {**parts, **learnt})
+            if is_harmed:
+                harmed[block.layer] = quantized[index].name
 
-    def fit_layer(layer: Layer) -> None:
-        if (index := quantized.get(layer)) is None:
-            return
-        query, key, codec = step.query.cpu(), step.key.cpu(), kv.layouts[index].key
-        affine = fit(query, key, config) if codec.scale == 1 else None
-        layer.affine = None if affine is None else affine.to(decoder.device)
-        is_shifted = affine is not None and not config.family.sinks
-        if not is_shifted and _offset_harms(query, key, codec, affine):
-            harmed.append(index)
-
-    for call in decoder.bind(step, runner.caches, fit_layer):
+    runner = _unquantized_runner(decoder, kernels, tokens)
+    for call in decoder.bind(Batch(runner.buffers, len(tokens), 1), runner.states, after):
         call()
     if harmed:
         warn_once(
             f"The keys of layer{'s' * (len(harmed) > 1)} {', '.join(map(str, harmed))} share a "
-            f"large offset, which uses up the precision of {kv.layouts[harmed[0]].format.name}. "
+            f"large offset, which uses up the precision of {next(iter(harmed.values()))}. "
             "Layers in kv_cache_dtype_skip_layers stay unquantized."
         )
+    return replace(decoder, blocks=blocks)
 
 
-def fit(query: Tensor, key: Tensor, config: ModelConfig) -> Tensor | None:
-    """RoPE's affine for the query heads and then the key heads; None if the sample is not finite.
-
-    `query` and `key` are one sequence's, already rotated. NumPy does the sums, as its order does
-    not depend on the thread count.
-    """
-    q, k = query.double().numpy(), key.double().numpy()
-    if not (np.isfinite(q).all() and np.isfinite(k).all()):
-        return None
-    q = q.reshape(len(q), config.kv_heads, -1, config.head_dim)
-    # Many heads rest their attention on the first token, whose key lacks the offset. Its error
-    # counts for as much as the attention that it gets, so it pulls the shift towards itself.
-    pull = _attention_on_first(q, k, config.attention_scale)[:, None] / 2
-    starts = np.arange(max(1, min(_HORIZON, config.max_positions) - len(k)))
-    angles = starts[:, None] * config.rotary.frequencies
-    turns = np.exp(1j * angles).mean(0), np.exp(2j * angles).mean(0)
-    offset, squares = _moments(k[1:], *turns)
-    # A sink's score would not move with the keys' scores, so with sinks only the gain is free.
-    shift = np.zeros_like(offset) if config.family.sinks else (1 - pull) * offset + pull * k[0]
-    key_power = (1 - pull) * squares + pull * k[0] ** 2 - shift**2
-    query_power = _moments(q[1:], *turns)[1].mean(1)
-    # A score's error grows with |gain * key|² |query / gain|², which this gain makes least.
-    log_gain = (_floored_log(query_power) - _floored_log(key_power)) / 4
-    gain = np.exp(log_gain - log_gain.mean(-1, keepdims=True)).clip(1 / _MOST_GAIN, _MOST_GAIN)
-    query_gain = np.repeat(1 / gain, q.shape[2], axis=0)
-    affine = np.vstack([np.zeros_like(query_gain), shift]), np.vstack([query_gain, gain])
-    return torch.from_numpy(np.stack(affine)).float()
-
-
-def _offset_harms(query: Tensor, key: Tensor, codec: Codec, affine: Tensor | None) -> bool:
-    """Whether unshifted keys' scores are much further off than they would be without the offset."""
-    query, key = query[1:].double(), key[1:].double()  # the first token lacks the offset
-    kv_heads, dim = key.shape[1:]
-    query_power = query.square().mean(0).view(kv_heads, -1, dim).mean(1)
-
-    def score_error(x: Tensor, gain: Tensor | float) -> float:
-        error = codec.decode(*codec.encode(x * gain), dim) / gain - x
-        return float((query_power * error.square().mean(0)).sum().sqrt())
-
-    gain = 1.0 if affine is None else affine[1, -kv_heads:]
-    return score_error(key, gain) > _HARMFUL_COST * score_error(key - key.mean(0), 1.0)
-
-
-def _moments(x: Array, turn: Turns, double_turn: Turns) -> tuple[Array, Array]:
-    """Each channel's mean and mean square, had the sample started anywhere within the horizon.
-
-    A later start multiplies each of RoPE's pairs, as a complex number, by a unit one. `turn` and
-    `double_turn` are the means of that factor and of its square.
-    """
-    low, high = np.split(x, 2, axis=-1)
-    pairs = low + 1j * high
-    mean = pairs.mean(0) * turn
-    total, excess = (abs(pairs) ** 2).mean(0), ((pairs**2).mean(0) * double_turn).real
-    squares = np.concatenate([total + excess, total - excess], axis=-1) / 2
-    return np.concatenate([mean.real, mean.imag], axis=-1), squares
-
-
-def _attention_on_first(q: Array, k: Array, scale: float) -> Array:
-    """For each KV head, the mean weight that the last queries put on the first token."""
-    cut = len(k) - len(k) // 8
-    scores = np.einsum("qhgd,khd->hgqk", q[cut:], k[:cut]) * scale
-    weights = np.exp(scores - scores.max(-1, keepdims=True))
-    return np.asarray((weights[..., 0] / weights.sum(-1)).mean((1, 2)))
-
-
-def _floored_log(power: Array) -> Array:
-    """A channel that is silent in the sample may not be so in other text."""
-    floor = 1e-3 * power.mean(-1, keepdims=True)
-    return np.asarray(np.log(np.maximum(power, floor).clip(min=1e-30)))
-
-
-def _tokens(config: ModelConfig, tokenizer: Tokenizer) -> list[int]:
-    text = _TEXT.read_text(encoding="utf-8")
+def _tokens(plan: Plan, tokenizer: Tokenizer) -> list[int]:
+    text, most = (
+        _TEXT.read_text(encoding="utf-8"),
+        min(_MOST_TOKENS, plan.description.max_positions),
+    )
     ids = tokenizer.encode(text, add_special_tokens=True) if tokenizer.exists else text.encode()
-    return [i % config.vocab_size for i in ids[: min(_MOST_TOKENS, config.max_positions)]]
+    return [i % plan.vocab_size for i in ids[:most]]
 
 
-def _unquantized_step(decoder: Decoder, kernels: Kernels, tokens: list[int]) -> tuple[Runner, Step]:
-    count = len(tokens)
-    kv = plan_kv(decoder.config, decoder.dtype, [AUTO] * len(decoder.layers), ())
-    blocks = kv.blocks_for(count, count)
-    runner = Runner(decoder, kernels, kv, num_blocks=blocks, tokens=count, seqs=1, positions=count)
-    pages = PageManager(blocks, BLOCK_SIZE, [group.window for group in kv.groups], False)
-    seq = Sequence(tokens)
-    pages.start(seq)
-    pages.grow(seq, count)
+def _unquantized_runner(decoder: Decoder, kernels: Kernels, tokens: list[int]) -> Runner:
+    """With the tokens in its inputs."""
+    count, states = len(tokens), (one.block.state(decoder.dtype) for one in decoder.blocks)
+    layout = lay_out(list(filter(None, states)))
+    size = layout.blocks_for(count, count)
+    runner = Runner(
+        decoder, kernels, layout, num_blocks=size, tokens=count, seqs=1, positions=count
+    )
+    cache, seq = Cache(size, BLOCK_SIZE, layout.retentions, False), Sequence(tokens)
+    cache.match_prefix(seq)
+    cache.reserve(seq, count)
     runner.prepare(runner.inputs.write({seq: count}))
-    return runner, Step(runner.buffers, count, 1)
+    return runner

@@ -1,114 +1,105 @@
-"""Moves a checkpoint's tensors into the decoder's kernels, one at a time."""
+"""Builds each block's kernels, and moves the checkpoint's tensors into them one at a time."""
 
-import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from ...ops.catalog import CPU
-from ...ops.checks import converted
 from ...ops.weights import Converter
-from ...reference.formats.weight_formats import QuantizedWeight, values_of
-from ..checkpoint.files import Checkpoint
-from ..checkpoint.stored_formats import format_of
+from ...reference.formats.weight_formats import Weight, values_of
+from ...reference.ops.quantize import QuantizeSpec
+from ..blocks.param import COLUMNS, ROWS, Cut, Param
+from ..blocks.rotary import Rotary, RotaryTable
+from ..checkpoint.checkpoint import Checkpoint
 from ..metrics.progress import Progress
-from ..models.common.weight_names import Weight, unquantized_names, weights_of
-from ..parallel import cuts
-from ..planning.kernels import Kernels, conversion_specs
-from ..runtime.decoder import Decoder, Layer
-
-Matrix = Tensor | QuantizedWeight
+from ..parallel.ranks import Ranks
+from ..planning.kernels import Kernels
+from ..planning.plan import BlockPlan, Plan
+from ..runtime.decoder import Decoder, Loaded
 
 
-def load_weights(decoder: Decoder, checkpoint: Checkpoint, kernels: Kernels) -> None:
-    loader = _Loader(decoder, checkpoint, kernels)
-    config, present = decoder.config, unquantized_names(checkpoint.entries)
-    # A share's weights have the whole's names and shapes, and their own places in the kernels.
-    pairs = zip(weights_of(config.whole, present), weights_of(config, present), strict=True)
-    weights = {whole: own.first for whole, own in pairs}
-    total = sum(math.prod(weight.shape) for weight in weights)
-    shown = False if config.share and config.share.rank else None
+def load_decoder(
+    plan: Plan, checkpoint: Checkpoint, kernels: Kernels, ranks: Ranks | None
+) -> Decoder:
+    def size(one: BlockPlan) -> int:
+        return sum(param.size for part in one.parts.values() for param in part.params())
+
+    reader, blocks = _Reader(plan, checkpoint, kernels), []
+    total, shown = sum(map(size, plan.blocks)), False if plan.place.rank else None
     with Progress("Loading", total, "weights", shown=shown, delay=0.5, unit_scale=True) as progress:
-        for weight, first in weights.items():
-            loader.load(weight, first)
-            progress.update(math.prod(weight.shape))
-    for layer in decoder.layers:
-        _load_biases(layer)
+        for one in plan.blocks:
+            parts = {}
+            for name, part in one.parts.items():
+                built = [kernels.build(spec, name, one.block.layer) for spec in one.specs[name]]
+                parts[name] = part.load(built, reader)
+            blocks.append(Loaded(one.block, parts))
+            progress.update(size(one))
+    growing = [table.fill_to for table in reader.tables.values()]
+    return Decoder(blocks, plan.dtype, plan.device, ranks, growing)
 
 
-class _Loader:
-    def __init__(self, decoder: Decoder, checkpoint: Checkpoint, kernels: Kernels) -> None:
-        self._decoder, self._checkpoint = decoder, checkpoint
-        self._share = decoder.config.share
-        self._packings = decoder.config.packings or {}
-        self._quantizers = kernels.build(conversion_specs(decoder.config))
+class _Reader:
+    def __init__(self, plan: Plan, checkpoint: Checkpoint, kernels: Kernels) -> None:
+        self.device, self.dtype = plan.device, plan.dtype
+        self.tables: dict[Rotary, RotaryTable] = {}
+        self._checkpoint, self._weights, self._length = checkpoint, plan.weights, plan.max_model_len
+        self._quantizers = {
+            name: kernels.build(QuantizeSpec(name), name, None) for name in plan.weights.conversions
+        }
 
-    def load(self, weight: Weight, start: int) -> None:
-        decoder, share = self._decoder, self._share
-        owner = decoder if weight.layer is None else decoder.layers[weight.layer]
-        if weight.role in owner.vectors:
-            values = self._checkpoint.read(weight.name)
-            if weight.interleaved:
-                values = torch.cat([values[:, 0::2], values[:, 1::2]], dim=1)
-            values = cuts.vector(share, weight, values) if share else values
-            owner.vectors[weight.role][start:][: values.numel()] = values.flatten()
-        elif weight.role in owner.linears:
-            for first, slab in self._slabs(weight):
-                owner.linears[weight.role].load(self._kept(weight, slab), start + first)
-        elif isinstance(owner, Layer):
-            for expert, part, matrix in self._experts(weight):
-                if share and weight.layer is not None:
-                    matrix = cuts.expert(share, weight.layer, part, matrix)
-                owner.experts.load(expert, part, self._kept(weight, matrix))
-        else:
-            for first, slab in self._slabs(weight):
-                rows = converted(f"tensor {weight.name}", values_of(slab), decoder.dtype)
-                decoder.embedding[first : first + len(rows)] = rows
+    def vector(self, param: Param) -> Tensor:
+        values = values_of(self._whole(param)).to(self.device, torch.float32, copy=True)
+        return values.zero_() if param.zeroed else values.contiguous()
 
-    def _slabs(self, weight: Weight) -> Iterator[tuple[int, Matrix]]:
-        slabs: Iterator[tuple[int, Matrix]]
-        if packing := self._packings.get(weight.name):
-            slabs = packing.slabs(self._checkpoint, weight.name, weight.shape)
-        else:
-            slabs = self._checkpoint.slabs(weight.name)
-        return cuts.slabs(self._share, weight, slabs) if self._share else slabs
+    def matrix(self, param: Param) -> Weight:
+        return self._converted(param, self._whole(param))
 
-    def _matrix(self, weight: Weight, *expert: int) -> Matrix:
-        if packing := self._packings.get(weight.name):
-            slabs = packing.slabs(self._checkpoint, weight.name, weight.shape, *expert)
-            whole = QuantizedWeight.empty(packing.format(weight.shape[-1]), weight.shape[-2:], CPU)
-            for first, slab in slabs:
-                whole[first : first + len(slab)] = slab
-            return whole
-        matrix = self._checkpoint.read(weight.name, *expert)
-        return matrix.T if weight.transposed else matrix
-
-    def _experts(self, weight: Weight) -> Iterator[tuple[int, str, Matrix]]:
-        if len(weight.shape) == 2:
-            yield weight.first, weight.role, self._matrix(weight)
+    def slabs(self, param: Param) -> Iterator[tuple[int, Weight]]:
+        origin, tensor = self._weights.found[param.key]
+        if origin.cut or param.order:
+            yield 0, self.matrix(param)
             return
-        for expert in range(weight.shape[0]):
-            matrix, half = self._matrix(weight, expert), weight.shape[1] // 2
-            if weight.role == "stacked_down":
-                yield expert, "down", matrix
-            else:
-                yield expert, "gate", matrix[0::2] if weight.interleaved else matrix[:half]
-                yield expert, "up", matrix[1::2] if weight.interleaved else matrix[half:]
+        kept = {ROWS: range(param.shape[ROWS]), COLUMNS: range(param.shape[COLUMNS])}
+        rows, columns = (kept | dict([param.share] if param.share else [])).values()
+        for first, slab in self._checkpoint.slabs(tensor):
+            start, stop = max(rows.start, first), min(rows.stop, first + len(slab))
+            if start < stop:
+                own = _cut(slab[start - first : stop - first], Cut(COLUMNS, columns))
+                yield start - rows.start, self._converted(param, own)
 
-    def _kept(self, weight: Weight, matrix: Matrix) -> Matrix:
-        """In the format that its kernel keeps it in."""
-        format = format_of(self._decoder.config, weight)
-        quantizer = self._quantizers.get(format.code.name) if format else None
-        convert = Converter(self._decoder.dtype, quantizer)
-        return convert(f"tensor {weight.name}", matrix if format else values_of(matrix))
+    def table(self, rotary: Rotary) -> RotaryTable:
+        if rotary not in self.tables:
+            self.tables[rotary] = RotaryTable(rotary, self._length, self.device)
+        return self.tables[rotary]
+
+    def _whole(self, param: Param) -> Weight:
+        origin, tensor = self._weights.found[param.key]
+        values = _cut(self._checkpoint.read(tensor, origin.expert), origin.cut)
+        return _cut(values[torch.tensor(param.order)] if param.order else values, param.share)
+
+    def _converted(self, param: Param, matrix: Weight) -> Weight:
+        format, name = self._weights.formats[param.key], self._weights.found[param.key].origin.name
+        convert = Converter(self.dtype, self._quantizers.get(format.code.name) if format else None)
+        return convert(f"tensor {name}", matrix if format else values_of(matrix))
 
 
-def _load_biases(layer: Layer) -> None:
-    vectors = layer.vectors
-    for role, linear in layer.linears.items():
-        if (bias := vectors.pop(f"{role}_bias", None)) is not None:
-            linear.load_bias(bias)
-    if "down_bias" in vectors:
-        gate_up, down = vectors.pop("gate_up_bias"), vectors.pop("down_bias")
-        layer.experts.load_bias(*(bias.view(layer.own.experts, -1) for bias in (gate_up, down)))
+def _cut(values: Weight, cut: Cut | None) -> Weight:
+    """A quantized matrix keeps its codes and scales, so it is cut between bytes and groups."""
+    if not cut or len(cut.kept) == values.shape[cut.axis]:
+        return values
+    start, stop, step = cut.kept.start, cut.kept.stop, cut.kept.step
+    if cut.axis == ROWS:
+        return values[start:stop:step]
+    if isinstance(values, Tensor):
+        return values[:, start:stop:step]
+    format, groups = values.format, slice(None)
+    if values.scales.shape[-1] > 1:
+        groups = slice(start // format.group, format.groups(stop))
+    return replace(
+        values,
+        in_features=stop - start,
+        codes=values.codes[:, format.code_bytes(start) : format.code_bytes(stop)],
+        scales=values.scales[:, groups],
+        zeros=None if values.zeros is None else values.zeros[:, groups],
+    ).map(Tensor.contiguous)

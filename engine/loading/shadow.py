@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ...conformance.shadow import Shadow, Watched, watch
+from ...conformance.shadow import Shadow, watch
 from ...registry import Spec
 from ...registry.forks import fork_safe_lock
 from ..planning.kernels import Kernels
@@ -26,8 +26,10 @@ class ShadowKernels(Kernels):
         super().__init__(backend, op_backends, device)
         self.shadow = Shadow()
 
-    def build(self, specs: Mapping[str, Spec]) -> dict[str, Any]:
-        return {r: watch(self.select(s).require(), s, r, self.shadow) for r, s in specs.items()}
+    def build(self, spec: Spec, role: str, layer: int | None) -> Any:
+        watched = watch(self.select(spec).require(), spec, role, self.shadow)
+        watched.layer = layer
+        return watched
 
 
 class ShadowEngine(Engine):
@@ -37,12 +39,6 @@ class ShadowEngine(Engine):
         self, plan: Plan, decoder: Decoder, kernels: ShadowKernels, prompts: PromptEncoder
     ) -> None:
         super().__init__(plan, decoder, kernels, prompts)
-        for index, (layer, cache) in enumerate(
-            zip(decoder.layers, self.runner.caches, strict=True)
-        ):
-            for part in (*vars(layer).values(), *layer.linears.values(), *vars(cache).values()):
-                if isinstance(part, Watched):
-                    part.layer = index
         self.shadow = kernels.shadow
         self.shadow.started, self._logged_step = True, 0
         self._stepping = fork_safe_lock()

@@ -4,9 +4,10 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from ..cache.states import Cost
 from ..runtime.request import Completion
 from ..runtime.scheduler import Scheduler
-from .cost import Cost, CostModel
+from .cost import CostModel
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class Load:
 
 def load_of(scheduler: Scheduler[Completion]) -> Load:
     """Any thread may call this: it reads only lengths."""
-    pool = scheduler.pages.pool
+    pool = scheduler.cache.pool
     return Load(len(scheduler.running), len(scheduler.waiting), len(pool.holders) / pool.num_blocks)
 
 

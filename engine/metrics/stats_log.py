@@ -6,9 +6,9 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from ...registry.device import device_label
+from ..cache.states import Cost
 from ..planning.defaults import DEFAULT_LOG_INTERVAL
 from ..planning.options import Options
-from .cost import Cost
 from .stats import Load, StepStats
 
 _RECENT_PROMPTS = 1000  # that the hit rate is taken over

@@ -1,5 +1,6 @@
 """Brings the ranks together, and settles the plan that they all follow."""
 
+import hashlib
 import itertools
 import json
 import os
@@ -62,15 +63,16 @@ def _launcher_store(plan: Plan) -> Any:
 
 
 def _exchange(store: Any, plan: Plan, workers: Workers | None) -> list[dict[str, Any]]:
-    config, keys = plan.config.whole, [f"plan/{rank}" for rank in range(plan.place.ranks)]
+    model, keys = plan.description, [f"plan/{rank}" for rank in range(plan.place.ranks)]
     own = plan.options.as_data()
     # Every rank runs the router for itself, and must round as the others do.
     routers = (s for s in plan.selections if s.spec.op in ("rms_norm", "linear", "route"))
     shared = {
         "kernels": sorted({selection.require().id for selection in routers}),
-        "models": repr((config.model_type, config.vocab_size, config.hidden, config.layers)),
+        "models": f"{model.model_type} {hashlib.sha256(repr(model).encode()).hexdigest()[:8]}",
+        "weight formats": sorted({one.name for one in plan.weights.formats.values() if one}),
         "dtypes": str(plan.dtype),
-        "KV formats": [layout.format.name for layout in plan.kv.layouts],
+        "KV formats": [state.name for state in plan.cache.states],
         **{name: own[name] for name in ("max_num_seqs", "max_num_batched_tokens")},
     }
     note = {"shared": shared, "blocks": plan.num_blocks, "length": plan.max_model_len}

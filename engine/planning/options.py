@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -12,9 +12,10 @@ import torch
 from ...ops import checks
 from ...reference.formats.kv_formats import kv_format
 from ...registry import UnsupportedError
-from ..cache.layout import SkipLayers
 from ..checkpoint.quantization import METHODS
 from .defaults import DEFAULT_BATCHED_TOKENS, DEFAULT_SEQS
+
+SkipLayers = Iterable[int | str] | int | str | None
 
 _MOST_IN_A_STEP = 1 << 20
 _DEVICES = "use auto, cpu, cuda or cuda:N"

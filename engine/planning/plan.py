@@ -1,23 +1,31 @@
-"""All that is decided before weights load: the kernels, the KV cache and the memory."""
+"""All that is decided before weights load: the blocks' shares, the kernels and the memory."""
 
 import bisect
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 
-from ...reference.formats.kv_codecs import Fp8
-from ...reference.formats.kv_formats import KvFormat, kv_format
-from ...registry import Selection, UnsupportedError, warn_once
-from ..cache.layout import BLOCK_SIZE, KvPlan, plan_kv, skipped_layers
-from ..checkpoint.stored_formats import weight_bytes, with_packings
-from ..models.common.config import ModelConfig
+from ...reference.formats.kv_formats import KvFormat
+from ...reference.ops.quantize import QuantizeSpec
+from ...registry import Selection, Spec, UnsupportedError, warn_once
+from ..blocks.block import Block
+from ..blocks.parts import Part, Work, bytes_of
+from ..blocks.split import Split
+from ..blocks.vocabulary import Vocabulary
+from ..cache.layout import CacheLayout, lay_out
+from ..cache.retention import BLOCK_SIZE, Pages
+from ..cache.states import KvState, State
+from ..checkpoint.checkpoint import Checkpoint
+from ..checkpoint.inventory import check_inventory
+from ..models.common.description import Description
 from ..parallel.place import Place
-from ..parallel.split import share_of
-from ..runtime.buffers import working_bytes
 from .kernels import Kernels
+from .kv_formats import kv_formats
 from .options import Options
 from .placement import free_memory
+from .weights import WeightPlan, plan_weights
 
 #: Of the memory that the weights leave, unless the user asks for more. Other programs need a CPU's.
 _KV_SHARES = {"cpu": 0.25, "cuda": 0.5}
@@ -25,17 +33,32 @@ _LEAST_DEFAULT_LENGTH = 512
 
 
 @dataclass(frozen=True)
+class BlockPlan:
+    """One rank's share of a block."""
+
+    block: Block
+    parts: Mapping[str, Part]
+    #: Both by the parts' names.
+    specs: Mapping[str, list[Spec]]
+    work: Mapping[str, Work]
+    state: State | None
+
+
+@dataclass(frozen=True)
 class Plan:
-    """One rank's. Its config, kernels and bytes are those of the rank's share."""
+    """One rank's. Its blocks, kernels and bytes are those of the rank's share."""
 
     model: str
     place: Place
     device: torch.device
-    config: ModelConfig
+    description: Description
     options: Options
     dtype: torch.dtype
+    weights: WeightPlan
+    #: The vocabulary comes first.
+    blocks: Sequence[BlockPlan]
     selections: list[Selection]
-    kv: KvPlan
+    cache: CacheLayout
     skipped_layers: list[int]
     num_blocks: int
     max_model_len: int
@@ -44,8 +67,12 @@ class Plan:
     available_bytes: int
 
     @property
+    def vocab_size(self) -> int:
+        return self.description.vocabulary.size
+
+    @property
     def kv_bytes(self) -> int:
-        return self.num_blocks * self.kv.block_bytes
+        return self.num_blocks * self.cache.block_bytes
 
     @property
     def needed_bytes(self) -> int:
@@ -55,12 +82,12 @@ class Plan:
     def concurrency(self) -> float:
         """How many requests of the greatest length the cache holds at once."""
         chunk = self.options.max_num_batched_tokens
-        return self.num_blocks / self.kv.blocks_for(self.max_model_len, chunk)
+        return self.num_blocks / self.cache.blocks_for(self.max_model_len, chunk)
 
     @property
     def kv_tokens(self) -> int:
-        if all(group.window is None for group in self.kv.groups):
-            return self.num_blocks // len(self.kv.groups) * BLOCK_SIZE
+        if set(self.cache.retentions) == {Pages()}:
+            return self.num_blocks // len(self.cache.groups) * BLOCK_SIZE
         return int(self.concurrency * self.max_model_len)
 
     def check_memory(self) -> None:
@@ -73,44 +100,55 @@ class Plan:
 
 
 def make_plan(
-    model: str,
-    config: ModelConfig,
+    description: Description,
+    checkpoint: Checkpoint,
     options: Options,
     kernels: Kernels,
     place: Place,
-    kv_scales: Sequence[tuple[float, float] | None] | None = None,
 ) -> Plan:
     """A plan that needs more memory than there is can be explained, but not loaded."""
-    if config.packings is None:
-        config = with_packings(config)
-    dtype = options.resolve_dtype(config.dtype)
-    chosen = kv_format(options.kv_cache_dtype)
-    formats = [chosen.scaled(*s) if s else chosen for s in kv_scales or [None] * len(config.layers)]
-    skipped = skipped_layers(config, chosen, options.kv_cache_dtype_skip_layers)
-    if kv_scales and any(kv_scales) and any(isinstance(c, Fp8) for c in (chosen.key, chosen.value)):
-        skipped = _with_unscaled_layers(model, options, chosen, skipped, kv_scales)
-    kv = plan_kv(config, dtype, formats, skipped)
-    # All ranks use rank 0's block tables, so they group their layers as the whole model does.
-    config = share_of(config, place.rank, place.ranks)
-    kv = replace(kv, layouts=tuple(replace(one, kv_heads=config.kv_heads) for one in kv.layouts))
-    weights = weight_bytes(config, dtype)
-    working = working_bytes(config, dtype, options.max_num_batched_tokens, options.max_num_seqs)
+    dtype = options.resolve_dtype(checkpoint.dtype)
+    whole = [_with_true_ties(description.vocabulary, checkpoint), *description.blocks]
+    parts = (part for block in whole for part in block.all_parts(dtype).values())
+    weights = plan_weights(parts, checkpoint, options.quantization)
+    states = {block.layer or 0: block.state(dtype) for block in whole if block.state(dtype)}
+    attending = {layer: state for layer, state in states.items() if isinstance(state, KvState)}
+    _check_files(checkpoint, weights, description, attending)
+    formats = kv_formats(attending, description.layers, options, checkpoint)
+    shares = _shares(
+        whole, Split(place.rank, place.ranks, weights.formats, not weights.conversions)
+    )
+    blocks = [_plan_block(block, dtype, weights, formats) for block in shares]
+    # All ranks use rank 0's block tables, so they group their states as the whole model does.
+    groups = lay_out(list(filter(None, (_state(block, dtype, formats) for block in whole)))).groups
+    cache = CacheLayout(tuple(one.state for one in blocks if one.state), groups)
+    params = [param for one in blocks for part in one.parts.values() for param in part.params()]
+    weight_bytes = bytes_of(params, weights.formats, dtype)
+    working = _working_bytes(blocks, description.vocabulary, dtype, options)
+    working += weight_bytes if options.debug else 0  # shadow mode keeps the weights as they came
     available = free_memory(kernels.device, place)
-    spare = int((available - weights - working) * _KV_SHARES[kernels.device.type])
-    num_blocks, max_model_len = _size_cache(config, options, kv, spare)
+    spare = int((available - weight_bytes - working) * _KV_SHARES[kernels.device.type])
+    num_blocks, max_model_len = _size_cache(description, options, cache, spare)
+    specs = [
+        *(spec for one in (*blocks[1:], blocks[0]) for own in one.specs.values() for spec in own),
+        *(spec for state in cache.states for spec in state.specs().values()),
+        *map(QuantizeSpec, weights.conversions),
+    ]
     return Plan(
-        model=model,
+        model=checkpoint.name,
         place=place,
         device=kernels.device,
-        config=config,
+        description=description,
         options=options,
         dtype=dtype,
-        selections=kernels.select_all(config, dtype, kv.layouts),
-        kv=kv,
-        skipped_layers=skipped,
+        weights=weights,
+        blocks=blocks,
+        selections=kernels.select_all(specs),
+        cache=cache,
+        skipped_layers=[layer for layer in attending if layer not in formats],
         num_blocks=num_blocks,
         max_model_len=max_model_len,
-        weight_bytes=weights,
+        weight_bytes=weight_bytes,
         working_bytes=working,
         available_bytes=available,
     )
@@ -123,48 +161,99 @@ def size(nbytes: int) -> str:
     return f"{nbytes} bytes"
 
 
-def _with_unscaled_layers(
-    model: str,
-    options: Options,
-    chosen: KvFormat,
-    skipped: list[int],
-    kv_scales: Sequence[tuple[float, float] | None],
-) -> list[int]:
-    """Where only some layers have KV scales, the others were not meant to be quantized."""
-    unscaled = [i for i, scales in enumerate(kv_scales) if not scales and i not in skipped]
-    if unscaled:
-        lacks = f"{model} has KV scales, but not model.layers.{unscaled[0]}.self_attn.k_scale"
-        if options.kv_cache_dtype_skip_layers is not None:
-            raise ValueError(f"{lacks}; add {unscaled} to kv_cache_dtype_skip_layers")
-        warn_once(f"{lacks}, so the layers {unscaled} keep the model's dtype, not {chosen.name}.")
-    return sorted([*skipped, *unscaled])
+def _with_true_ties(vocabulary: Vocabulary, checkpoint: Checkpoint) -> Vocabulary:
+    head = vocabulary.head_name
+    if vocabulary.tied and checkpoint.differ(vocabulary.embedding_name, head):
+        warn_once(f"{checkpoint.name} ties its embeddings, but its {head} differs, and is used.")
+        return replace(vocabulary, tied=False)
+    return vocabulary
 
 
-def _size_cache(config: ModelConfig, options: Options, kv: KvPlan, spare: int) -> tuple[int, int]:
+def _check_files(
+    checkpoint: Checkpoint,
+    weights: WeightPlan,
+    description: Description,
+    attending: Mapping[int, KvState],
+) -> None:
+    if not checkpoint.files:
+        return
+    scales = (
+        name for one in attending.values() for name in checkpoint.kv_scale_names(one.scales_at)
+    )
+    spare = {description.vocabulary.head_name, *scales}
+    check_inventory(checkpoint.files, weights.tensors, spare, description.model_type)
+    if checkpoint.quantization and not any(tensor.packing for tensor in weights.tensors):
+        warn_once(
+            f"{checkpoint.name} has a quantization_config, but no quantized tensors, and runs "
+            "unquantized; without that entry in config.json, quantization= can convert it."
+        )
+
+
+def _shares(whole: Sequence[Block], split: Split) -> Sequence[Block]:
+    try:
+        return [block.shard(split) for block in whole] if split.ranks > 1 else whole
+    except UnsupportedError as error:
+        raise UnsupportedError(f"tensor_parallel_size={split.ranks}: {error}") from None
+
+
+def _plan_block(
+    block: Block, dtype: torch.dtype, weights: WeightPlan, formats: Mapping[int, KvFormat]
+) -> BlockPlan:
+    parts = block.all_parts(dtype)
+    return BlockPlan(
+        block,
+        parts,
+        specs={name: part.specs(weights.formats, dtype) for name, part in parts.items()},
+        work={name: part.work(weights.formats, dtype) for name, part in parts.items()},
+        state=_state(block, dtype, formats),
+    )
+
+
+def _state(block: Block, dtype: torch.dtype, formats: Mapping[int, KvFormat]) -> State | None:
+    state = block.state(dtype)
+    if isinstance(state, KvState) and block.layer is not None and block.layer in formats:
+        return state.in_format(formats[block.layer])
+    return state
+
+
+def _working_bytes(
+    blocks: Sequence[BlockPlan], vocabulary: Vocabulary, dtype: torch.dtype, options: Options
+) -> int:
+    """About what the buffers and the kernels' own scratch take in the largest step."""
+    scratch = {entry for one in blocks for entry in one.block.scratch(dtype).items()}
+    for_a_token = (
+        vocabulary.hidden * (4 + 2 * dtype.itemsize)
+        + sum(math.prod(one.shape) * one.dtype.itemsize for _, one in scratch)
+        + max(work.scratch_a_token for one in blocks for work in one.work.values())
+    )
+    return options.max_num_batched_tokens * for_a_token + options.max_num_seqs * vocabulary.size * 4
+
+
+def _size_cache(
+    model: Description, options: Options, cache: CacheLayout, spare: int
+) -> tuple[int, int]:
     """The number of blocks, and a max_model_len whose sequence fits in them."""
 
     def blocks_for(length: int) -> int:
-        return kv.blocks_for(length, options.max_num_batched_tokens)
+        return cache.blocks_for(length, options.max_num_batched_tokens)
 
     asked, budget = options.max_model_len, options.kv_cache_memory_bytes
-    longest = asked or config.max_positions
-    if longest > config.max_positions:
-        message = (
-            f"max_model_len is {asked:,}, but the model has {config.max_positions:,} positions"
-        )
-        if cause := config.positions_limited_by:
+    longest = asked or model.max_positions
+    if longest > model.max_positions:
+        message = f"max_model_len is {asked:,}, but the model has {model.max_positions:,} positions"
+        if cause := model.positions_limited_by:
             raise UnsupportedError(f"{message}; beyond them, {cause} is not implemented")
         raise ValueError(message)
     if budget is None:
         least = blocks_for(asked or min(longest, _LEAST_DEFAULT_LENGTH))
-        share = spare // kv.block_bytes
+        share = spare // cache.block_bytes
         blocks = max(least, min(share, options.max_num_seqs * blocks_for(longest)))
     else:
-        blocks, least = budget // kv.block_bytes, blocks_for(asked or 1)
+        blocks, least = budget // cache.block_bytes, blocks_for(asked or 1)
         if blocks < least:
             purpose = f"a request of max_model_len={asked:,} tokens" if asked else "any request"
             raise ValueError(
                 f"kv_cache_memory_bytes={budget:,} is too little memory for the KV cache: "
-                f"{purpose} needs {least * kv.block_bytes:,} bytes"
+                f"{purpose} needs {least * cache.block_bytes:,} bytes"
             )
     return blocks, bisect.bisect_right(range(1, longest + 1), blocks, key=blocks_for)

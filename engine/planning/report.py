@@ -39,7 +39,7 @@ def log_start(plan: Plan, sampling_defaults: Mapping[str, Any]) -> None:
 def as_data(plan: Plan) -> dict[str, Any]:
     return {
         "model": plan.model,
-        "model_type": plan.config.model_type,
+        "model_type": plan.description.model_type,
         "dtype": show(plan.dtype),
         "weight_formats": _weight_formats(plan),
         "device": describe(plan.device).name,
@@ -49,10 +49,10 @@ def as_data(plan: Plan) -> dict[str, Any]:
         "ops": list(map(_selection_data, plan.selections)),
         "broken_plugins": dict(plugins().errors),
         "kv_cache": {
-            "formats": [layout.format.name for layout in plan.kv.layouts],
-            "page_bytes": [layout.page_bytes for layout in plan.kv.layouts],
+            "formats": [state.name for state in plan.cache.states],
+            "page_bytes": [state.page_bytes for state in plan.cache.states],
             "blocks": plan.num_blocks,
-            "block_bytes": plan.kv.block_bytes,
+            "block_bytes": plan.cache.block_bytes,
             "tokens": plan.kv_tokens,
             "max_model_len": plan.max_model_len,
         },
@@ -110,9 +110,10 @@ def _cache_lines(plan: Plan) -> list[str]:
             f"{', '.join(map(str, plan.skipped_layers))}, which keep {show(plan.dtype)}"
             f"{by_default if options.kv_cache_dtype_skip_layers is None else ''}"
         )
-    if options.max_model_len is None and plan.max_model_len < plan.config.max_positions:
+    positions = plan.description.max_positions
+    if options.max_model_len is None and plan.max_model_len < positions:
         lines.append(
-            f"max_model_len is cut from {plan.config.max_positions:,} to {plan.max_model_len:,} to "
+            f"max_model_len is cut from {positions:,} to {plan.max_model_len:,} to "
             "fit the KV cache; kv_cache_memory_bytes raises it"
         )
     lines.append(

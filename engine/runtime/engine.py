@@ -7,8 +7,8 @@ from contextlib import AbstractContextManager, contextmanager
 
 from ...reference.sampling.sampling_params import SamplingParams
 from ...registry.forks import fork_safe_lock
-from ..cache.layout import BLOCK_SIZE
-from ..cache.sequences import PageManager
+from ..cache.retention import BLOCK_SIZE
+from ..cache.sequences import Cache
 from ..metrics import peak
 from ..metrics.cost import CostModel
 from ..metrics.stats import StepStats, StepWatch, load_of
@@ -31,7 +31,7 @@ def start_runner(plan: Plan, decoder: Decoder, kernels: Kernels) -> Runner:
     runner = (LockstepRunner if decoder.ranks else Runner)(
         decoder,
         kernels,
-        plan.kv,
+        plan.cache,
         num_blocks=plan.num_blocks,
         tokens=plan.options.max_num_batched_tokens,
         seqs=plan.options.max_num_seqs,
@@ -127,7 +127,7 @@ class Engine:
             if seq.cached_tokens is None:
                 seq.cached_tokens = seq.computed
             self._score_prompt(seq, row - seq.computed, seq.computed + count)
-            self.scheduler.pages.advance(seq, count)
+            self.scheduler.cache.commit(seq, count)
             row += count
             if seq.computed == len(seq.tokens):
                 ready[seq] = row - 1
@@ -180,6 +180,7 @@ class Engine:
 
     def _new_scheduler(self) -> Scheduler[Completion]:
         plan, options = self.plan, self.plan.options
-        windows = [group.window for group in plan.kv.groups]
-        pages = PageManager(plan.num_blocks, BLOCK_SIZE, windows, options.enable_prefix_caching)
-        return Scheduler(pages, options.max_num_batched_tokens, options.max_num_seqs)
+        cache = Cache(
+            plan.num_blocks, BLOCK_SIZE, plan.cache.retentions, options.enable_prefix_caching
+        )
+        return Scheduler(cache, options.max_num_batched_tokens, options.max_num_seqs)

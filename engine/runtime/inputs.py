@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ...accelerated.tensors import upload
-from ..cache.layout import BLOCK_SIZE
+from ..cache.retention import BLOCK_SIZE, Retention
 from ..cache.sequences import Sequence
 
 S = TypeVar("S", bound=Sequence)
@@ -49,16 +49,16 @@ class Fields(NamedTuple):
 class Inputs:
     """The host writes `host`, and kernels read `on_device`. On the CPU they are one memory."""
 
-    def __init__(self, most: Extent, groups: int, device: torch.device) -> None:
+    def __init__(self, most: Extent, groups: list[Retention], device: torch.device) -> None:
         def zeros(dtype: torch.dtype, *shape: int) -> Tensor:
             return torch.zeros(shape, dtype=dtype, device="cpu")
 
-        self.most = most
+        self.most, self._groups = most, groups
         tensors = Fields(
             zeros(torch.int64, most.tokens),
             zeros(torch.int32, most.tokens),
-            zeros(torch.int64, groups, most.tokens),
-            zeros(torch.int32, groups, most.seqs, most.blocks),
+            zeros(torch.int64, len(groups), most.tokens),
+            zeros(torch.int32, len(groups), most.seqs, most.blocks),
             zeros(torch.int32, most.seqs),
             zeros(torch.int32, most.seqs),
         )
@@ -75,11 +75,9 @@ class Inputs:
             host.token_ids[rows] = seq.tokens[start:end]
             host.positions[rows] = positions
             host.query_lens[index], host.seq_lens[index] = count, end
-            for group, table in enumerate(seq.tables):
-                host.block_tables[group, index, : len(table)] = table
-                host.slots[group, rows] = [
-                    table[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in positions
-                ]
+            for group, (retention, table) in enumerate(zip(self._groups, seq.tables, strict=True)):
+                read, host.slots[group, rows] = retention.addresses(table, positions, BLOCK_SIZE)
+                host.block_tables[group, index, : len(read)] = read
             blocks = max(blocks, len(seq.tables[0]))
         return Extent(tokens, len(batch), blocks)
 

@@ -9,8 +9,9 @@ from ...reference.ops.sample import Logprob
 from ...reference.sampling.sample_row import SampleRow
 from ...reference.sampling.sampling_params import SamplingParams
 from ..cache.sequences import Sequence
-from ..text.detokenizer import Detokenizer, StoppingText, Stops
+from ..text.detokenizer import Detokenizer
 from ..text.prompts import EncodedPrompt, PromptEncoder
+from ..text.stops import StoppingText, Stops
 from .outputs import CompletionOutput, RequestMetrics, RequestOutput
 
 _logger = logging.getLogger("verikern")

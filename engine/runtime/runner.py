@@ -12,10 +12,11 @@ from ...accelerated.cuda.capture import Capturer
 from ...accelerated.tensors import upload
 from ...ops.layers.kv_cache import allocate_pages
 from ...ops.op import Bound
-from ..cache.layout import BLOCK_SIZE, KvPlan
-from ..planning.kernels import Kernels, cache_specs
-from .buffers import Buffers, Step
-from .decoder import Decoder, LayerCache
+from ..cache.layout import CacheLayout
+from ..cache.retention import BLOCK_SIZE
+from ..planning.kernels import Kernels
+from .buffers import Batch, StepBuffers
+from .decoder import Decoder, Paged
 from .graphs import DecodeGraphs, bucket_sizes
 from .inputs import Extent, Inputs, S
 
@@ -24,13 +25,13 @@ _JOINED_TOKENS = 32  # in a larger step Python costs nothing, and Ctrl-C needs t
 
 
 class Runner:
-    """Owns the KV pool and the buffers. What it returns is overwritten by the next call."""
+    """Owns the pool and the buffers. What it returns is overwritten by the next call."""
 
     def __init__(
         self,
         decoder: Decoder,
         kernels: Kernels,
-        kv: KvPlan,
+        layout: CacheLayout,
         *,
         num_blocks: int,
         tokens: int,
@@ -38,12 +39,13 @@ class Runner:
         positions: int,
     ) -> None:
         self.decoder, device = decoder, decoder.device
-        self.pool = allocate_pages(num_blocks, kv.block_bytes, device)
-        self.caches = caches = _layer_caches(self.pool, kv, kernels)
+        self.pool = allocate_pages(num_blocks, layout.block_bytes, device)
+        self.states = states = _paged_states(decoder, kernels, layout, self.pool)
         most = Extent(tokens, seqs, -(-positions // BLOCK_SIZE))
-        self.inputs = Inputs(most, len(kv.groups), device)
-        self.buffers = buffers = Buffers(
-            decoder.config, decoder.dtype, device, self.inputs, positions
+        self.inputs = Inputs(most, layout.retentions, device)
+        blocks = (one.block for one in decoder.blocks)
+        self.buffers = buffers = StepBuffers(
+            decoder.vocabulary, blocks, decoder.dtype, device, self.inputs
         )
         self._rows = torch.empty(seqs, dtype=torch.int64, device=device)
         self.graphs = DecodeGraphs()
@@ -51,11 +53,11 @@ class Runner:
         # These do not refer to self, so that dropping the LLM frees its memory at once.
         @functools.lru_cache(_BOUND_SHAPES)
         def forward(tokens: int, seqs: int) -> list[Bound]:
-            calls = decoder.bind(Step(buffers, tokens, seqs), caches)
+            calls = decoder.bind(Batch(buffers, tokens, seqs), states)
             return joined(calls) if tokens <= _JOINED_TOKENS else list(calls)
 
         @functools.lru_cache(_BOUND_SHAPES)
-        def head(rows: int, gathered: bool) -> tuple[Bound, Tensor]:
+        def head(rows: int, gathered: bool) -> tuple[list[Bound], Tensor]:
             hidden = buffers.last_hidden if gathered else buffers.normed
             logits = buffers.logits[:rows]
             return decoder.bind_head(hidden[:rows], logits), logits
@@ -90,7 +92,9 @@ class Runner:
 
     def prepare(self, extent: Extent) -> None:
         self.inputs.upload(extent)
-        self.buffers.rotary.fill_to(max(self.inputs.host.seq_lens[: extent.seqs].tolist()))
+        longest = max(self.inputs.host.seq_lens[: extent.seqs].tolist())
+        for grow in self.decoder.growing:
+            grow(longest)
 
     def logits(self, rows: list[int]) -> Tensor:
         """The fp32 logits of these rows of the last forward pass: at most `seqs` of them."""
@@ -99,7 +103,7 @@ class Runner:
             indices = upload(self._rows[:count], torch.tensor(rows, device="cpu"))
             torch.index_select(b.normed, 0, indices, out=b.last_hidden[:count])
         head, logits = self._head(count, gathered)
-        _run(self.decoder.device, head)
+        _run(self.decoder.device, *head)
         self.head_rows.append(count)
         return logits
 
@@ -120,12 +124,17 @@ def _run(device: torch.device, *calls: Bound) -> None:
             call()
 
 
-def _layer_caches(pool: Tensor, kv: KvPlan, kernels: Kernels) -> list[LayerCache]:
-    caches = {}
-    for index, group in enumerate(kv.groups):
+def _paged_states(
+    decoder: Decoder, kernels: Kernels, layout: CacheLayout, pool: Tensor
+) -> list[Paged | None]:
+    """For each block."""
+    owners = [i for i, one in enumerate(decoder.blocks) if one.block.state(decoder.dtype)]
+    paged: list[Paged | None] = [None] * len(decoder.blocks)
+    for number, group in enumerate(layout.groups):
         start = 0
-        for layer in group.layers:
-            layout = kv.layouts[layer]
-            pages = pool[:, start : (start := start + layout.page_bytes)]
-            caches[layer] = LayerCache(pages, index, **kernels.build(cache_specs(layout)))
-    return [caches[layer] for layer in range(len(caches))]
+        for member in group.members:
+            state, layer = layout.states[member], decoder.blocks[owners[member]].block.layer
+            memory = state.view(pool[:, start : (start := start + state.page_bytes)])
+            built = {role: kernels.build(s, role, layer) for role, s in state.specs().items()}
+            paged[owners[member]] = Paged(memory, number, built)
+    return paged

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Generic, TypeVar
 
-from ..cache.sequences import PageManager, Sequence
+from ..cache.sequences import Cache, Sequence
 from .shares import Call, Shares
 
 S = TypeVar("S", bound=Sequence)
@@ -18,8 +18,8 @@ class Scheduler(Generic[S]):
     loses its place goes back to wait, and is computed again later.
     """
 
-    def __init__(self, pages: PageManager, max_tokens: int, max_seqs: int) -> None:
-        self.pages = pages
+    def __init__(self, cache: Cache, max_tokens: int, max_seqs: int) -> None:
+        self.cache = cache
         self.max_tokens, self.max_seqs = max_tokens, max_seqs
         self.waiting: set[S] = set()
         self.running: list[S] = []
@@ -46,7 +46,7 @@ class Scheduler(Generic[S]):
             self.waiting.remove(seq)
         elif seq in self.running:
             self.running.remove(seq)
-            self.pages.release(seq)
+            self.cache.release(seq)
         else:
             return
         self._shares.remove(seq)
@@ -65,7 +65,7 @@ class Scheduler(Generic[S]):
             for seq in itertools.islice(decoding, excess):
                 del batch[seq]
         for seq in list(batch):
-            while seq in batch and not self.pages.grow(seq, batch[seq]):
+            while seq in batch and not self.cache.reserve(seq, batch[seq]):
                 self._preempt(self._worst_first()[0])
         self._batch = {}
         return batch or (self.schedule() if self.running else {})
@@ -107,7 +107,7 @@ class Scheduler(Generic[S]):
 
     def _start(self, seq: S) -> bool:
         """Gives a sequence its cached prefix, and a place with room for the rest of its tokens."""
-        pages, rank = self.pages, self._shares.rank
+        cache, rank = self.cache, self._shares.rank
         full = len(self.running) >= self.max_seqs
         if full and rank(seq) > max(map(rank, self.running)):
             return False
@@ -115,15 +115,15 @@ class Scheduler(Generic[S]):
             return False  # it would lose the last place at once
         if seq in self._refused and self._room() <= self._refused[seq]:
             return False
-        pages.start(seq)
+        cache.match_prefix(seq)
         for other in self.running:
-            if length := pages.awaited_from(seq, other):
-                pages.release(seq)
+            if length := cache.awaited_from(seq, other):
+                cache.release(seq)
                 self._following[seq] = other, length
                 return False
-        needed = pages.needed(seq, self.max_tokens)
+        needed = cache.needed(seq, self.max_tokens)
         if (losers := self._losers_to(seq, needed - self._room(), full)) is None:
-            pages.release(seq)
+            cache.release(seq)
             self._refused[seq] = self._room()
             return False
         for other in losers:
@@ -148,25 +148,25 @@ class Scheduler(Generic[S]):
             if self._shares.rank(other) < self._shares.rank(seq):
                 break
             losers.append(other)
-            blocks -= self.pages.needed(other, self.max_tokens)
-            for block in self.pages.held(other):
+            blocks -= self.cache.needed(other, self.max_tokens)
+            for block in self.cache.held(other):
                 let_go[block] += 1
-                blocks -= let_go[block] == self.pages.pool.holders[block]
+                blocks -= let_go[block] == self.cache.pool.holders[block]
             if blocks <= 0:
                 return losers
         return None
 
     def _room(self) -> int:
         if self._promised is None:
-            self._promised = sum(self.pages.needed(seq, self.max_tokens) for seq in self.running)
-        return self.pages.pool.available - self._promised
+            self._promised = sum(self.cache.needed(seq, self.max_tokens) for seq in self.running)
+        return self.cache.pool.available - self._promised
 
     def _worst_first(self) -> list[S]:
         return sorted(self.running, key=self._shares.rank, reverse=True)
 
     def _preempt(self, seq: S) -> None:
         self.running.remove(seq)
-        self.pages.release(seq)
+        self.cache.release(seq)
         self._batch.pop(seq, None)
         self.waiting.add(seq)
         self._shares.call_of[seq].stop(seq)

@@ -175,7 +175,7 @@ def test_info(run):
     ids=lambda value: str(value)[:40],
 )
 def test_a_mistake_is_one_line_before_the_weights_load(run, monkeypatch, arguments, message):
-    monkeypatch.setattr(model, "load_weights", lambda *_: pytest.fail("the weights were loaded"))
+    monkeypatch.setattr(model, "load_decoder", lambda *_: pytest.fail("the weights were loaded"))
     out, err = run(*arguments, stdin="hi".encode("utf-16"), code=1)
     *_, last = err.splitlines()
     assert not out and last.startswith("verikern: error: ") and message in last

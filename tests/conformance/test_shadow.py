@@ -17,7 +17,7 @@ from verikern.cli.main import main
 from verikern.conformance.harness.runner import Question
 from verikern.conformance.records.sample import SampleCase, tabulate
 from verikern.conformance.records.shared.saved_rows import rows_as_bytes
-from verikern.engine.cache.layout import BLOCK_SIZE
+from verikern.engine.cache.retention import BLOCK_SIZE
 from verikern.ops import catalog, definitions, selfcheck
 from verikern.ops.definitions import REFERENCE
 from verikern.reference.ops.sample import logprobs, scores
@@ -80,7 +80,7 @@ def test_it_checks_every_op_and_changes_nothing(tiny, kind, options):
     assert {site.op for site in report.worst} == {s.spec.op for s in plan.selections}
     for op in ("linear", "experts", "rope", "rms_norm", "kv_write", "attention"):
         layers = {site.layer for site in report.worst if site.op == op}
-        assert layers - {None} == set(range(len(plan.config.layers)))
+        assert layers - {None} == set(range(plan.description.layers))
     with pytest.raises(ValueError, match="debug='shadow'"):
         plain.shadow_report()
 

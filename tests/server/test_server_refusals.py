@@ -139,7 +139,7 @@ def test_the_api_key_guards_v1(tiny):
 
 @pytest.fixture
 def refusal(tiny, capsys, monkeypatch):
-    monkeypatch.setattr(model, "load_weights", lambda *_: pytest.fail("the weights were loaded"))
+    monkeypatch.setattr(model, "load_decoder", lambda *_: pytest.fail("the weights were loaded"))
 
     def run(*flags):
         assert main(["serve", str(tiny("dense")), "--port=0", *flags]) == 1

@@ -1,129 +1,51 @@
-"""The model families. One decoder serves them all; a family says only how it differs."""
+"""Finds a config's family. Each module beside this package is one, named as its model_type."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import pkgutil
+from importlib import import_module
 from typing import Any
 
-from ....reference.ops.activation import SILU, ClampedSwiGLU
+from ....ops.checks import positive_int
 from ....registry import UnsupportedError
+from ... import models
+from ...blocks.rotary import with_one_rope
+from ...checkpoint.settings import errors_in
+from .config import Config
+from .description import Description
+from .foreign_settings import refuse_foreign_code, refuse_foreign_settings
 
-#: Reads a setting from the family's transformers config.
-Setting = Callable[[Any], Any]
-
-
-def _each(*parts: str) -> tuple[str, ...]:
-    return tuple(f"experts.{{}}.{part}.weight" for part in parts)
-
-
-_EACH = _each("gate_proj", "up_proj", "down_proj")
-_STACKED = "experts.gate_up_proj", "experts.down_proj"
+_MAX_LAYERS = 4096
 
 
-@dataclass(frozen=True)
-class MoeNames:
-    """The ways that checkpoints name an MoE block's tensors, below the layer.
-
-    Writers mix them freely. The first of each is the family's original one.
-    """
-
-    blocks: tuple[str, ...] = ("mlp",)
-    routers: tuple[str, ...] = ("gate",)
-    #: Either (gate_up, down), each with all experts, or (gate, up, down) with "{}" for the expert.
-    experts: tuple[tuple[str, ...], ...] = (_EACH, _STACKED)
-    #: Whether gate and up rows alternate, and unquantized matrices are stored transposed.
-    interleaved: bool = False
+def families() -> list[str]:
+    return [one.name for one in pkgutil.iter_modules(models.__path__) if not one.ispkg]
 
 
-@dataclass(frozen=True)
-class Family:
-    qkv_bias: Setting = lambda config: False
-    out_bias: Setting = lambda config: False
-    #: Of the MLPs and the experts, and of the routers too.
-    mlp_bias: Setting = lambda config: False
-    qk_norm: bool = False
-    #: Whether each head has a learnt score that joins its softmax.
-    sinks: bool = False
-    activation: Setting = lambda config: SILU
-    #: The values of quant_method whose names for its tensors are known.
-    quant_methods: tuple[str, ...] = ("compressed-tensors", "fp8", "awq", "gptq")
-    #: Whether `sliding_window` applies: to the layers that `layer_types` marks, or else to all.
-    sliding: bool = False
-    #: Whether Granite's four multipliers apply.
-    multipliers: bool = False
-    moe_names: MoeNames = MoeNames()
-    is_moe_layer: Callable[[Any, int], bool] = lambda config, layer: False
-    expert_width: Setting = lambda config: config.intermediate_size
-    renormalize: Setting = lambda config: True
-    #: Matches the tensors that have no part in the logits: RoPE's tables, which follow from the
-    #: config, and the value head that reinforcement learning leaves behind.
-    harmless_tensors: str = r".*\.rotary_emb\.(inv_freq|cos_cached|sin_cached)|v_head\..*"
+def describe(raw: dict[str, Any], quant_method: str | None = None) -> Description:
+    """`raw` is config.json. What cannot be honoured is refused."""
+    family = import_module(f"{models.__name__}.{_model_type(raw)}")
+    with errors_in("config.json"):
+        if positive_int("num_hidden_layers", raw.get("num_hidden_layers")) > _MAX_LAYERS:
+            raise UnsupportedError(f"num_hidden_layers must be at most {_MAX_LAYERS}")
+        refuse_foreign_code(raw)
+        config = Config(with_one_rope(raw))
+        description: Description = family.describe(config)
+        refuse_foreign_settings(raw, config.read)
+        if quant_method not in (None, *description.quant_methods):
+            raise UnsupportedError(
+                f"quantization_config ({quant_method}) is not implemented for "
+                f"{description.model_type}; these are: {', '.join(description.quant_methods)}"
+            )
+    return description
 
 
-def _attention_bias(config: Any) -> bool:
-    return bool(config.attention_bias)
-
-
-FAMILIES = {
-    "llama": Family(_attention_bias, _attention_bias, mlp_bias=lambda config: config.mlp_bias),
-    "mistral": Family(sliding=True),
-    "qwen2": Family(qkv_bias=lambda config: True, sliding=True),
-    "qwen3": Family(_attention_bias, _attention_bias, qk_norm=True, sliding=True),
-    "qwen3_moe": Family(
-        _attention_bias,
-        _attention_bias,
-        qk_norm=True,
-        sliding=True,
-        is_moe_layer=lambda config, layer: (
-            config.num_local_experts > 0
-            and layer not in config.mlp_only_layers
-            and (layer + 1) % config.decoder_sparse_step == 0
-        ),
-        expert_width=lambda config: config.moe_intermediate_size,
-        renormalize=lambda config: config.norm_topk_prob,
-    ),
-    "mixtral": Family(
-        sliding=True,
-        moe_names=MoeNames(
-            blocks=("block_sparse_moe", "mlp"), experts=(_each("w1", "w3", "w2"), _EACH, _STACKED)
-        ),
-        is_moe_layer=lambda config, layer: True,
-    ),
-    "granitemoe": Family(
-        _attention_bias,
-        _attention_bias,
-        multipliers=True,
-        moe_names=MoeNames(
-            blocks=("block_sparse_moe",),
-            routers=("router.layer", "router"),
-            experts=(("input_linear.weight", "output_linear.weight"), _EACH, _STACKED),
-        ),
-        is_moe_layer=lambda config, layer: True,
-    ),
-    "gpt_oss": Family(
-        _attention_bias,
-        _attention_bias,
-        mlp_bias=lambda config: True,
-        sinks=True,
-        activation=lambda config: ClampedSwiGLU(
-            getattr(config, "swiglu_limit", ClampedSwiGLU.limit),
-            getattr(config, "swiglu_alpha", ClampedSwiGLU.alpha),
-        ),
-        quant_methods=("mxfp4",),
-        sliding=True,
-        moe_names=MoeNames(routers=("router",), experts=(_STACKED,), interleaved=True),
-        is_moe_layer=lambda config, layer: True,
-    ),
-}
-
-
-def family_of(raw_config: dict[str, Any]) -> Family:
-    model_type, architectures = raw_config.get("model_type"), raw_config.get("architectures") or []
+def _model_type(raw: dict[str, Any]) -> str:
+    model_type, architectures = raw.get("model_type"), raw.get("architectures") or []
     if not isinstance(model_type, str):
         raise ValueError("config.json has no model_type")
     causal = not architectures or any(str(name).endswith("ForCausalLM") for name in architectures)
-    if model_type not in FAMILIES or not causal:
+    if model_type not in families() or not causal:
         raise UnsupportedError(
             f"architecture {', '.join(map(str, architectures)) or model_type} (model_type "
-            f"{model_type!r}) is not supported; these causal LMs are: {', '.join(FAMILIES)}"
+            f"{model_type!r}) is not supported; these causal LMs are: {', '.join(families())}"
         )
-    return FAMILIES[model_type]
+    return model_type

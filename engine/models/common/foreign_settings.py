@@ -4,12 +4,12 @@ A family's config class gives the meaning of its own keys. Most others are notes
 these change what the authors' code, or another engine, computes.
 """
 
+from collections.abc import Container, Iterator
 from typing import Any
 
 from ....ops.checks import positive_int
 from ....registry import UnsupportedError
 from ...checkpoint.settings import Settings, shown
-from .families import Family
 
 #: Each is refused unless it is null or has one of these values, at which it does nothing.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
@@ -36,8 +36,6 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "transformers_weights": ("model.safetensors", "model.safetensors.index.json"),
     "use_bidirectional_attention": (False,),
     "use_mrope": (False,),
-}
-_MULTIPLIERS: dict[str, tuple[object, ...]] = {
     "attention_multiplier": (),
     "embedding_multiplier": (1,),
     "logits_scaling": (1,),
@@ -45,11 +43,15 @@ _MULTIPLIERS: dict[str, tuple[object, ...]] = {
 }
 
 
-def refuse_foreign_settings(raw: dict[str, Any], family: Family) -> None:
-    for key, neutral in (_NEUTRAL if family.multipliers else _NEUTRAL | _MULTIPLIERS).items():
-        if raw.get(key) not in (None, *neutral):
+def refuse_foreign_settings(raw: dict[str, Any], read: Container[str]) -> None:
+    """`read` has the keys that the family heeded."""
+    for key, neutral in _NEUTRAL.items():
+        if key not in read and raw.get(key) not in (None, *neutral):
             raise UnsupportedError(f"{key}={shown(raw[key])} is not implemented")
-    # A copy of the family's own class, as some checkpoints carry, is taken to compute the same.
+
+
+def refuse_foreign_code(raw: dict[str, Any]) -> None:
+    """A copy of the family's own class, as some checkpoints carry, is taken to compute the same."""
     usual = f".{raw['model_type'].replace('_', '')}forcausallm"
     code = Settings(raw.get("auto_map") or {}, "auto_map").get("AutoModelForCausalLM")
     if code and not str(code).lower().endswith(usual):
@@ -58,14 +60,12 @@ def refuse_foreign_settings(raw: dict[str, Any], family: Family) -> None:
         )
 
 
-def position_limits(raw: dict[str, Any], family: Family) -> dict[str, int]:
+def position_limits(raw: dict[str, Any], read: Container[str]) -> Iterator[tuple[str, int]]:
     """Settings that do nothing up to some length, and are not implemented beyond it."""
-    limits = {}
     # Engines differ on whether a family that has no window of its own obeys this.
-    if not family.sliding and raw.get("sliding_window") and raw.get("use_sliding_window", True):
-        name = f"sliding_window for {raw['model_type']}"
-        limits[name] = positive_int("sliding_window", raw["sliding_window"])
+    window = raw.get("sliding_window")
+    if window and "sliding_window" not in read and raw.get("use_sliding_window", True):
+        yield f"sliding_window for {raw['model_type']}", positive_int("sliding_window", window)
     if values := raw.get(name := "dual_chunk_attention_config"):
         chunks = Settings(values, name)
-        limits[name] = positive_int(name, chunks["chunk_size"] - chunks["local_size"])
-    return limits
+        yield name, positive_int(name, chunks["chunk_size"] - chunks["local_size"])

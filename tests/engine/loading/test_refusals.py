@@ -19,7 +19,7 @@ NORM = "model.norm.weight"
 
 @pytest.fixture
 def refused(monkeypatch):
-    monkeypatch.setattr(model, "load_weights", lambda *_: pytest.fail("the weights were loaded"))
+    monkeypatch.setattr(model, "load_decoder", lambda *_: pytest.fail("the weights were loaded"))
 
     def check(kind, message, folder, **options):
         with pytest.raises(kind, match=re.escape(message)) as caught:
@@ -38,7 +38,7 @@ def llm(tiny):
     ("config", "message"),
     [
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
-        ({"model_type": "novel", "architectures": None}, "are: llama, mistral"),
+        ({"model_type": "novel", "architectures": None}, "llama, mistral"),
         ({"architectures": ["MixtralForSequenceClassification"]}, "ForSequenceClassification"),
         ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
         ({"is_causal": False}, "is_causal"),
@@ -338,7 +338,8 @@ def test_wrong_params(llm):
         llm.stream("a", vk.SamplingParams(n=2))
 
 
-def test_a_prompt_that_fitted_before_memory_shrank(tiny, tmp_path, monkeypatch):
+def test_a_prompt_that_fitted_before_the_download(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(model, "at_hand", lambda source: False)
     opened = model.Model(copy(tiny("dense"), tmp_path, max_position_embeddings=4096), Options())
     prompt = opened.prompts().prompt({"prompt_token_ids": random_ids(4000)})
     free = opened.plan.weight_bytes + opened.plan.working_bytes + 2**20

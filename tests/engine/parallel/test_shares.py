@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from quantized_checkpoints import kernels
 from ready_models import READY
 from tiny_models import TIERS, build, generate, random_ids
 
@@ -14,10 +15,8 @@ from verikern.accelerated.cpu.panels import Panels
 from verikern.bench.quality import logits
 from verikern.engine.checkpoint import files as checkpoint
 from verikern.engine.loading import model
-from verikern.engine.models.common.config import read_config
 from verikern.engine.parallel import join
 from verikern.engine.parallel.place import Place
-from verikern.engine.parallel.split import share_of
 from verikern.engine.planning.options import Options
 
 TOKENS = random_ids(48)
@@ -113,7 +112,7 @@ def test_selection_and_memory_see_the_share(plain):
     assert [spec.intermediate for spec in specs if spec.op == "experts"] == [64]
     shapes = {(spec.in_features, spec.out_features) for spec in specs if spec.op == "linear"}
     assert shapes == {(256, 128), (64, 256), (256, 5), (256, 150)}
-    assert half.kv.block_bytes * 2 == whole.kv.block_bytes
+    assert half.cache.block_bytes * 2 == whole.cache.block_bytes
     assert 0.5 < half.weight_bytes / whole.weight_bytes < 0.51
 
 
@@ -122,8 +121,8 @@ def test_a_rank_holds_only_its_share_of_the_packed_weights(plain):
         decoder = vk.LLM(
             plain("mixtral"), backend=TIERS[-1], tensor_parallel_size=ranks
         )._engine.decoder
-        kernels = [k for layer in decoder.layers for k in (layer.experts, *layer.linears.values())]
-        parts = [part for kernel in kernels for part in vars(kernel).values()]
+        layers = (kernel for name, kernel in kernels(decoder) if name != "0 head")
+        parts = [part for kernel in layers for part in vars(kernel).values()]
         return sum(part.data.nbytes for part in parts if isinstance(part, Panels))
 
     assert 0.5 <= held(2) / held(1) < 0.53
@@ -148,11 +147,11 @@ def test_every_rank_gets_the_smallest_cache(tiny, monkeypatch):
         ({"intermediate_size": 1}, 2, "1 intermediate features of layer 0 are too few for 2"),
     ],
 )
-def test_a_model_that_cannot_be_split(settings, ranks, message):
-    config = read_config(build("llama", **settings).config.to_dict())
+def test_a_model_that_cannot_be_split(tmp_path, settings, ranks, message):
+    build("llama", **settings).config.save_pretrained(tmp_path)
     for rank in range(ranks):
         with pytest.raises(vk.UnsupportedError, match=f"tensor_parallel_size={ranks}: {message}"):
-            share_of(config, rank, ranks)
+            model.Model(tmp_path, Options(tensor_parallel_size=ranks), Place(rank, ranks))
 
 
 def test_a_stored_group_is_never_cut(ready):

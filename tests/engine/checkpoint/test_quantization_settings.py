@@ -123,7 +123,7 @@ def test_a_layer_without_the_kv_scales_that_others_have_is_not_quantized(tiny, t
     folder = edit_tensors(copy(tiny("dense"), tmp_path), lambda tensors: tensors.update(scales))
     vk.LLM(folder)
     assert not vk.notices()
-    layouts = vk.LLM(folder, kv_cache_dtype="fp8")._engine.plan.kv.layouts
+    layouts = [s.layout for s in vk.LLM(folder, kv_cache_dtype="fp8")._engine.plan.cache.states]
     assert [layout.format.name for layout in layouts] == ["fp8", "auto"]
     with pytest.raises(ValueError, match=r"layers\.1\.self_attn\.k_scale; add \[1\] to"):
         vk.LLM(folder, kv_cache_dtype="fp8", kv_cache_dtype_skip_layers=[])

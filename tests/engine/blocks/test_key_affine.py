@@ -1,25 +1,19 @@
-from types import SimpleNamespace
-
 import numpy as np
 import torch
 
+from verikern.engine.blocks import key_affine
 from verikern.engine.blocks.rotary import RotaryTable, read_rotary
-from verikern.engine.loading.calibration import fit
-from verikern.engine.models.common.families import Family
 from verikern.reference.formats.kv_codecs import Rotated
 from verikern.reference.ops.attention import attention
 from verikern.reference.ops.rope import rope
 
 HEADS, KV_HEADS, DIM, TOKENS = 4, 2, 64, 200
-ROTARY = read_rotary({"rope_type": "default", "rope_theta": 1e6}, DIM, 32768)
-CONFIG = SimpleNamespace(
-    kv_heads=KV_HEADS,
-    head_dim=DIM,
-    attention_scale=DIM**-0.5,
-    max_positions=32768,
-    rotary=ROTARY,
-    family=Family(),
-)
+ROTARY = read_rotary({"rope_type": "default", "rope_theta": 1e6}, DIM, 32768, partial=False)
+SCALE = DIM**-0.5
+
+
+def fit(query, key, sinks=False):
+    return key_affine.fit(query, key, ROTARY, SCALE, sinks)
 
 
 def projections(seed, affine=None, start=0):
@@ -35,11 +29,11 @@ def projections(seed, affine=None, start=0):
 
 def attend(query, key, value, codec=None):
     key = codec.decode(*codec.encode(key), DIM) if codec else key
-    return attention(query, key, value, CONFIG.attention_scale)
+    return attention(query, key, value, SCALE)
 
 
 def test_the_affine_leaves_attention_unchanged():
-    affine = fit(*projections(0)[:2], CONFIG)
+    affine = fit(*projections(0)[:2])
     assert affine[0].abs().max() > 10
     torch.testing.assert_close(
         attend(*projections(1, affine)), attend(*projections(1)), atol=1e-5, rtol=0
@@ -49,17 +43,16 @@ def test_the_affine_leaves_attention_unchanged():
 def test_with_sinks_keys_are_scaled_and_not_shifted():
     def with_sinks(affine=None):
         sinks = torch.tensor([-3.0, 0.0, 2.0, 9.0])
-        return attention(*projections(1, affine), CONFIG.attention_scale, sinks=sinks)
+        return attention(*projections(1, affine), SCALE, sinks=sinks)
 
-    config = SimpleNamespace(**vars(CONFIG) | {"family": Family(sinks=True)})
-    scaled, shifted = (fit(*projections(0)[:2], c) for c in (config, CONFIG))
+    scaled, shifted = (fit(*projections(0)[:2], sinks) for sinks in (True, False))
     assert scaled[1].max() > 2
     torch.testing.assert_close(with_sinks(scaled), with_sinks(), atol=1e-5, rtol=0)
     assert (with_sinks(shifted) - with_sinks()).abs().max() > 0.1
 
 
 def test_a_shared_offset_no_longer_costs_precision_near_or_far():
-    affine = fit(*projections(0)[:2], CONFIG)
+    affine = fit(*projections(0)[:2])
     for start in (0, 6000):
         exact = attend(*projections(1, start=start))
         plain, calibrated = (
@@ -71,6 +64,6 @@ def test_a_shared_offset_no_longer_costs_precision_near_or_far():
 
 def test_a_degenerate_sample_gives_a_harmless_affine():
     query, key, _ = projections(0)
-    silent = fit(query * 0, key * 0, CONFIG)
+    silent = fit(query * 0, key * 0)
     assert np.allclose(silent[0], 0) and np.allclose(silent[1], 1)
-    assert fit(query, key * torch.nan, CONFIG) is None
+    assert fit(query, key * torch.nan) is None

@@ -1,13 +1,14 @@
 """The scheduler, pages and pool under random loads, with every page audited at every step."""
 
 import random
-import sys
 from collections import Counter
 
 import pytest
+from counting import lines_run
 
 from verikern.engine.cache.pool import BlockPool
-from verikern.engine.cache.sequences import NO_BLOCK, PageManager, Sequence, peak_blocks
+from verikern.engine.cache.retention import NO_BLOCK, Pages
+from verikern.engine.cache.sequences import Cache, Sequence
 from verikern.engine.runtime.scheduler import Scheduler
 
 WINDOWS = [[None], [None, None], [1], [5], [8], [None, 6], [9, 9, None], [3, 12]]
@@ -17,8 +18,9 @@ class Simulation:
     """Stands in for the model. A slot holds its group and all the tokens up to its own."""
 
     def __init__(self, windows, blocks, block_size, chunk=64, seqs=8, prefix_caching=True):
-        self.pages = PageManager(blocks, block_size, windows, prefix_caching)
-        self.scheduler = Scheduler(self.pages, chunk, seqs)
+        self.windows = windows
+        self.cache = Cache(blocks, block_size, map(Pages, windows), prefix_caching)
+        self.scheduler = Scheduler(self.cache, chunk, seqs)
         self.slots, self.lengths = {}, {}
         self.computed = 0
 
@@ -44,11 +46,11 @@ class Simulation:
             for slot, content in self._slots(
                 seq, seq.computed + count, lambda _, s=seq: s.computed
             ):
-                assert self.pages.pool.holders[slot[0]] == 1, "a shared block was written"
+                assert self.cache.pool.holders[slot[0]] == 1, "a shared block was written"
                 self.slots[slot] = content
         for seq, count in batch.items():
             self._assert_readable(seq, seq.computed + count)
-            self.pages.advance(seq, count)
+            self.cache.commit(seq, count)
             self.computed += count
             if seq.computed == len(seq.tokens):
                 seq.tokens.append(rng.randrange(2))
@@ -63,30 +65,30 @@ class Simulation:
             if self.lengths:
                 self.step(rng)
         assert not self.lengths
-        pool = self.pages.pool
+        pool = self.cache.pool
         assert sorted(pool.allocate() for _ in range(pool.available)) == [*range(pool.num_blocks)]
 
     def audit(self):
-        scheduler, size = self.scheduler, self.pages.block_size
+        scheduler, size = self.scheduler, self.cache.block_size
         assert Counter([*scheduler.running, *scheduler.waiting]) == Counter(list(self.lengths))
         assert not any(seq.tables or seq.computed for seq in scheduler.waiting)
         held = Counter()
         for seq in scheduler.running:
             self._assert_readable(seq, seq.computed)
-            for table, window in zip(seq.tables, self.pages.windows, strict=True):
+            for table, window in zip(seq.tables, self.windows, strict=True):
                 behind = _first_seen(seq.computed, window) // size
                 assert len(table) == -(-seq.computed // size)
                 assert table[:behind] == [NO_BLOCK] * behind and NO_BLOCK not in table[behind:]
                 held.update(table[behind:])
-        assert held == self.pages.pool.holders
+        assert held == self.cache.pool.holders
 
     def _assert_readable(self, seq, end):
         for slot, content in self._slots(seq, end, lambda w: _first_seen(seq.computed, w)):
             assert self.slots[slot] == content
 
     def _slots(self, seq, end, start_for):
-        size = self.pages.block_size
-        for group, (table, window) in enumerate(zip(seq.tables, self.pages.windows, strict=True)):
+        size = self.cache.block_size
+        for group, (table, window) in enumerate(zip(seq.tables, self.windows, strict=True)):
             for p in range(start_for(window), end):
                 yield (table[p // size], p % size), (group, seq.tokens[: p + 1])
 
@@ -103,7 +105,7 @@ def test_random_loads_down_to_the_smallest_cache(windows, prefix_caching):
         print("seed", seed)
         rng, longest = random.Random(seed), 36
         size, chunk = rng.choice([1, 2, 4]), rng.choice([1, 3, 4, 9, 64])
-        least = sum(peak_blocks(longest, window, chunk, size) for window in windows)
+        least = sum(Pages(window).peak(longest, chunk, size) for window in windows)
         blocks = least + rng.choice([0, 0, 1, least, 8 * least])
         sim = Simulation(windows, blocks, size, chunk, rng.choice([1, 3, 8]), prefix_caching)
         stems = [rng.choices(range(2), k=longest) for _ in range(2)]
@@ -168,32 +170,14 @@ def test_the_pool_reuses_memory_first_and_evicts_the_longest_idle_last():
     assert pool.available == 0
 
 
-def lines_run(step):
-    """How many lines of Python `step` runs, loops included: a cost that no other process moves."""
-    count = 0
-
-    def trace(frame, event, argument):
-        nonlocal count
-        count += event == "line"
-        return trace
-
-    before = sys.gettrace()
-    sys.settrace(trace)
-    try:
-        step()
-    finally:
-        sys.settrace(before)
-    return count
-
-
 def step_costs(blocks, prompts, steps=8):
     """Of the steps after the first, in which sequences are admitted and their prompts hashed."""
-    scheduler = Scheduler(PageManager(blocks, 4, [None, 16], True), max_tokens=32, max_seqs=4)
+    scheduler = Scheduler(Cache(blocks, 4, [Pages(), Pages(16)], True), max_tokens=32, max_seqs=4)
     scheduler.add(map(Sequence, prompts))
 
     def step():
         for seq, count in scheduler.schedule().items():
-            scheduler.pages.advance(seq, count)
+            scheduler.cache.commit(seq, count)
             seq.tokens += [0] * (seq.computed == len(seq.tokens))
 
     step()
@@ -277,14 +261,14 @@ def test_small_calls_cannot_keep_a_large_one_waiting():
 
 
 def test_only_the_same_scope_shares_a_prefix():
-    pages = PageManager(20, 4, [None], True)
+    pages = Cache(20, 4, [Pages()], True)
 
     def cached(scope):
         seq = Sequence(range(9), scope)
-        pages.start(seq)
+        pages.match_prefix(seq)
         found = seq.computed
-        pages.grow(seq, 9 - found)
-        pages.advance(seq, 9 - found)
+        pages.reserve(seq, 9 - found)
+        pages.commit(seq, 9 - found)
         return found
 
     assert [cached(scope) for scope in (b"a", b"b", b"", b"a")] == [0, 0, 0, 8]

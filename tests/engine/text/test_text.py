@@ -4,12 +4,13 @@ import functools
 import random
 
 import pytest
-from test_scheduling import lines_run
+from counting import lines_run
 from tiny_tokenizers import CHATML, END, KINDS, SPECIALS, START, byte_level, save
 
 from verikern.engine.checkpoint.source import Source
 from verikern.engine.text.chat import ChatTemplate, unquoted
-from verikern.engine.text.detokenizer import Detokenizer, StoppingText, Stops, pieces
+from verikern.engine.text.detokenizer import Detokenizer, pieces
+from verikern.engine.text.stops import StoppingText, Stops
 from verikern.engine.text.tokenizer import Tokenizer
 from verikern.engine.text.tokenizer_files import read_tokenizer
 

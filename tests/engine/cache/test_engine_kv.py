@@ -13,7 +13,7 @@ from tiny_models import GPT_OSS, assert_idle, build, copy, edit_tensors, generat
 
 import verikern as vk
 from verikern.bench.quality import logits
-from verikern.engine.cache.layout import BLOCK_SIZE
+from verikern.engine.cache.retention import BLOCK_SIZE
 from verikern.engine.loading import model
 from verikern.engine.planning import report
 from verikern.engine.planning.options import Options
@@ -29,8 +29,10 @@ def stored(llm, layer):
     """The keys and values in the first block, after a prompt that fills it."""
     generate(llm, [TOKENS[:BLOCK_SIZE]], max_tokens=1)
     engine = llm._engine
-    pages = engine.runner.caches[layer].pages
-    return torch.stack(engine.plan.kv.layouts[layer].read(pages, torch.arange(BLOCK_SIZE))).float()
+    pages = list(filter(None, engine.runner.states))[layer].memory
+    return torch.stack(
+        engine.plan.cache.states[layer].layout.read(pages, torch.arange(BLOCK_SIZE))
+    ).float()
 
 
 def with_tensors(folder, to, added):
@@ -60,7 +62,7 @@ def test_every_format_and_skip_list_generates_in_the_bytes_it_reports(tiny, kind
         runner, data = llm._engine.runner, report.as_data(llm._engine.plan)
         cache = data["kv_cache"]
         assert cache["formats"] == ["auto" if i in skipped else name for i in range(6)]
-        assert cache["page_bytes"] == [layer.pages.shape[1] for layer in runner.caches]
+        assert cache["page_bytes"] == [one.memory.shape[1] for one in runner.states if one]
         assert data["memory"]["kv_cache"] == runner.pool.nbytes
         assert BUDGET - cache["block_bytes"] < runner.pool.nbytes <= BUDGET
 
@@ -76,10 +78,11 @@ def test_a_pool_full_of_nan_gives_the_same_as_a_zeroed_one(tiny, name):
 @pytest.mark.parametrize("name", KV_FORMATS)
 def test_how_layers_share_blocks_does_not_change_the_result(tiny, tmp_path, name, monkeypatch):
     """Within the window, a hybrid model is the same function as one of full layers."""
-    monkeypatch.setattr(model, "calibrate", lambda *_: None)  # its text is longer than the window
+    # The calibration's text is longer than the window.
+    monkeypatch.setattr(model, "calibrated", lambda decoder, *_: decoder)
     full = copy(tiny("hybrid"), tmp_path, layer_types=["full_attention"] * 6)
     engines = [vk.LLM(folder, kv_cache_dtype=name)._engine for folder in (tiny("hybrid"), full)]
-    assert len(engines[0].plan.kv.groups) > len(engines[1].plan.kv.groups)
+    assert len(engines[0].plan.cache.groups) > len(engines[1].plan.cache.groups)
     assert torch.equal(*(logits(engine, TOKENS[:40]) for engine in engines))
 
 
@@ -90,7 +93,7 @@ def test_fp8_with_layer_0_skipped_leaves_it_exact(tiny):
     values, exact = stored(mixed, 1)[1], stored(plain, 1)[1]  # keys are calibrated as well
     assert torch.equal(values, exact.to(torch.float8_e4m3fn).float())
     elements = BLOCK_SIZE * 2 * 2 * 24
-    assert mixed._engine.plan.kv.block_bytes == elements * 2 + elements
+    assert mixed._engine.plan.cache.block_bytes == elements * 2 + elements
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ def interrupt_at(target):
 
     Those are the points where Python runs signal handlers. Yields the points passed so far.
     """
-    folder, passed = str(Path(core.__file__).parent), []
+    folder, passed = str(Path(core.__file__).parents[1]), []
 
     def profile(frame, event, argument):
         if event in ("call", "c_return") and frame.f_code.co_filename.startswith(folder):
@@ -46,7 +46,7 @@ def interrupt_at(target):
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_ctrl_c_at_every_line_leaves_the_llm_right_and_empty(tiny):
-    kv = vk.LLM(tiny("dense"))._engine.plan.kv
+    kv = vk.LLM(tiny("dense"))._engine.plan.cache
     llm = vk.LLM(tiny("dense"), kv_cache_memory_bytes=4 * kv.block_bytes, max_num_batched_tokens=96)
 
     def run():
@@ -92,7 +92,7 @@ def test_an_abandoned_stream_frees_its_pages(llm):
         streams = [llm.stream("a", vk.SamplingParams(**LETTERS))]
         assert_idle(llm)
         next(streams[0])
-        assert llm._engine.scheduler.pages.pool.holders
+        assert llm._engine.scheduler.cache.pool.holders
         abandon(streams)
         assert_idle(llm)
 

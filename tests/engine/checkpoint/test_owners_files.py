@@ -24,7 +24,7 @@ from verikern.reference.formats.weight_formats import WeightFormat
 
 pytestmark = pytest.mark.slow
 
-SCRIPTS = Path(__file__).parents[1] / "writers"
+SCRIPTS = Path(__file__).parent / "writers"
 INSTALLS = (
     [f"torch=={torch.__version__.partition('+')[0]}", "-r", str(SCRIPTS / "requirements.txt")],
     ["--no-deps", "gptqmodel==7.7.0"],
@@ -109,7 +109,7 @@ def test_the_logits_are_the_writers_own(python, writer, tmp_path, monkeypatch):
     for job in write(python, writer, tmp_path):
         folder, expected = Path(job["folder"]), load_file(job["logits"])["logits"]
         exact = engine(folder, "reference", "float32")
-        assert exact.plan.config.packings
+        assert any(tensor.packing for tensor in exact.plan.weights.tensors)
         distances = (logits(exact, TOKENS) - expected).norm(dim=1) / expected.norm(dim=1)
         # The median leaves out tokens that rounding sends to other experts.
         errors[folder.name] = float(distances.median())

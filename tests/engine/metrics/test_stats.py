@@ -4,14 +4,16 @@ import logging
 import re
 
 import pytest
+from quantized_checkpoints import kernels
 from tiny_models import random_ids
 from torch.utils.flop_counter import FlopCounterMode
 
 from verikern import SamplingParams
-from verikern.engine.cache.layout import BLOCK_SIZE
+from verikern.engine.cache.retention import BLOCK_SIZE
+from verikern.engine.cache.states import Cost
 from verikern.engine.loading.model import Model
 from verikern.engine.metrics import peak
-from verikern.engine.metrics.cost import Cost, CostModel
+from verikern.engine.metrics.cost import CostModel
 from verikern.engine.metrics.stats import Load, StepStats
 from verikern.engine.metrics.stats_log import StatsLog
 from verikern.engine.planning.options import Options
@@ -108,7 +110,7 @@ def test_offline_is_quiet_unless_asked(tiny, caplog, capsys, monkeypatch):
 
 
 def test_a_preemption_counts_tokens_once_and_their_work_twice(tiny):
-    block = Model(tiny("dense"), Options()).plan.kv.block_bytes
+    block = Model(tiny("dense"), Options()).plan.cache.block_bytes
     options = Options(kv_cache_memory_bytes=3 * block, enable_prefix_caching=False)
     prompts = [random_ids(30), random_ids(30, seed=1)]
     steps = list(steps_of(Model(tiny("dense"), options).load(), prompts, max_tokens=9))
@@ -123,17 +125,17 @@ def test_a_preemption_counts_tokens_once_and_their_work_twice(tiny):
 @pytest.mark.parametrize("kind", ["dense", "moe", "hybrid"])
 def test_flops_against_torch(tiny, kind):
     engine = Model(tiny(kind), Options(backend="reference", max_num_seqs=16)).load()
-    config, lengths = engine.plan.config, (50, 7)
+    states, lengths = engine.plan.cache.states, (50, 7)
     steps = steps_of(engine, [random_ids(n, n) for n in lengths], max_tokens=2, prompt_logprobs=0)
     # The reference also multiplies the pairs of a prompt's tokens that it then masks.
     masked = sum(
-        not 0 <= query - key < (layer.window or n)
-        for layer in config.layers
+        not 0 <= query - key < (state.window or n)
+        for state in states
         for n in lengths
         for query in range(n)
         for key in range(n)
     )
-    for wasted in (masked * 4 * config.heads * config.head_dim, 0):
+    for wasted in (masked * 4 * states[0].heads * states[0].layout.head_dim, 0):
         with FlopCounterMode(display=False) as counter:
             step = next(steps)
         assert step.cost.flops + wasted == counter.get_total_flops()
@@ -142,20 +144,20 @@ def test_flops_against_torch(tiny, kind):
 @pytest.mark.parametrize("quantization", [None, "int8", "fp8", "mxfp4", "int4"])
 def test_weight_bytes_against_the_loaded_weights(tiny, quantization):
     engine = Model(tiny("moe"), Options(backend="reference", quantization=quantization)).load()
-    layers, costs = engine.decoder.layers, CostModel(engine.plan)
-    shared = sum(linear._weight.nbytes for layer in layers for linear in layer.linears.values())
-    experts = sum(layer.experts._gate_up.nbytes + layer.experts._down.nbytes for layer in layers)
+    (head, *held), costs = (k for _, k in kernels(engine.decoder)), CostModel(engine.plan)
+    shared = sum(k._weight.nbytes for k in held if k.spec.op == "linear")
+    experts = sum(k._gate_up.nbytes + k._down.nbytes for k in held if k.spec.op == "experts")
     for tokens, share in ((1, 2 / 5), (500, 1)):
         cost = costs.forward([(tokens, tokens)])  # it reads just the KV that it writes
         assert cost.read_bytes - cost.written_bytes == pytest.approx(shared + share * experts)
-    assert costs.head(3).read_bytes == engine.decoder.linears["head"]._weight.nbytes
+    assert costs.head(3).read_bytes == head._weight.nbytes
 
 
 @pytest.mark.parametrize("name", KV_FORMATS)
 def test_kv_bytes_follow_the_format_and_the_window(tiny, name):
     options = Options(kv_cache_dtype=name, kv_cache_dtype_skip_layers=[0])
     plan = Model(tiny("hybrid"), options).plan
-    token = [layout.page_bytes / BLOCK_SIZE for layout in plan.kv.layouts]
+    token = [state.page_bytes / BLOCK_SIZE for state in plan.cache.states]
     assert token[0] == 2 * 2 * 32 * 2 and (token[1] < token[0]) == (name != "auto")
     short, long = (CostModel(plan).forward([(1, length)]) for length in (10, 110))
     assert short.written_bytes == sum(token)

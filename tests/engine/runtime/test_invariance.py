@@ -94,7 +94,7 @@ def test_after_prefix_hits(subject):
 
 @pytest.mark.parametrize("prefix_caching", [False, True])
 def test_after_preemption(subject, prefix_caching):
-    kv, chunk = subject.llm()._engine.plan.kv, 64
+    kv, chunk = subject.llm()._engine.plan.cache, 64
     llm = subject.llm(
         kv_cache_memory_bytes=kv.blocks_for(330, chunk) * kv.block_bytes,
         max_num_batched_tokens=chunk,

@@ -14,7 +14,6 @@ from verikern.accelerated.cpu.panels import Panels
 from verikern.bench.quality import logits
 from verikern.engine.checkpoint import files as checkpoint
 from verikern.engine.loading import model
-from verikern.engine.models.common.config import converted_to, read_config
 from verikern.engine.planning import report
 from verikern.engine.planning.options import Options
 from verikern.reference.ops.quantize import CONVERSIONS, quantize
@@ -110,15 +109,21 @@ def test_the_files_settle_what_the_config_leaves_out(plain, tmp_path):
 
     writer = fp8(names=r".*self_attn.*\.weight|lm_head\.weight", activation_scheme="static")
     quantized, _ = write(plain("dense"), tmp_path, writer)
-    config = engine(edit_tensors(quantized, narrow)).plan.config
-    layer = config.layers[0]
-    assert (layer.qkv_format.scale_dtype, layer.out_format.scale_dtype) == (
-        torch.float32,
-        torch.bfloat16,
-    )
-    assert layer.experts_format is None and config.head_format.name == "fp8"
+    vocabulary, attention, mlp, *_ = engine(edit_tensors(quantized, narrow)).plan.blocks
+    (qkv,), (out,) = attention.specs["qkv"], attention.specs["out"]
+    assert (qkv.weights.scale_dtype, out.weights.scale_dtype) == (torch.float32, torch.bfloat16)
+    assert mlp.specs["experts"][0].weights is None
+    assert vocabulary.specs["head"][0].weights.name == "fp8"
     (notice,) = vk.notices()
     assert "static activation scales, which are not used" in notice
+
+
+def test_q_k_and_v_may_each_have_a_format(plain, tmp_path):
+    quantized, decoded = write(plain("biased"), tmp_path, fp8(names=r".*k_proj\.weight"))
+    ours, exact = engine(quantized, TIERS[-1], "bfloat16"), engine(decoded)
+    assert [spec.quantization for spec in ours.plan.blocks[1].specs["qkv"]] == [None, "fp8", None]
+    torch.testing.assert_close(matrices(ours), matrices(exact), atol=0, rtol=0)
+    assert_logits_near(ours, exact)
 
 
 def test_a_quantized_head_beside_a_tied_embedding_is_used(plain, tmp_path):
@@ -128,14 +133,13 @@ def test_a_quantized_head_beside_a_tied_embedding_is_used(plain, tmp_path):
 
 
 def test_quantization_may_only_name_what_is_stored(ready, plain):
-    raw = json.loads((ready("awq")[0] / "config.json").read_text())
-    config = read_config(raw)
-    assert converted_to(config, "awq") is converted_to(config, "int4") is config
+    for name in ("awq", "int4"):
+        assert formats(engine(ready("awq")[0], quantization=name).plan) == READY["awq"][2]
     assert formats(engine(ready("mxfp4")[0], quantization="mxfp4").plan) == ["mxfp4-g32"]
     with pytest.raises(ValueError, match=r"already quantized \(awq, int4\).* to int8"):
         vk.LLM(ready("awq")[0], quantization="int8")
     with pytest.raises(ValueError, match=r"'gptq', but config\.json has no such"):
-        converted_to(read_config(raw | {"quantization_config": None}), "gptq")
+        vk.LLM(plain("dense"), quantization="gptq")
 
 
 def _ct(weights=INT4, format="pack-quantized", targets=("Linear",), **settings):
@@ -176,7 +180,7 @@ def _settings(method, /, **settings):
         (_settings("awq", version="GEMV"), "version='gemv'"),
         (_settings("awq", desc_act=True), "desc_act=True"),
         (_settings("awq", backend="llm-awq"), "llm-awq"),
-        (_settings("awq", modules_to_not_convert=["k_proj"]), "k_proj.weight is unquantized"),
+        (_settings("awq", modules_to_not_convert=["up_proj"]), "up_proj.weight is unquantized"),
         (_settings("fp8", fmt="e5m2"), "fmt='e5m2'"),
         (_settings("fp8", format="float8_e4m3fnuz"), "format='float8_e4m3fnuz'"),
         (_settings("fp8", weight_scale_semantics="log"), "weight_scale_semantics='log'"),
@@ -245,7 +249,7 @@ def _changed(folder, tmp_path, name, change):
 def test_a_wrong_part_is_named_before_loading(
     ready, tmp_path, monkeypatch, name, part, change, kind
 ):
-    monkeypatch.setattr(model, "load_weights", lambda *_: pytest.fail("the weights were loaded"))
+    monkeypatch.setattr(model, "load_decoder", lambda *_: pytest.fail("the weights were loaded"))
     with pytest.raises(kind, match=re.escape(f"tensor {Q}.{part}")):
         vk.LLM(_changed(ready(name)[0], tmp_path, f"{Q}.{part}", change))
 
@@ -292,20 +296,20 @@ def test_conversion_while_loading(plain, tmp_path, name, quantization):
 
 def held_bytes(decoder):
     panels = (p for _, k in kernels(decoder) for p in vars(k).values() if isinstance(p, Panels))
-    return decoder.embedding.nbytes + sum(each.data.nbytes for each in panels)
+    return sum(each.data.nbytes for each in panels)
 
 
 @pytest.mark.parametrize("quantization", CONVERSIONS)
 def test_the_plan_counts_what_the_kernels_hold_and_a_tied_table_once(plain, quantization):
     ours = engine(plain("granite"), "portable", "bfloat16", quantization=quantization)
-    config = ours.plan.config
-    assert not ours.decoder.embedding.numel()
+    vocabulary = ours.decoder.vocabulary
+    assert "table" not in ours.decoder.blocks[0].parts
     # Panels have 32 rows, which the head and the routers do not fill; norms are not in panels.
-    head = -config.vocab_size % 32 * CONVERSIONS["int8"].row_bytes(config.hidden)
-    routers, norms = (rows * config.hidden * 2 for rows in (2 * (32 - 5), 5))
+    head = -vocabulary.size % 32 * CONVERSIONS["int8"].row_bytes(vocabulary.hidden)
+    routers, norms = (rows * vocabulary.hidden * 2 for rows in (2 * (32 - 5), 5))
     assert held_bytes(ours.decoder) == ours.plan.weight_bytes + head + routers - norms
-    table = engine(plain("granite")).decoder.linears["head"].rows(ids := torch.tensor(TOKENS))
-    assert torch.equal(ours.decoder.linears["head"].rows(ids), quantize(table, "int8").dequantize())
+    table = matrices(engine(plain("granite")))["0 head"].bfloat16()
+    assert torch.equal(matrices(ours)["0 head"], quantize(table, "int8").dequantize())
 
 
 @pytest.mark.parametrize(
@@ -319,8 +323,8 @@ def test_a_nan_weight_is_named_and_not_converted(plain, tmp_path, name):
 
 def test_a_quantized_cache_with_sinks_is_calibrated_without_a_shift(plain):
     ours = engine(plain("gpt_oss"), kv_cache_dtype="fp8", kv_cache_dtype_skip_layers=[])
-    for layer in ours.decoder.layers:
-        shift, gain = layer.affine
+    for _, parts in ours.decoder.blocks[1::2]:
+        shift, gain = parts["affine"]
         assert not shift.any() and (gain != 1).any()
 
 

@@ -1,0 +1,192 @@
+"""Grouped-query attention over a paged KV cache."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from ...ops.op import Bound
+from ...reference.formats.kv_formats import AUTO
+from ...reference.formats.kv_layout import KvLayout
+from ...reference.ops.rope import RopeSpec
+from ...registry import UnsupportedError
+from ..cache.retention import BLOCK_SIZE
+from ..cache.states import KvState, State
+from . import key_affine
+from .block import Block, Own, Scratch, Step
+from .param import COLUMNS, ROWS, Param, matrix, rows_of, vector
+from .parts import Angles, Norm, Part, Projection, Values, Weightless
+from .rotary import Rotary
+from .split import Split, dealt
+
+
+class QkNorm(NamedTuple):
+    eps: float
+    names: tuple[str, str] = "q_norm", "k_norm"
+    #: Whether it is taken over all of a token's heads at once, and not over each.
+    across_heads: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention(Block):
+    #: The module that its tensors' names start with.
+    at: str
+    heads: int
+    kv_heads: int
+    head_dim: int
+    rotary: Rotary
+    #: Multiplies the scores.
+    score_scale: float
+    #: How many tokens a token sees, itself included; None is all before it.
+    window: int | None = None
+    qkv_bias: bool = False
+    out_bias: bool = False
+    qk_norm: QkNorm | None = None
+    #: The greatest magnitude of a query, key or value, after any norm.
+    clip: float | None = None
+    #: Whether each head has a learnt score that joins its softmax.
+    sinks: bool = False
+    #: The one module that holds q, k and v, where they are not q_proj, k_proj and v_proj.
+    fused_name: str | None = None
+    out_name: str = "o_proj"
+    #: This rank's query heads and KV heads, if not all.
+    share: tuple[range, range] | None = None
+
+    def parts(self, dtype: torch.dtype) -> dict[str, Part]:
+        heads = self._own_heads[0]
+        out_bias = replace(vector(f"{self._out}.bias", self.hidden), zeroed=bool(self.rank))
+        parts: dict[str, Part] = {
+            "qkv": Projection(
+                self._qkv(lambda module, rows: matrix(f"{module}.weight", rows, self.hidden)),
+                self._qkv(lambda module, rows: vector(f"{module}.bias", rows)) * self.qkv_bias,
+            ),
+            "rope": Weightless(RopeSpec(self.head_dim, dtype)),
+            "angles": Angles(self.rotary),
+            "out": Projection(
+                [self._out_weight.keeping(COLUMNS, self._features(heads))],
+                [out_bias] * self.out_bias,
+            ),
+        }
+        if norm := self.qk_norm:
+            counts = (self.heads, self.kv_heads) if norm.across_heads else (1, 1)
+            for role, name, count in zip(("q_norm", "k_norm"), norm.names, counts, strict=True):
+                weight = vector(f"{self.at}.{name}.weight", count * self.head_dim)
+                parts[role] = Norm(self._paired(weight), norm.eps)
+        if self.sinks:
+            parts["sinks"] = Values(vector(f"{self.at}.sinks", self.heads).keeping(ROWS, heads))
+        return parts
+
+    def scratch(self, dtype: torch.dtype) -> dict[str, Scratch]:
+        heads, kv_heads = map(len, self._own_heads)
+        return {
+            "projected": Scratch((heads + 2 * kv_heads, self.head_dim), dtype),
+            "attended": Scratch((heads, self.head_dim), dtype),
+        }
+
+    def state(self, dtype: torch.dtype) -> KvState:
+        heads, kv_heads = map(len, self._own_heads)
+        layout = KvLayout(BLOCK_SIZE, kv_heads, self.head_dim, dtype, AUTO)
+        return KvState(layout, self.window, heads, scales_at=self.at)
+
+    def shard(self, split: Split) -> Self:
+        """By heads. With too few KV heads, several ranks hold each."""
+        if self.qk_norm and self.qk_norm.across_heads:
+            return self
+        group, columns = self.heads // self.kv_heads, split.uncut(self._out_weight)
+        unit = columns // math.gcd(columns, self.head_dim)
+        if split.ranks <= self.kv_heads:
+            shares = dealt("attention heads", range(self.heads), math.lcm(unit, group), split.ranks)
+            heads = shares[split.rank]
+        elif split.ranks % self.kv_heads or group % unit:
+            message = f"{self.kv_heads} KV heads cannot be shared by {split.ranks} ranks"
+            raise UnsupportedError(message)
+        else:
+            holders = split.ranks // self.kv_heads
+            kv_head, holder = divmod(split.rank, holders)
+            its_heads = range(kv_head * group, (kv_head + 1) * group)
+            heads = dealt("attention heads of a KV head", its_heads, unit, holders)[holder]
+        kv_heads = range(heads.start // group, -(-heads.stop // group))
+        return replace(self, rank=split.rank, share=(heads, kv_heads))
+
+    def bind(self, own: Own, s: Step) -> Iterator[Bound]:
+        query, key, value = self._split(own.projected)
+        yield from own.qkv.bind(s.normed, own.projected.flatten(1))
+        if self.qk_norm:
+            for norm, x in ((own.q_norm, query), (own.k_norm, key)):
+                groups = x.flatten(1)[:, None] if self.qk_norm.across_heads else x
+                yield norm.bind(groups, groups)
+        if self.clip is not None:
+            yield partial(own.projected.clamp_, -self.clip, self.clip)
+        turned = own.projected[:, : query.shape[1] + key.shape[1]]
+        yield own.rope.bind(turned, s.positions, own.angles.data, getattr(own, "affine", None))
+        yield own.write.bind(key, value, own.slots, own.memory)
+        yield own.attention.bind(
+            query,
+            own.memory,
+            own.tables,
+            s.seq_lens,
+            s.query_lens,
+            own.attended,
+            self.score_scale,
+            self.window,
+            own.sinks if self.sinks else None,
+        )
+        yield from own.out.bind(own.attended.flatten(1), s.output)
+
+    def calibrate(self, own: Own, state: State) -> tuple[dict[str, Tensor | None], bool]:
+        """Finds RoPE's affine, unless the keys' scale came with the model."""
+        assert isinstance(state, KvState)
+        query, key, _ = self._split(own.projected.cpu())
+        codec, affine = state.layout.key, None
+        if codec.scale == 1:
+            affine = key_affine.fit(query, key, own.angles.rotary, self.score_scale, self.sinks)
+        is_shifted = affine is not None and not self.sinks
+        harmed = not is_shifted and key_affine.offset_harms(query, key, codec, affine)
+        return {"affine": None if affine is None else affine.to(own.projected.device)}, harmed
+
+    def _qkv(self, param: Callable[[str, int], Param]) -> list[Param]:
+        """The three weights or biases, given how to name a module's."""
+        q, kv = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        if self.fused_name:
+            fused = param(f"{self.at}.{self.fused_name}", q + 2 * kv)
+            spans = range(q), range(q, q + kv), range(q + kv, q + 2 * kv)
+            query, key, value = (rows_of(fused, span) for span in spans)
+        else:
+            sizes = {"q_proj": q, "k_proj": kv, "v_proj": kv}
+            query, key, value = (param(f"{self.at}.{name}", n) for name, n in sizes.items())
+        rows, kv_rows = map(self._features, self._own_heads)
+        return [
+            self._paired(query).keeping(ROWS, rows),
+            self._paired(key).keeping(ROWS, kv_rows),
+            value.keeping(ROWS, kv_rows),
+        ]
+
+    def _paired(self, param: Param) -> Param:
+        """With each head's features where RoPE pairs them. Scores do not depend on their order."""
+        if not (order := self.rotary.order):
+            return param
+        heads = range(0, param.shape[0], self.head_dim)
+        return replace(param, order=tuple(head + at for head in heads for at in order))
+
+    def _split(self, projected: Tensor) -> tuple[Tensor, ...]:
+        heads, kv_heads = map(len, self._own_heads)
+        return projected.split_with_sizes([heads, kv_heads, kv_heads], dim=1)
+
+    def _features(self, heads: range) -> range:
+        return range(heads.start * self.head_dim, heads.stop * self.head_dim)
+
+    @property
+    def _own_heads(self) -> tuple[range, range]:
+        return self.share or (range(self.heads), range(self.kv_heads))
+
+    @property
+    def _out(self) -> str:
+        return f"{self.at}.{self.out_name}"
+
+    @property
+    def _out_weight(self) -> Param:
+        return matrix(f"{self._out}.weight", self.hidden, self.heads * self.head_dim)

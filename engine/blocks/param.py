@@ -1,0 +1,81 @@
+"""A block's tensor: its shape, where checkpoints keep it, and which part of it a rank holds."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+from ...reference.formats.weight_formats import WeightFormat
+
+ROWS, COLUMNS = 0, 1
+
+
+class Cut(NamedTuple):
+    axis: int
+    kept: range
+
+
+class Origin(NamedTuple):
+    """A tensor that a checkpoint may have, and where in it the parameter lies."""
+
+    name: str
+    shape: tuple[int, ...]
+    #: What quantization settings call its module. None is never quantized.
+    kind: Literal["Linear", "Embedding", "Head", "Experts"] | None = None
+    #: Which of the matrices that it stacks.
+    expert: int | None = None
+    cut: Cut | None = None
+    #: Whether, unless it is quantized, files swap the last two dimensions of `shape`.
+    transposed: bool = False
+
+
+@dataclass(frozen=True)
+class Param:
+    shape: tuple[int, ...]
+    #: Each way in which checkpoints store it. The first names it.
+    origins: tuple[Origin, ...]
+    #: The format that `quantization=` gives it: the one asked for, int8, or none. One that is
+    #: exact is also decoded if the checkpoint has it quantized.
+    precision: Literal["asked", "int8", "exact"] = "exact"
+    #: The origin's rows, in the order that the block wants.
+    order: tuple[int, ...] | None = None
+    #: What this rank keeps of it, if not all.
+    share: Cut | None = None
+    #: Whether this rank holds zeros for it: a bias must be in the ranks' sum only once.
+    zeroed: bool = False
+
+    @property
+    def key(self) -> Origin:
+        return self.origins[0]
+
+    @property
+    def own_shape(self) -> tuple[int, ...]:
+        shape = list(self.shape)
+        if self.share:
+            shape[self.share.axis] = len(self.share.kept)
+        return tuple(shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.own_shape)
+
+    def keeping(self, axis: int, kept: range | None) -> "Param":
+        return self if kept is None else replace(self, share=Cut(axis, kept))
+
+
+#: By `Param.key`. None is the activations' dtype.
+Formats = Mapping[Origin, WeightFormat | None]
+
+
+def vector(name: str, *shape: int) -> Param:
+    return Param(shape, (Origin(name, shape),))
+
+
+def matrix(name: str, rows: int, columns: int) -> Param:
+    return Param((rows, columns), (Origin(name, (rows, columns), "Linear"),), "asked")
+
+
+def rows_of(fused: Param, rows: range) -> Param:
+    """One of the parameters that a checkpoint stores above each other."""
+    origins = tuple(origin._replace(cut=Cut(ROWS, rows)) for origin in fused.origins)
+    return replace(fused, shape=(len(rows), *fused.shape[1:]), origins=origins)

@@ -1,0 +1,81 @@
+"""A model's two ends: the embedding, and the LM head with its sampler. They may share a matrix."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from ...ops.op import Bound
+from ...reference.ops.sample import SampleSpec
+from .block import Block, Own, Step
+from .param import ROWS, Origin, Param
+from .parts import Part, Projection, Table, Weightless
+from .split import Split, dealt
+
+
+@dataclass(frozen=True, kw_only=True)
+class Vocabulary(Block):
+    """As a block it is the embedding, which starts the residual stream. Its norm ends that."""
+
+    size: int
+    tied: bool
+    logits_scale: float = 1
+    embedding_name: str = "model.embed_tokens.weight"
+    head_name: str = "lm_head.weight"
+    #: This rank's tokens, if not all.
+    share: range | None = None
+
+    def parts(self, dtype: torch.dtype) -> dict[str, Part]:
+        shape = self.size, self.hidden
+        embedding = Origin(self.embedding_name, shape, "Embedding")
+        head = Origin(self.head_name, shape, "Head")
+        weight = Param(shape, (embedding, head) if self.tied else (head,), "int8")
+        parts: dict[str, Part] = {}
+        if not self.tied:
+            parts["table"] = Table(Param(shape, (embedding,)).keeping(ROWS, self.share))
+        return parts | {
+            "head": Projection([weight.keeping(ROWS, self.share)]),
+            "sampler": Weightless(SampleSpec(self.size, torch.float32)),
+        }
+
+    def shard(self, split: Split) -> Self:
+        shares = dealt("tokens in the vocabulary", range(self.size), 1, split.ranks)
+        return replace(self, rank=split.rank, share=shares[split.rank])
+
+    def bind(self, own: Own, s: Step) -> Iterator[Bound]:
+        rows, share = own.head.kernels[0].rows if self.tied else own.table.__getitem__, self.share
+
+        def embed() -> None:
+            s.output.copy_(rows(s.token_ids))
+
+        def embed_own_tokens() -> None:
+            assert share
+            ids = s.token_ids.clamp(share.start, share.stop - 1)
+            s.output.copy_(rows(ids - share.start)).masked_fill_((ids != s.token_ids)[:, None], 0)
+
+        yield embed_own_tokens if share else embed
+
+    def bind_head(
+        self,
+        own: Own,
+        hidden: Tensor,
+        logits: Tensor,
+        gather: Callable[[Tensor], list[Tensor]] | None,
+        ranks: int,
+    ) -> Iterator[Bound]:
+        """`gather` gives every rank's tensor, if there are several."""
+        if not (gather and self.share):
+            yield from own.head.bind(hidden, logits, self.logits_scale)
+            return
+        # The first ranks have one token more than the others, or as many.
+        shares = logits.tensor_split(ranks, dim=1)
+        widest = logits[:, : shares[0].shape[1]]
+        yield from own.head.bind(hidden, widest[:, : len(self.share)], self.logits_scale)
+
+        def gather_shares() -> None:
+            for share, part in zip(shares, gather(widest.contiguous()), strict=True):
+                share.copy_(part[:, : share.shape[1]])
+
+        yield gather_shares

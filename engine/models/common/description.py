@@ -1,0 +1,25 @@
+"""What a family makes of a config."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from ...blocks.block import Block
+from ...blocks.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True, kw_only=True)
+class Description:
+    model_type: str
+    vocabulary: Vocabulary
+    #: In the order in which they add to the residual stream.
+    blocks: Sequence[Block]
+    layers: int
+    #: As config.json has it.
+    dtype: torch.dtype | None
+    max_positions: int
+    #: What would give it more positions, if that were implemented.
+    positions_limited_by: str | None
+    #: The values of quant_method whose names for its tensors are known.
+    quant_methods: Sequence[str] = ("compressed-tensors", "fp8", "awq", "gptq")

@@ -1,0 +1,13 @@
+"""Mistral: Llama with a sliding window."""
+
+from ..blocks.block import Block
+from .common import usual
+from .common.config import Config
+from .common.description import Description
+
+
+def describe(c: Config) -> Description:
+    def layer(index: int) -> list[Block]:
+        return [usual.attention(c, index, window=c.window(index)), usual.mlp(c, index)]
+
+    return usual.decoder(c, layer)

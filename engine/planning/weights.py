@@ -1,0 +1,79 @@
+"""Where each parameter comes from, and which format it is kept in."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ...reference.formats.weight_formats import WeightFormat
+from ...reference.ops.quantize import CONVERSIONS
+from ..blocks.param import Formats, Origin, Param
+from ..blocks.parts import Part
+from ..checkpoint.checkpoint import Checkpoint, Stored
+
+
+class Found(NamedTuple):
+    origin: Origin
+    tensor: Stored
+
+
+@dataclass(frozen=True)
+class WeightPlan:
+    #: Both by `Param.key`.
+    found: Mapping[Origin, Found]
+    formats: Formats
+    #: The formats that unquantized tensors are converted to while they load.
+    conversions: tuple[str, ...]
+
+    @property
+    def tensors(self) -> list[Stored]:
+        return list({one.tensor.name: one.tensor for one in self.found.values()}.values())
+
+
+def plan_weights(parts: Iterable[Part], checkpoint: Checkpoint, asked: str | None) -> WeightPlan:
+    """`asked` is `quantization=`."""
+    conversion = _conversion(checkpoint, asked)
+    converted = {"asked": conversion, "int8": "int8"} if conversion else {}
+    found: dict[Origin, Found] = {}
+    formats: dict[Origin, WeightFormat | None] = {}
+    for part in parts:
+        params = part.params()
+        origins = _spelled(params, checkpoint)
+        tensors = [checkpoint.find(o.name, o.shape, o.kind, o.transposed) for o in origins]
+        for param, origin, tensor in zip(params, origins, checkpoint.alike(tensors), strict=True):
+            found[param.key], format = Found(origin, tensor), tensor.format
+            if param.precision in converted:
+                format = CONVERSIONS[converted[param.precision]]
+            formats[param.key] = None if param.precision == "exact" else format
+    return WeightPlan(found, formats, tuple(dict.fromkeys(converted.values())))
+
+
+def _spelled(params: Sequence[Param], checkpoint: Checkpoint) -> list[Origin]:
+    """The spelling of which the checkpoint has most, so that a missing tensor is named in it."""
+    votes = Counter(
+        index
+        for param in params
+        if len(param.origins) > 1
+        for index, origin in enumerate(param.origins)
+        if checkpoint.has(origin.name)
+    )
+    best = min(votes, key=lambda index: (-votes[index], index), default=0)
+    return [param.origins[best if len(param.origins) > 1 else 0] for param in params]
+
+
+def _conversion(checkpoint: Checkpoint, asked: str | None) -> str | None:
+    """A ready-quantized checkpoint stays as it is, and `asked` can only name what it has."""
+    stored = checkpoint.quantization
+    if asked is None or (stored and asked in stored.names):
+        return None
+    if stored:
+        raise ValueError(
+            f"the checkpoint is already quantized ({', '.join(stored.names)}), and is not "
+            f"converted to {asked}; leave quantization unset"
+        )
+    if asked not in CONVERSIONS:
+        raise ValueError(
+            f"quantization is {asked!r}, but config.json has no such quantization_config; "
+            f"unquantized weights can be converted to {', '.join(CONVERSIONS)}"
+        )
+    return asked

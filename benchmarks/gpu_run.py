@@ -123,9 +123,11 @@ def judge_conformance(code: int, out: str) -> tuple[bool, dict[str, Any]]:
 
 def _tests(logs: Path, rehearse: bool) -> Iterator[Step]:
     """Those that behave differently with a GPU, but for those that only compile for others."""
-    chosen = {"tests/sampler": "triton and not compiles"}
+    chosen = {"tests/ops/layers/sampler": "triton and not compiles"}
     for path in sorted(ROOT.glob("tests/**/test_*.py")):
-        if path.parent.name not in _LEFT_OUT and _SEES_A_GPU.search(path.read_text()):
+        if path.relative_to(ROOT).parts[1] not in _LEFT_OUT and _SEES_A_GPU.search(
+            path.read_text()
+        ):
             chosen[str(path.relative_to(ROOT))] = "not compile"
     if rehearse:
         chosen = {"tests/accelerated/triton/test_triton_rowwise.py": "outside"}

@@ -22,7 +22,8 @@ def test_links(page):
 
 @each_page
 def test_source_files(page):
-    named = re.findall(r"(?<![\w/.-])(\w+/[\w/]+\.(?:py|sh))\b", page.read_text(encoding="utf-8"))
+    text = re.sub("```.* write .*", "", page.read_text(encoding="utf-8"))  # the reader makes those
+    named = re.findall(r"(?<![\w/.-])(\w+/[\w/]+\.(?:py|sh))\b", text)
     assert not [name for name in named if not any(ROOT.glob(f"**/{name}"))]
 
 

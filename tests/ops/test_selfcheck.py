@@ -9,37 +9,26 @@ import verikern as vk
 from verikern.conformance.harness.runner import why_not_here
 from verikern.conformance.records import RECORDS
 from verikern.ops import catalog, definitions, selfcheck
-from verikern.ops.definitions import REFERENCE
-from verikern.reference.formats.kv_layout import KvLayout
-from verikern.reference.ops.attention import AttentionSpec, KvWriteSpec
-from verikern.reference.ops.experts import ExpertsSpec
-from verikern.reference.ops.kv_moves import KvCopySpec, KvExportSpec, KvGatherSpec, KvImportSpec
-from verikern.reference.ops.linear import LinearSpec
-from verikern.reference.ops.quantize import QuantizeSpec
-from verikern.reference.ops.rms_norm import RmsNormSpec
-from verikern.reference.ops.rope import RopeSpec
-from verikern.reference.ops.route import RouteSpec
-from verikern.reference.ops.sample import SampleSpec
+from verikern.ops.definitions import DEFINITIONS, REFERENCE
+from verikern.ops.op import Updates, Writes
 from verikern.registry import accepts
 
 BF16, CPU = torch.bfloat16, catalog.CPU
-LAYOUT = KvLayout(32, 4, 128, BF16)
-#: A call of each op, and the place of an output among the arguments of its `bind`.
-CALLS = {
-    "linear": (LinearSpec(256, 128, BF16), 1),
-    "experts": (ExpertsSpec(8, 256, 128, BF16), 3),
-    "quantize": (QuantizeSpec("int4"), 1),
-    "route": (RouteSpec(8, 2, True), 2),
-    "rms_norm": (RmsNormSpec(64, 1e-6, BF16), 2),
-    "rope": (RopeSpec(64, BF16), 0),
-    "kv_write": (KvWriteSpec(LAYOUT), 3),
-    "attention": (AttentionSpec(LAYOUT), 5),
-    "sample": (SampleSpec(1000, BF16), None),
-    "kv_gather": (KvGatherSpec(LAYOUT), 2),
-    "kv_copy": (KvCopySpec(LAYOUT), 0),
-    "kv_export": (KvExportSpec(LAYOUT), 2),
-    "kv_import": (KvImportSpec(LAYOUT), 0),
+LAYOUT = vk.plugin.KvLayout(32, 4, 128, BF16)
+
+
+SPECS = {op: r.spec(next(iter(r.large_cases().values()))) for op, r in RECORDS.items()} | {
+    "linear": vk.plugin.LinearSpec(256, 128, BF16),
+    "experts": vk.plugin.ExpertsSpec(8, 256, 128, BF16),
+    "sample": vk.plugin.SampleSpec(1000, BF16),
 }
+SPECS |= {op: replace(s, layout=LAYOUT) for op, s in SPECS.items() if hasattr(s, "layout")}
+#: Each tensor that each op writes.
+OUTPUTS = [
+    (name, output)
+    for name, op in DEFINITIONS.items()
+    for output in op.named(op.operands, Writes, Updates) or [None]
+]
 
 
 def offer(monkeypatch, op, factory, *limits):
@@ -48,11 +37,12 @@ def offer(monkeypatch, op, factory, *limits):
     return kernel
 
 
-def spoilt(op, spoil):
+def spoilt(op, output, spoil):
     class Spoilt(REFERENCE[op].factory):
         def bind(self, *args):
             right = super().bind(*args)
-            return lambda: (right(), spoil(args[CALLS[op][1]]))
+            out = DEFINITIONS[op].signature.bind(*args).arguments.get(output)
+            return lambda: (right(), out is None or spoil(out))
 
         def sample(self, logits, rows):
             output = super().sample(logits, rows)
@@ -68,22 +58,29 @@ def poison_one(out):
     out[(0,) * (out.dim() - 1)].view(torch.uint8)[:4] = 0xFF
 
 
-@pytest.mark.parametrize("op", REFERENCE)
-def test_a_kernel_of_any_op_that_gives_nan_is_not_used(monkeypatch, op):
-    kernel = offer(monkeypatch, op, spoilt(op, poison_one))
-    assert catalog.select(CALLS[op][0]).winner != kernel
+@pytest.mark.parametrize(("op", "output"), OUTPUTS)
+def test_a_kernel_that_gives_nan_in_any_output_is_not_used(monkeypatch, op, output):
+    kernel = offer(monkeypatch, op, spoilt(op, output, poison_one))
+    assert catalog.select(SPECS[op]).winner != kernel
     assert "offered" in vk.notices()[0] and "failed its self-check" in vk.notices()[0]
 
 
-@pytest.mark.parametrize("op", ["quantize", "kv_copy", "kv_export", "kv_import"])
-def test_bytes_must_be_exact(monkeypatch, op):
-    kernel = offer(monkeypatch, op, spoilt(op, lambda out: out.bitwise_xor_(1)))
-    assert catalog.select(CALLS[op][0]).winner != kernel
+@pytest.mark.parametrize(
+    ("op", "output"),
+    [each for each in OUTPUTS if each[0] in ("quantize", "kv_copy", "kv_export", "kv_import")],
+)
+def test_bytes_must_be_exact(monkeypatch, op, output):
+    kernel = offer(
+        monkeypatch,
+        op,
+        spoilt(op, output, lambda out: out.view(torch.uint8)[..., ::2].bitwise_xor_(1)),
+    )
+    assert catalog.select(SPECS[op]).winner != kernel
 
 
 def test_the_quantizer_for_another_device_is_checked_too(monkeypatch):
-    kernel = offer(monkeypatch, "quantize", spoilt("quantize", poison_one))
-    assert catalog.best_on_cpu(CALLS["quantize"][0]) != kernel
+    kernel = offer(monkeypatch, "quantize", spoilt("quantize", "codes", poison_one))
+    assert catalog.best_on_cpu(SPECS["quantize"]) != kernel
 
 
 def test_a_rope_with_a_short_table_is_not_used(monkeypatch):
@@ -92,7 +89,7 @@ def test_a_rope_with_a_short_table_is_not_used(monkeypatch):
             return super().bind(x, positions % 256, *rest)
 
     kernel = offer(monkeypatch, "rope", Short)
-    assert catalog.select(CALLS["rope"][0]).winner != kernel
+    assert catalog.select(SPECS["rope"]).winner != kernel
 
 
 @pytest.mark.parametrize(
@@ -114,7 +111,7 @@ def test_a_kernel_is_checked_within_its_limits(monkeypatch, op, limits):
         return REFERENCE[op].factory(spec, device)
 
     kernel = offer(monkeypatch, op, factory, *limits)
-    assert catalog.select(CALLS[op][0]).winner == kernel
+    assert catalog.select(SPECS[op]).winner == kernel
     assert tried and all(accepts(kernel, spec) for spec in tried)
 
 
@@ -125,7 +122,7 @@ def test_it_leaves_the_global_generator_as_it_was(monkeypatch, op):
         return REFERENCE[op].factory(spec, device)
 
     kernel, before = offer(monkeypatch, op, draws), torch.get_rng_state()
-    assert catalog.select(CALLS[op][0]).winner == kernel
+    assert catalog.select(SPECS[op]).winner == kernel
     assert torch.equal(torch.get_rng_state(), before)
 
 
@@ -149,6 +146,6 @@ def test_the_callers_defaults_do_not_fail_it(op, dtype):
     torch.set_default_dtype(dtype)
     try:
         with torch.device("meta"), torch.autocast("cpu"), torch.inference_mode():
-            assert selfcheck.failure(unchecked, CALLS[op][0], CPU) is None
+            assert selfcheck.failure(unchecked, SPECS[op], CPU) is None
     finally:
         torch.set_default_dtype(torch.float32)

@@ -28,7 +28,7 @@ VERIKERN = sys.executable, "-c", "import sys, verikern.cli.main as m; sys.exit(m
 # Wrong in the one layer that has this down projection, in whichever process it is loaded.
 PLANTED = """
 import torch, verikern as vk
-from verikern.ops.definitions import ExpertsKernel
+from verikern.plugin import ExpertsKernel
 
 class Experts(ExpertsKernel):
     def load(self, expert, part, weight):
@@ -42,7 +42,7 @@ KERNELS = [vk.Kernel("experts", "planted", "planted", Experts, evidence="hardwar
 
 SHORT_TABLE = """
 import verikern as vk
-from verikern.ops.definitions import RopeKernel
+from verikern.plugin import RopeKernel
 
 class Rope(RopeKernel):
     def bind(self, x, positions, *rest):
@@ -95,6 +95,15 @@ def test_a_plugin_is_selected_explained_and_checked(install, tiny, capsys):
     assert "rms_norm: numpy" in llm.explain() and llm.shadow_report().fault is None
     assert {s.op for s in llm.shadow_report().worst if s.kernel == "numpy"} == {"rms_norm"}
     assert vk.notices() == []
+
+
+def test_the_walk_through_gives_a_plugin_that_conforms_and_is_used(install):
+    page = (ROOT / "docs/plugins.md").read_text()
+    name = re.search(r'^(\w+) = "\w+:KERNELS"', page, re.MULTILINE)[1]
+    install("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), name)
+    commands = re.findall("^verikern (.*)", page, re.MULTILINE)
+    assert [main(shlex.split(command)) for command in commands] == [0, 0]
+    assert vk.Linear(torch.eye(2).bfloat16()).backend == name
 
 
 @pytest.mark.parametrize(

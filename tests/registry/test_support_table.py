@@ -1,7 +1,9 @@
+import re
 import runpy
 from dataclasses import replace
 from pathlib import Path
 
+from verikern import plugin
 from verikern.ops.catalog import KERNELS
 from verikern.registry import AtMost
 
@@ -11,6 +13,13 @@ PAGE = SCRIPT["PAGE"].read_text(encoding="utf-8")
 
 def test_it_is_current():
     assert SCRIPT["updated"](PAGE) == PAGE, "run: python docs/support_table.py"
+
+
+def test_the_signatures_for_plugins_are_current_and_name_every_public_type():
+    page = SCRIPT["PLUGINS"].read_text(encoding="utf-8")
+    assert SCRIPT["with_signatures"](page) == page, "run: python docs/support_table.py"
+    described = re.findall(r"^(?:class |\| `)(\w+)", page.partition("## The ops")[2], re.MULTILINE)
+    assert set(plugin.__all__) == set(described) - {"Code"}
 
 
 def test_it_follows_a_declaration():

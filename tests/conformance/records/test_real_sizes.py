@@ -15,31 +15,14 @@ from verikern.conformance.harness.sampled import format_of, sampled
 from verikern.conformance.harness.stretched import stretched
 from verikern.conformance.records import RECORDS
 from verikern.ops import definitions
-from verikern.ops.definitions import REFERENCE
-
-#: The arguments of each op's `bind`, or of the sampler's `sample`.
-ARGUMENTS = {
-    "linear": "x out scale",
-    "experts": "x ids weights out",
-    "quantize": "weight codes scales",
-    "route": "logits ids weights bias",
-    "rms_norm": "x weight out residual scale",
-    "rope": "x positions table affine",
-    "kv_write": "key value slots pages",
-    "attention": "query pages tables seq_lens query_lens out scale window sinks",
-    "sample": "logits rows",
-    "kv_gather": "pages slots key value",
-    "kv_copy": "pages sources targets",
-    "kv_export": "pages blocks token_major",
-    "kv_import": "pages blocks token_major",
-}
+from verikern.ops.definitions import DEFINITIONS, REFERENCE
 
 
 def misreads(name, change):
     """Makes the reference, with `change(argument)` in the place of one argument."""
 
     def make(op):
-        place = ARGUMENTS[op].split().index(name)
+        place = list(DEFINITIONS[op].signature.parameters).index(name)
 
         def changed(args):
             return *args[:place], change(args[place]), *args[place + 1 :]
@@ -94,7 +77,10 @@ def leaves(name, part):
     def make(op):
         class Wrong(REFERENCE[op].factory):
             def bind(self, *args):
-                right, out = super().bind(*args), args[ARGUMENTS[op].split().index(name)]
+                right, out = (
+                    super().bind(*args),
+                    args[list(DEFINITIONS[op].signature.parameters).index(name)],
+                )
                 rest = part(out)
 
                 def call():
@@ -181,7 +167,7 @@ FAULTS = {
     ("attention", "KV heads"): stops("query", 1, 64),
     ("attention", "head size"): stops("query", 2, 512),
     ("attention", "block size"): stops("pages", 1, 2048 * 128),
-    ("attention", "block index"): wraps("tables", 2**20),
+    ("attention", "block index"): wraps("block_tables", 2**20),
     ("attention", "row offset"): wraps_offsets("query"),
     ("sample", "vocabulary"): stops("logits", 1, 2**18, rest=-torch.inf),
     ("sample", "token id"): overrides(

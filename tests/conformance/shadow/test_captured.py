@@ -1,0 +1,94 @@
+"""Calls taken from a signature: routers, pools, the small cases, and the release's files."""
+
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import verikern as vk
+from verikern.cli.main import main
+from verikern.conformance.harness import suite
+from verikern.conformance.harness.runner import InvalidCase, Question, ask
+from verikern.conformance.shadow import Shadow, files, watch
+from verikern.ops.definitions import REFERENCE
+from verikern.plugin import Grouping, KvCopyKernel, KvCopySpec, KvLayout, RouteKernel, RouteSpec
+
+#: Written by the first release's shadow mode, from the reference's calls.
+VERSION_1 = sorted(Path(__file__).with_name("calls_v1").iterdir())
+
+
+@pytest.fixture(autouse=True)
+def _saved_in_tmp_path(monkeypatch, tmp_path):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+
+
+def fault_of(factory, spec, *arguments):
+    shadow = Shadow()
+    shadow.started = True
+    watch(vk.Kernel(spec.op, "cuda", "planted", factory), spec, "role", shadow).bind(*arguments)()
+    assert shadow.report().calls == 1
+    return shadow.report().fault
+
+
+@pytest.mark.parametrize("file", VERSION_1, ids=lambda file: file.stem)
+def test_a_file_of_version_1_replays_and_has_the_outputs_that_it_was_saved_with(file):
+    assert main(["conform", "--replay", str(file), "portable", "reference"]) == 0
+    saved, tensors = files.load(file), load_file(file)
+    outputs = {n.removeprefix("output."): t for n, t in tensors.items() if n.startswith("output.")}
+    assert outputs and not Question(saved.fault.site.op, saved.case, saved.inputs).judge(outputs)[1]
+
+
+def test_inputs_that_do_not_fit_the_signature_reach_no_kernel():
+    saved = files.load(next(file for file in VERSION_1 if file.stem == "rms_norm"))
+    question = Question("rms_norm", saved.case, {**saved.inputs, "weight": torch.ones(7)})
+    with pytest.raises(InvalidCase, match=r"weight must have shape \[8\]"):
+        ask(REFERENCE["rms_norm"], question)
+
+
+def routed(factory, logits, bias):
+    spec = RouteSpec(len(logits), 2, True, Grouping(1, 1, sigmoid=True))
+    outputs = torch.empty(1, 2, dtype=torch.int32), torch.empty(1, 2)
+    return fault_of(factory, spec, torch.tensor([logits]), *outputs, torch.tensor(bias))
+
+
+class Unbiased(RouteKernel):
+    def bind(self, logits, ids, weights, bias):
+        return super().bind(logits, ids, weights)
+
+
+def test_a_router_is_held_to_its_bias():
+    call = [3.0, 2.0, 1.0, 0.0], [0.0, 0.0, 0.0, 1.0]
+    assert routed(RouteKernel, *call) is None
+    fault = routed(Unbiased, *call)
+    assert "of ids is wrong" in fault.problem
+    assert main(["conform", "--replay", str(fault.file), "reference"]) == 0
+
+
+@pytest.mark.parametrize(("gap", "fair"), [(1e-6, True), (1e-4, False)])
+@pytest.mark.parametrize("logits", [[3.0, 1.0, 1.0], [-3.0, 1.0, 1.0]], ids=["last", "order"])
+def test_a_router_may_take_either_side_of_a_near_tie(logits, gap, fair):
+    assert (routed(Unbiased, logits, [0.0, 0.0, gap]) is None) == fair
+
+
+def test_only_the_named_rows_of_a_strided_pool_are_copied():
+    class Backwards(KvCopyKernel):
+        def bind(self, pages, sources, targets):
+            return super().bind(pages, targets, sources)
+
+    spec = KvCopySpec(KvLayout(2, 1, 4, torch.bfloat16))
+    pool = torch.randint(256, (1000, 3, spec.layout.page_bytes), dtype=torch.uint8)[:, 1]
+    pairs = torch.tensor([[900, -1], [7, -1]])
+    assert fault_of(KvCopyKernel, spec, pool.clone(), *pairs) is None
+    before = pool[[7, 900]]
+    saved = files.load(fault_of(Backwards, spec, pool, *pairs).file)
+    assert torch.equal(saved.inputs["pages"], before) and saved.case.strided
+    assert [saved.inputs[name].tolist() for name in ("sources", "targets")] == [[1, -1], [0, -1]]
+
+
+@pytest.mark.parametrize("op", REFERENCE)
+def test_conformance_runs_the_small_case_and_says_how_to_repeat_it(op):
+    results = suite.run([REFERENCE[op]], only="self-check")
+    assert {result.status for result in results} == {"passed"}
+    assert results[0].command == f"verikern conform {op}/reference --case self-check"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import matplotlib
 from matplotlib.figure import Figure
-from results import BATCH, DECODE, FORMATS, OURS, PREFILL, Results, load
+from peers.results import BATCH, DECODE, FORMATS, OURS, PREFILL, Results, load
 
 TITLES = {
     PREFILL: "Prefill, 512 tokens",

@@ -4,16 +4,15 @@ A shared host's bandwidth moves, so one reading can be far off either way. The f
 for many rounds, and each rate is set against the ceiling measured right after it.
 """
 
-import argparse
 from collections.abc import Callable, Mapping, Sequence
 from statistics import median
 from typing import NamedTuple
 
-from results import DECODE
+from common import model_parser, table_head, table_row
+from peers.results import DECODE
 
 from verikern.bench import ceilings, speed
 from verikern.engine.loading.model import Model
-from verikern.engine.planning.defaults import DEFAULT_MODEL
 from verikern.engine.planning.options import Options
 
 #: For the formats that no peer has.
@@ -49,7 +48,7 @@ def reader(model: str, quantization: str) -> Callable[[], Reading]:
 
 
 def table(readings: Mapping[str, Sequence[Reading]]) -> str:
-    lines = ["| weights | tokens/s | GB/s | share | range | target | met |", "|---" * 7 + "|"]
+    lines = [table_head("weights", "tokens/s", "GB/s", "share", "range", "target", "met")]
     for name, rounds in readings.items():
         shares = [r.rate / r.ceiling for r in rounds]
         share, target = median(shares), TARGETS.get(name)
@@ -61,14 +60,13 @@ def table(readings: Mapping[str, Sequence[Reading]]) -> str:
             f"{min(shares):.0%} to {max(shares):.0%}",
             *((f"{target:.0%}", "yes" if share >= target else "**no**") if target else ("", "")),
         ]
-        lines.append(f"| {' | '.join(cells)} |")
+        lines.append(table_row(*cells))
     return "\n".join(lines)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = model_parser(__doc__)
     parser.add_argument("formats", nargs="*", default=["int8", "int4", *TARGETS])
-    parser.add_argument("--model", default=DEFAULT_MODEL)
     args = parser.parse_args()
     readers = {name: reader(args.model, name) for name in args.formats}
     readings: dict[str, list[Reading]] = {name: [] for name in readers}

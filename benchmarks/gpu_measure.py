@@ -13,6 +13,7 @@ import torch
 import verikern as vk
 from verikern.bench import kv, moe, sampler
 from verikern.conformance.records import RECORDS
+from verikern.conformance.stretched import stretched
 from verikern.engine.planning.options import Options
 from verikern.ops.catalog import KERNELS, describe
 
@@ -20,9 +21,13 @@ Measured = tuple[str, dict[str, Any]]
 
 
 def machine(device: str, small: bool) -> Measured:
-    """With the number of cases of each GPU kernel."""
+    """With the number of cases that `verikern conform --all` shares out for each GPU kernel."""
     counts = {op: len([*r.cases(), *r.slow_cases()]) for op, r in RECORDS.items()}
-    cases = {kernel.id: counts[kernel.op] for kernel in KERNELS if kernel.device_type == "cuda"}
+    cases = {
+        kernel.id: counts[kernel.op] + len({case for _, case in stretched(kernel, True)})
+        for kernel in KERNELS
+        if kernel.device_type == "cuda"
+    }
     packages = (
         f"{name} {version(name)}" for name in ("verikern", "torch", "triton", "transformers")
     )
@@ -48,10 +53,10 @@ def measure_moe(device: str, small: bool) -> Measured:
 
 
 def measure_decode(device: str, small: bool) -> Measured:
-    import gpu_decode  # only it needs transformers' models, which are slow to import
+    from gpu import decode  # only it needs transformers' models, which are slow to import
 
-    result = gpu_decode.run(device, small)
-    return gpu_decode.format(result), result
+    result = decode.run(device, small)
+    return decode.format(result), result
 
 
 MEASUREMENTS = {

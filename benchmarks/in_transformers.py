@@ -1,14 +1,13 @@
 """A transformers model's speed with its own experts and with ours, taking turns in one process."""
 
-import argparse
 import statistics
 import time
 
 import torch
+from common import model_parser, table_head
 from transformers import AutoModelForCausalLM
 
 import verikern as vk
-from verikern.engine.planning.defaults import DEFAULT_MODEL
 
 PROMPT, STEPS = 32, 16
 
@@ -25,13 +24,12 @@ def decode_rate(model: torch.nn.Module) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser = model_parser(__doc__)
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16)
     stock = model.config._experts_implementation
-    print("| experts | tokens/s | stock | ratio |\n|---|---|---|---|")
+    print(table_head("experts", "tokens/s", "stock", "ratio"))
     for quantization in (None, "int8", "int4"):
         vk.use_experts(model, quantization=quantization)
         rates: dict[str, list[float]] = {"verikern": [], stock: []}

@@ -1,12 +1,12 @@
 """The share of a decode step that is spent outside the C++ kernels: in Python, torch and ctypes."""
 
-import argparse
 import statistics
 import time
 
+from common import model_parser
+
 from verikern.accelerated.cpu.call import Call
 from verikern.engine.loading.model import Model
-from verikern.engine.planning.defaults import DEFAULT_MODEL
 from verikern.engine.planning.options import Options
 from verikern.reference.sampling.sampling_params import SamplingParams
 
@@ -28,10 +28,7 @@ def time_native_calls() -> list[float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--quantization")
-    args = parser.parse_args()
+    args = model_parser(__doc__, quantization=True).parse_args()
     engine = Model(args.model, Options(quantization=args.quantization)).load()
     params = SamplingParams(max_tokens=None, ignore_eos=True, seed=0)
     engine.add([engine.request(engine.prompts.prompt("Once upon a time"), params)])

@@ -17,16 +17,14 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import pairwise
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import httpx
 import psutil
+from common import COMMAND, model_parser
 
 import verikern as vk
-from verikern.engine.planning.defaults import DEFAULT_MODEL
 
-COMMAND = str(Path(sys.executable).with_name("verikern"))
 WARM_UP = {"prompt": [0], "max_tokens": 4}
 
 Body = dict[str, Any]
@@ -127,9 +125,7 @@ def spread(seconds: list[float]) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--quantization")
+    parser = model_parser(__doc__, quantization=True)
     parser.add_argument("--clients", type=int, default=16)
     parser.add_argument("--rounds", type=int, default=2, help="requests for each client")
     parser.add_argument("--prompt-tokens", type=int, default=32)

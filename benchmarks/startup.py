@@ -8,11 +8,11 @@ import os
 import subprocess
 import sys
 import time
-from pathlib import Path
+
+from common import COMMAND
 
 from verikern.bench.quality import TEXT
 
-COMMAND = str(Path(sys.executable).with_name("verikern"))
 GIB = 2**30
 
 

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from results import BATCH, DECODE, FORMATS, LONG, OURS, PREFILL, Results, label, load
+from common import table_head
+from peers.results import BATCH, DECODE, FORMATS, LONG, OURS, PREFILL, Results, label, load
 
 from verikern.engine.planning.defaults import DEFAULT_MODEL
 
@@ -52,8 +53,8 @@ _AVX2 = [
 def table(results: Results) -> str:
     """Empty if no target applies to what was run."""
     lines = list(_lines(results))
-    head = ["| weights | column | against | ratio | target | met |", "|---" * 6 + "|"]
-    return "\n".join(head + lines if lines else [])
+    head = table_head("weights", "column", "against", "ratio", "target", "met")
+    return "\n".join([head, *lines] if lines else [])
 
 
 def _lines(results: Results) -> Iterator[str]:

@@ -5,9 +5,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from gpu_steps import Step
+from steps import Step
 
 _VERSION = 1
+_OUTCOMES = "passed", "failed", "refused", "unavailable"
 
 
 def write(steps: Sequence[Step], folder: Path, seconds: float, rehearsal: bool) -> None:
@@ -49,15 +50,15 @@ def _conformance(steps: Sequence[Step]) -> Iterator[str]:
     for step in (step for step in steps if step.kind == "conformance"):
         shards[step.name.split()[0]].append(step)
     if shards:
-        yield "| kernel | shards finished | passed | failed | refused | budget used | evidence |"
-        yield "|---" * 7 + "|"
+        yield f"| kernel | shards finished | {' | '.join(_OUTCOMES)} | budget used | evidence |"
+        yield "|---" * (4 + len(_OUTCOMES)) + "|"
     for kernel, own in shards.items():
         results = [step.details for step in own if step.details]
         cases = sum((Counter(result["cases"]) for result in results), Counter())
         cells = [cell for result in results for cell in result["matrix"]]
         ran = [cell for cell in cells if cell["status"] in ("passed", "failed")]
         used = max((cell["budget_used"] or 0 for cell in ran), default=0)
-        counts = " | ".join(str(cases[status]) for status in ("passed", "failed", "refused"))
+        counts = " | ".join(str(cases[status]) for status in _OUTCOMES)
         evidence = ran[0]["evidence"] if ran else "none"
         yield f"| {kernel} | {len(results)} of {len(own)} | {counts} | {used:.0%} | {evidence} |"
 

@@ -1,4 +1,4 @@
-"""Times vLLM or transformers for run.py, inside that peer's own environment.
+"""Times vLLM or transformers for python_engines.py, inside that peer's own environment.
 
 Prompts are random tokens, and output is sampled, as in `verikern bench`. A decode rate leaves out
 the time of a run that stops at the first token.

@@ -2,8 +2,11 @@
 
 import json
 
+import pytest
 import torch
+from tiny_models import TIERS
 
+import verikern as vk
 from verikern.bench import sampler as bench
 from verikern.reference.sampling.sampling_params import SamplingParams
 from verikern.registry.threads import forced_threads
@@ -24,11 +27,12 @@ def test_the_sorted_baseline_draws_from_the_nucleus():
     assert set(bench._sorted_top_p(logits).flatten().tolist()) == {1, 2}
 
 
+@pytest.mark.parametrize("tier", TIERS)
 def test_a_demanding_batch_stays_under_the_memory_target(tier):
     row = torch.randn(bench.VOCAB_SIZE, generator=torch.Generator().manual_seed(0))
     logits = row.bfloat16().expand(bench.ROWS, -1)
     params = SamplingParams(top_k=50, top_p=0.9, logit_bias={3: 1.0}, logprobs=5)
     limit = bench.MEMORY_TARGET_MIB * 2**20
     with forced_threads(2):
-        assert bench._extra_bytes(lambda: tier.sample(logits, params), CPU) < limit
+        assert bench._extra_bytes(lambda: vk.sample(logits, params, backend=tier), CPU) < limit
     assert bench._extra_bytes(lambda: logits.float().sum(), CPU) > limit

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from verikern.engine.planning.defaults import DEFAULT_MODEL
 
-BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
+BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 DECODE = "decode, batch 1"
 
 

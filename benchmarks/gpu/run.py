@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
-import gpu_report
-from gpu_steps import ROOT, Step, run
+import report
+from steps import ROOT, Step, run
 
 BENCHMARKS = ("decode", "moe", "kv", "sampler")
 VERIKERN = sys.executable, "-c", "from verikern.cli.main import main; raise SystemExit(main())"
@@ -44,7 +44,7 @@ def main() -> int:
     def phase(own: list[Step], jobs: int = 1, deadline: float = end, **more: str) -> bool:
         steps.extend(own)
         run(own, jobs, deadline, logs, environment | more)
-        gpu_report.write(steps, args.output, time.monotonic() - start, args.rehearse)
+        report.write(steps, args.output, time.monotonic() - start, args.rehearse)
         return all(step.status == "passed" for step in own)
 
     ready = args.rehearse or phase([Step("check", "GPU", [sys.executable, "-c", _CHECK])])
@@ -62,7 +62,7 @@ def main() -> int:
         deadline = end - 60 * args.minutes * _SHARE_FOR_BENCHMARKS
         phase(together, args.jobs, deadline, OMP_NUM_THREADS="1")
         phase([_measurement("benchmark", name, args.rehearse) for name in BENCHMARKS])
-    print(f"\n{gpu_report.verdict(steps)} The report is {args.output / 'report.md'}")
+    print(f"\n{report.verdict(steps)} The report is {args.output / 'report.md'}")
     for step in steps:
         if step.status == "failed":
             last = (logs / step.log).read_text().strip().splitlines()[-1]
@@ -114,11 +114,15 @@ def _conformance(cases: dict[str, int], rehearse: bool) -> Iterator[Step]:
 
 
 def judge_conformance(code: int, out: str) -> tuple[bool, dict[str, Any]]:
-    """The command fails if every case is outside a kernel's limits, as a whole shard may be."""
+    """The command fails if every case is outside a kernel's limits, as a whole shard may be.
+
+    A kernel that cannot run here has only unavailable cases, and fails. Beside others, such a case
+    is one that the GPU's memory had no room for, which is no fault of the kernel's.
+    """
     data = json.loads(out)
     counts = data["cases"]
-    unmet = counts["failed"] or counts["unavailable"]
-    return not unmet and (code == 0 or not counts["passed"]), data
+    absent = counts["unavailable"] and not (counts["passed"] or counts["refused"])
+    return not (counts["failed"] or absent) and (code == 0 or not counts["passed"]), data
 
 
 def _tests(logs: Path, rehearse: bool) -> Iterator[Step]:

@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import runpy
 import subprocess
 import sys
 import time
@@ -10,15 +11,16 @@ from pathlib import Path
 
 import pytest
 
+from verikern.conformance import suite
 from verikern.ops.catalog import KERNELS
 
-BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
+BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 
 
 @pytest.fixture
 def script(monkeypatch):
-    monkeypatch.syspath_prepend(BENCHMARKS)
-    return importlib.import_module("gpu_run")
+    monkeypatch.syspath_prepend(BENCHMARKS / "gpu")
+    return importlib.import_module("run")
 
 
 def gpu_sh(folder, *flags):
@@ -68,21 +70,41 @@ def test_a_crash_and_a_hang_cost_only_their_own_steps(script, tmp_path):
         step("b 1/3", printing(refused=2) + "; exit 1"),
         step("b 2/3", printing(passed=1, failed=1) + "; exit 1"),
         step("b 3/3", printing(unavailable=2) + "; exit 1"),
+        step("no-room 1/3", printing(passed=4, unavailable=1)),
+        step("no-room 2/3", printing(refused=1, unavailable=1) + "; exit 1"),
+        step("no-room 3/3", printing(passed=1, failed=1, unavailable=1) + "; exit 1"),
         step("c 1/2", "exec sleep 60"),
         step("c 2/2", printing(passed=1)),
     ]
     script.run(steps, 1, time.monotonic() + 2, tmp_path, {})
-    statuses = "failed", "passed", "passed", "failed", "failed", "out of time", "not started"
+    statuses = "failed", "passed", "passed", "failed", "failed"
+    statuses += "passed", "passed", "failed", "out of time", "not started"
     assert tuple(step.status for step in steps) == statuses
     assert (tmp_path / steps[0].log).read_text().endswith("dying\n")
-    script.gpu_report.write(steps, tmp_path, 2, rehearsal=False)
+    script.report.write(steps, tmp_path, 2, rehearsal=False)
     report = (tmp_path / "report.md").read_text()
     assert "| a | 1 of 2 | 3 | 0 | 0 |" in report and "| b | 3 of 3 | 1 | 1 | 2 |" in report
+    assert "| no-room | 3 of 3 | 5 | 1 | 1 | 3 |" in report
     assert "- conformance c 2/2: not started\n" in report
 
 
-def test_every_gpu_kernel_and_test_has_its_steps(script, tmp_path):
-    _, machine = importlib.import_module("gpu_measure").machine("cpu", False)
+@pytest.fixture(scope="module")
+def machine():
+    return runpy.run_path(str(BENCHMARKS / "gpu_measure.py"))["machine"]("cpu", False)[1]
+
+
+def test_a_kernels_count_is_that_of_the_cases_that_its_shards_share(machine, monkeypatch):
+    monkeypatch.setattr(suite, "ask", lambda kernel, question, guard_bytes: question.case)
+    monkeypatch.setattr(suite, "why_not_here", lambda kernel: "")
+    (kernel,) = suite.matching(["kv_copy/cuda"])
+    monkeypatch.setattr(
+        suite, "at_limits", lambda kernel: ()
+    )  # extras for the first shard
+    asked = [case for place in (1, 2) for case in suite.run([kernel], "all", shard=(place, 2))]
+    assert machine["cases"][kernel.id] == len(asked)
+
+
+def test_every_gpu_kernel_and_test_has_its_steps(script, machine, tmp_path):
     shards = [step.name.split() for step in script._conformance(machine["cases"], False)]
     for kernel in (kernel for kernel in KERNELS if kernel.device_type == "cuda"):
         own = [shard for name, shard in shards if name == kernel.id]

@@ -1,0 +1,62 @@
+"""llama.cpp: its copies of a model, and its speed."""
+
+import json
+import statistics
+import sys
+from pathlib import Path
+
+from verikern.bench.speed import Workload
+from verikern.registry import thread_count
+
+from .install import install, output_of
+from .results import LONG
+
+
+def gguf(folder: str, peers_dir: Path, kind: str) -> Path:
+    """The model as BF16, or as one of llama.cpp's quantized types. It is made once."""
+    path = peers_dir.resolve() / f"{Path(folder).name}-{kind.lower()}.gguf"
+    if not path.exists():
+        partial = path.with_suffix(".partial")
+        if kind == "BF16":
+            script = peers_dir / "llama.cpp/convert_hf_to_gguf.py"
+            flags = ["--outtype", "bf16", "--outfile", partial]
+            output_of([peers_dir / "llama-env/bin/python", script, folder, *flags])
+        else:
+            quantize = peers_dir / "llama.cpp/build/bin/llama-quantize"
+            output_of([quantize, gguf(folder, peers_dir, "BF16"), partial, kind])
+        partial.rename(path)
+    return path
+
+
+class LlamaCpp:
+    """With flash attention on or off, whichever is faster for the workload."""
+
+    def __init__(self, folder: str, peers_dir: Path, backend: str, repeats: int) -> None:
+        self._folder, self._dir, self._repeats = folder, peers_dir.resolve(), repeats
+        self._program = self._dir / "llama.cpp/build/bin/llama-batched-bench"
+        self._env: dict[str, str] = {}
+        self._long_settings = ["on", "off"]
+        install(peers_dir, "llama.cpp")
+        if backend == "avx2":
+            install(peers_dir, "llama.cpp-avx2")
+            libraries = self._dir / "llama.cpp/build-avx2/bin"
+            self._env = {"LD_LIBRARY_PATH": str(libraries)}
+            if f"{libraries}/libggml-cpu.so" not in output_of(["ldd", self._program], self._env):
+                sys.exit(f"{self._program} would not load the AVX2 library in {libraries}")
+
+    def rate(self, kind: str, w: Workload) -> float:
+        if w.name != LONG:
+            return max(self._run(kind, w, flash, self._repeats) for flash in ("on", "off"))
+        # Each run needs a slow prefill. Attention is the same for every type of weights, so the
+        # setting that wins for the first is kept for the others.
+        rates = {flash: self._run(kind, w, flash, 1) for flash in self._long_settings}
+        self._long_settings = [max(rates, key=rates.__getitem__)]
+        return max(rates.values())
+
+    def _run(self, kind: str, w: Workload, flash: str, repeats: int) -> float:
+        command = [self._program, "-m", gguf(self._folder, self._dir, kind), "-fa", flash]
+        command += ["-t", thread_count(), "-c", w.seqs * (w.prompt + 256), "-npl", w.seqs]
+        command += ["-npp", ",".join([str(w.prompt)] * repeats), "-ntg", w.steps or 1]
+        lines = output_of([*command, "--output-format", "jsonl"], self._env).splitlines()
+        results = [json.loads(line) for line in lines if line.startswith("{")]
+        return statistics.median(r["speed_tg" if w.steps else "speed_pp"] for r in results)

@@ -11,6 +11,7 @@ from ..engine.loading.model import Model
 from ..engine.planning import report
 from ..engine.planning.options import Options
 from ..engine.runtime.engine import Engine
+from ..engine.runtime.request import Request
 from ..ops.checks import positive_int
 from ..reference.sampling.sampling_params import SamplingParams
 from . import ceilings
@@ -79,6 +80,27 @@ def rates(engine: Engine, workload: Workload, repeats: int) -> list[float]:
     return [rate for seed in range(repeats) for rate in _time(engine, workload, seed, laps=1)]
 
 
+def random_requests(
+    engine: Engine, count: int, prompt: int, max_tokens: int | None = None, seed: int = 0
+) -> list[Request]:
+    """Random prompts, to be sampled: greedy sequences would converge, and share their experts."""
+    rng, vocabulary = random.Random(seed), range(engine.plan.vocab_size)
+    return [
+        engine.request(
+            engine.prompts.prompt({"prompt_token_ids": rng.choices(vocabulary, k=prompt)}),
+            SamplingParams(max_tokens=max_tokens, ignore_eos=True, seed=rng.getrandbits(32)),
+        )
+        for _ in range(count)
+    ]
+
+
+def prefill(engine: Engine, requests: list[Request]) -> None:
+    """Adds the requests, and steps until each has its first token."""
+    engine.add(requests)
+    while not all(request.metrics.first_token_time or request.finished for request in requests):
+        engine.step()
+
+
 def format(result: dict[str, Any]) -> str:
     precision = ", ".join([result["dtype"], *result["weight_formats"]])
     lines = [
@@ -110,20 +132,10 @@ def _fits(engine: Engine, w: Workload, repeats: int) -> bool:
 
 
 def _time(engine: Engine, workload: Workload, seed: int, laps: int) -> list[float]:
-    # Tokens are random and then sampled: greedy sequences would converge, and share their experts.
-    rng, vocabulary = random.Random(seed), range(engine.plan.vocab_size)
     max_tokens = None if workload.steps else 1
-    requests = [
-        engine.request(
-            engine.prompts.prompt({"prompt_token_ids": rng.choices(vocabulary, k=workload.prompt)}),
-            SamplingParams(max_tokens=max_tokens, ignore_eos=True, seed=rng.getrandbits(32)),
-        )
-        for _ in range(workload.seqs)
-    ]
+    requests = random_requests(engine, workload.seqs, workload.prompt, max_tokens, seed)
     start = time.perf_counter()
-    engine.add(requests)
-    while not all(request.metrics.first_token_time or request.finished for request in requests):
-        engine.step()
+    prefill(engine, requests)
     measured = [] if workload.steps else [workload.prompt / (time.perf_counter() - start)]
     for _ in range(laps if workload.steps else 0):
         start = time.perf_counter()

@@ -12,8 +12,8 @@ import torch
 
 import verikern as vk
 from verikern.bench import kv, moe, sampler
+from verikern.conformance.harness.stretched import stretched
 from verikern.conformance.records import RECORDS
-from verikern.conformance.stretched import stretched
 from verikern.engine.planning.options import Options
 from verikern.ops.catalog import KERNELS, describe
 

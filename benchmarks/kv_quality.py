@@ -5,15 +5,14 @@ unsigned Hadamard rotation, fp16 norms and scales, no calibration), and caches t
 Both skip the same layers. The head size must be a power of two.
 """
 
-import argparse
 from dataclasses import dataclass, replace
 
 import torch
+from common import model_parser, table_head
 from torch import Tensor
 
 from verikern.bench import quality
 from verikern.engine.loading.model import Model
-from verikern.engine.planning.defaults import DEFAULT_MODEL
 from verikern.engine.planning.options import Options
 from verikern.engine.runtime.engine import Engine
 from verikern.ops.definitions import KvWriteKernel
@@ -70,9 +69,8 @@ def plain_version(model: str, options: Options) -> Engine:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = model_parser(__doc__)
     parser.add_argument("formats", nargs="*", default=[f for f in KV_FORMATS if f != "auto"])
-    parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--windows", type=int, default=8, help=f"of {quality.WINDOW} tokens")
     args = parser.parse_args()
     base = Options(max_model_len=quality.WINDOW, enable_prefix_caching=False)
@@ -83,7 +81,7 @@ def main() -> None:
     def kl(engine: Engine) -> float:
         return float(quality.compare(baseline, quality.predictions(engine, cut), cut)["kl"])
 
-    print("| format | KL | plain | ratio |\n|---|---|---|---|")
+    print(table_head("format", "KL", "plain", "ratio"))
     for name in args.formats:
         options = replace(base, kv_cache_dtype=name)
         ours, plain = kl(Model(args.model, options).load()), kl(plain_version(args.model, options))

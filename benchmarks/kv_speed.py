@@ -3,16 +3,15 @@
 The engines are loaded together and take turns step by step, so that they meet the same machine.
 """
 
-import argparse
-import random
 import statistics
 import time
 
+from common import model_parser, table_head
+
+from verikern.bench import speed
 from verikern.engine.loading.model import Model
-from verikern.engine.planning.defaults import DEFAULT_MODEL
 from verikern.engine.planning.options import Options
 from verikern.engine.runtime.engine import Engine
-from verikern.reference.sampling.sampling_params import SamplingParams
 
 CONTEXT, STEPS = 4096, 96
 
@@ -22,20 +21,13 @@ def prefilled(model: str, kv_cache_dtype: str, quantization: str | None) -> Engi
         quantization=quantization, kv_cache_dtype=kv_cache_dtype, max_model_len=CONTEXT + STEPS + 2
     )
     engine = Model(model, options).load()
-    ids = random.Random(0).choices(range(engine.plan.vocab_size), k=CONTEXT)
-    params = SamplingParams(max_tokens=None, ignore_eos=True, seed=0)
-    request = engine.request(engine.prompts.prompt({"prompt_token_ids": ids}), params)
-    engine.add([request])
-    while not request.metrics.first_token_time:
-        engine.step()
+    speed.prefill(engine, speed.random_requests(engine, 1, CONTEXT))
     return engine
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = model_parser(__doc__, quantization=True)
     parser.add_argument("formats", nargs="*", default=["fp8", "turboquant_k8v4"])
-    parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--quantization")
     args = parser.parse_args()
     engines = {
         name: prefilled(args.model, name, args.quantization) for name in ("auto", *args.formats)
@@ -47,7 +39,7 @@ def main() -> None:
             engine.step()
             seconds[name].append(time.perf_counter() - start)
     rates = {name: 1 / statistics.median(times) for name, times in seconds.items()}
-    print("| format | tokens/s | against auto |\n|---|---|---|")
+    print(table_head("format", "tokens/s", "against auto"))
     for name, rate in rates.items():
         print(f"| {name} | {rate:.1f} | {rate / rates['auto']:.2f}x |")
 

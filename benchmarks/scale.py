@@ -4,21 +4,21 @@
 prompt, which takes minutes.
 """
 
-import argparse
 import random
 import statistics
 import time
 from collections.abc import Callable
 
 import psutil
+from common import model_parser, table_head, table_row
 
+from verikern.bench.speed import random_requests
 from verikern.engine.cache.retention import BLOCK_SIZE, Pages
 from verikern.engine.cache.sequences import Cache, Sequence
 from verikern.engine.loading.model import Model
-from verikern.engine.planning.defaults import DEFAULT_BATCHED_TOKENS, DEFAULT_MODEL, DEFAULT_SEQS
+from verikern.engine.planning.defaults import DEFAULT_BATCHED_TOKENS, DEFAULT_SEQS
 from verikern.engine.planning.options import Options
 from verikern.engine.runtime.scheduler import Scheduler
-from verikern.reference.sampling.sampling_params import SamplingParams
 
 MIB = 2**20
 OUTPUT_TOKENS = 32
@@ -32,13 +32,10 @@ def memory(model: str, quantization: str | None, length: int) -> None:
     options = Options(quantization=quantization, max_model_len=length + OUTPUT_TOKENS)
     engine = Model(model, options).load()
     plan, process = engine.plan, psutil.Process()
-    ids = random.Random(0).choices(range(plan.vocab_size), k=length)
-    params = SamplingParams(max_tokens=OUTPUT_TOKENS, ignore_eos=True, seed=0)
-    request = engine.request(engine.prompts.prompt({"prompt_token_ids": ids}), params)
+    (request,) = random_requests(engine, 1, length, OUTPUT_TOKENS)
     seq, start = request.completions[0], time.perf_counter()
     engine.add([request])
-    print("| tokens | seconds | resident, MiB | weights | KV in use | the rest |")
-    print("|---" * 6 + "|")
+    print(table_head("tokens", "seconds", "resident, MiB", "weights", "KV in use", "the rest"))
     # The first chunk, even shares of the prompt, and the last step before the blocks are freed.
     ends = [1, *(length * i // REPORTS for i in range(1, REPORTS + 1)), length + OUTPUT_TOKENS - 2]
     for end in ends:
@@ -52,7 +49,7 @@ def memory(model: str, quantization: str | None, length: int) -> None:
         kv = len(engine.scheduler.cache.pool.holders) * plan.cache.block_bytes
         sizes = (f"{n / MIB:,.0f}" for n in (resident, weights, kv, resident - weights - kv))
         seconds = time.perf_counter() - start
-        print(f"| {seq.computed:,} | {seconds:.0f} | {' | '.join(sizes)} |", flush=True)
+        print(table_row(f"{seq.computed:,}", f"{seconds:.0f}", *sizes), flush=True)
 
 
 def scheduling() -> None:
@@ -63,7 +60,7 @@ def scheduling() -> None:
         for _ in range(ROUNDS + 1)
     ]
     costs = {n: statistics.median(each[n] for each in rounds[1:]) / STEPS for n in QUEUES}
-    print("| queued requests | scheduling, µs of CPU a step | ratio |\n|---|---|---|")
+    print(table_head("queued requests", "scheduling, µs of CPU a step", "ratio"))
     for queued, cost in costs.items():
         print(f"| {queued:,} | {cost * 1e6:.0f} | {cost / costs[QUEUES[0]]:.2f}x |")
 
@@ -92,10 +89,8 @@ def _queue(queued: int) -> Callable[[], float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = model_parser(__doc__, quantization=True)
     parser.add_argument("what", nargs="?", choices=("scheduling", "memory"), help="default: both")
-    parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--quantization")
     parser.add_argument("--prompt-tokens", type=int, default=40_000)
     args = parser.parse_args()
     if args.what != "memory":

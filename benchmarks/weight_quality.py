@@ -5,24 +5,20 @@ head and the activations left alone: fp8 with a scale for each row, and mxfp4 wi
 OCP specification. llama.cpp runs its own file, and its size is that file's.
 """
 
-import argparse
-import os
-import subprocess
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-import peers
 import torch
+from common import model_parser, table_head
+from peers import llama
+from peers.install import DEFAULT_DIR, install, local_folder
 from torch import Tensor
 
 from verikern.bench import quality
 from verikern.engine.loading.model import Model
-from verikern.engine.planning.defaults import DEFAULT_MODEL
 from verikern.engine.planning.options import Options
 from verikern.engine.runtime.engine import Engine
-from verikern.registry import thread_count
 
 OURS = ("int8", "fp8", "mxfp4", "int4")
 ROWS = ("int8", "Q8_0", "fp8", "plain-fp8", "mxfp4", "plain-mxfp4", "int4", "Q4_0")
@@ -56,26 +52,11 @@ def plainly_rounded(model: str, rounding: Callable[[Tensor], Tensor]) -> Engine:
     return engine
 
 
-def llama_predictions(path: Path, peers_dir: Path, cut: list[list[int]]) -> Iterable[Tensor]:
-    source = peers_dir.resolve() / "llama.cpp"
-    libraries = source / "build/bin"
-    program = libraries / "llama_logits"
-    flags = [f"-I{source}/include", f"-I{source}/ggml/include", f"-L{libraries}", "-lllama"]
-    compiler = [*os.environ.get("CXX", "c++").split(), peers.HERE / "llama_logits.cpp"]
-    peers.output_of([*compiler, *flags, f"-Wl,-rpath,{libraries}", "-o", program])
-    scored = quality.WINDOW // 2
-    command = map(str, (program, path, thread_count(), quality.WINDOW - 1, scored - 1))
-    tokens = np.array(cut, dtype=np.int32)[:, :-1].tobytes()
-    logits = subprocess.run(list(command), input=tokens, capture_output=True, check=True).stdout
-    return torch.frombuffer(bytearray(logits), dtype=torch.float32).view(len(cut), scored, -1)
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = model_parser(__doc__)
     parser.add_argument("rows", nargs="*", default=ROWS, help=f"of {', '.join(ROWS)}")
-    parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--windows", type=int, default=8, help=f"of {quality.WINDOW} tokens")
-    parser.add_argument("--peers-dir", type=Path, default=peers.DEFAULT_DIR)
+    parser.add_argument("--peers-dir", type=Path, default=DEFAULT_DIR)
     args = parser.parse_args()
     model = Model(args.model, OPTIONS)
     cut = quality.windows(model.prompts().tokenizer, quality.TEXT)[: args.windows]
@@ -87,11 +68,11 @@ def main() -> None:
             return quality.predictions(engine, cut), engine.plan.weight_bytes
         if rounding := {"plain-fp8": plain_fp8, "plain-mxfp4": plain_mxfp4}.get(row):
             return quality.predictions(plainly_rounded(args.model, rounding), cut), None
-        peers.install(args.peers_dir, "llama.cpp")
-        path = peers.gguf(peers.local_folder(args.model), args.peers_dir, row)
-        return llama_predictions(path, args.peers_dir, cut), path.stat().st_size
+        install(args.peers_dir, "llama.cpp")
+        path = llama.gguf(local_folder(args.model), args.peers_dir, row)
+        return llama.predictions(path, args.peers_dir, cut), path.stat().st_size
 
-    print("| weights | KL | top-1 agreement | perplexity | bf16's | MB |" + "\n" + "|---" * 6 + "|")
+    print(table_head("weights", "KL", "top-1 agreement", "perplexity", "bf16's", "MB"))
     for row in args.rows:
         predictions, nbytes = measure(row)
         r = quality.compare(baseline, predictions, cut)

@@ -1,10 +1,17 @@
-"""llama.cpp: its copies of a model, and its speed."""
+"""llama.cpp: its copies of a model, its predictions and its speed."""
 
 import json
+import os
 import statistics
+import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
+import torch
+from torch import Tensor
+
+from verikern.bench import quality
 from verikern.bench.speed import Workload
 from verikern.registry import thread_count
 
@@ -26,6 +33,21 @@ def gguf(folder: str, peers_dir: Path, kind: str) -> Path:
             output_of([quantize, gguf(folder, peers_dir, "BF16"), partial, kind])
         partial.rename(path)
     return path
+
+
+def predictions(path: Path, peers_dir: Path, cut: list[list[int]]) -> Tensor:
+    """What `quality.predictions` gives, for the GGUF file at `path`."""
+    source = peers_dir.resolve() / "llama.cpp"
+    libraries = source / "build/bin"
+    program = libraries / "llama_logits"
+    flags = [f"-I{source}/include", f"-I{source}/ggml/include", f"-L{libraries}", "-lllama"]
+    compiler = [*os.environ.get("CXX", "c++").split(), Path(__file__).with_name("llama_logits.cpp")]
+    output_of([*compiler, *flags, f"-Wl,-rpath,{libraries}", "-o", program])
+    scored = quality.WINDOW // 2
+    command = map(str, (program, path, thread_count(), quality.WINDOW - 1, scored - 1))
+    tokens = np.array(cut, dtype=np.int32)[:, :-1].tobytes()
+    logits = subprocess.run(list(command), input=tokens, capture_output=True, check=True).stdout
+    return torch.frombuffer(bytearray(logits), dtype=torch.float32).view(len(cut), scored, -1)
 
 
 class LlamaCpp:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from verikern.conformance import suite
+from verikern.conformance.harness import suite
 from verikern.ops.catalog import KERNELS
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
@@ -97,9 +97,7 @@ def test_a_kernels_count_is_that_of_the_cases_that_its_shards_share(machine, mon
     monkeypatch.setattr(suite, "ask", lambda kernel, question, guard_bytes: question.case)
     monkeypatch.setattr(suite, "why_not_here", lambda kernel: "")
     (kernel,) = suite.matching(["kv_copy/cuda"])
-    monkeypatch.setattr(
-        suite, "at_limits", lambda kernel: ()
-    )  # extras for the first shard
+    monkeypatch.setattr(suite, "at_limits", lambda kernel: ())  # extras for the first shard
     asked = [case for place in (1, 2) for case in suite.run([kernel], "all", shard=(place, 2))]
     assert machine["cases"][kernel.id] == len(asked)
 

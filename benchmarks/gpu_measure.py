@@ -12,26 +12,28 @@ import torch
 
 import verikern as vk
 from verikern.bench import kv, moe, sampler
+from verikern.conformance.harness.small_cases import small_calls
 from verikern.conformance.harness.stretched import stretched
 from verikern.conformance.records import RECORDS
 from verikern.engine.planning.options import Options
 from verikern.ops.catalog import KERNELS, describe
+from verikern.registry import Kernel
 
 Measured = tuple[str, dict[str, Any]]
 
 
 def machine(device: str, small: bool) -> Measured:
     """With the number of cases that `verikern conform --all` shares out for each GPU kernel."""
-    counts = {op: len([*r.cases(), *r.slow_cases()]) for op, r in RECORDS.items()}
-    cases = {
-        kernel.id: counts[kernel.op] + len({case for _, case in stretched(kernel, True)})
-        for kernel in KERNELS
-        if kernel.device_type == "cuda"
-    }
+    cases = {kernel.id: _case_count(kernel) for kernel in KERNELS if kernel.device_type == "cuda"}
     packages = (
         f"{name} {version(name)}" for name in ("verikern", "torch", "triton", "transformers")
     )
     return f"{describe(torch.device(device)).name}; {', '.join(packages)}.", {"cases": cases}
+
+
+def _case_count(kernel: Kernel) -> int:
+    record, real_sizes = RECORDS[kernel.op], {case for _, case in stretched(kernel, True)}
+    return len([*record.cases(), *record.slow_cases(), *real_sizes, *small_calls(kernel.op)])
 
 
 def measure_kv(device: str, small: bool) -> Measured:

@@ -6,6 +6,7 @@ from torch import Tensor
 from ..reference.formats.kv_layout import KvLayout
 from ..reference.formats.weight_formats import Weight, WeightFormat
 from ..reference.ops.linear import LinearSpec
+from ..reference.ops.short_conv import ShortConvSpec
 
 _CPU = torch.device("cpu")
 
@@ -104,3 +105,27 @@ def check_attention(
     dense("query_lens", query_lens, torch.int32, seqs, device=device)
     if sinks is not None:
         dense("sinks", sinks, torch.float32, heads, device=device)
+
+
+def check_short_conv(
+    spec: ShortConvSpec,
+    by_token: dict[str, Tensor],
+    weight: Tensor,
+    bias: Tensor | None,
+    states: Tensor,
+    loads: Tensor,
+    saves: Tensor,
+    query_lens: Tensor,
+    device: torch.device = _CPU,
+) -> None:
+    """What every short convolution asks of its arguments. `by_token` has x, the gates and out."""
+    tokens, seqs, channels = len(by_token["x"]), len(loads), spec.channels
+    for name, tensor in by_token.items():
+        rows(name, tensor, spec.dtype, tokens, channels, device=device)
+    dense("weight", weight, torch.float32, spec.taps, channels, device=device)
+    if bias is not None:
+        dense("bias", bias, torch.float32, channels, device=device)
+    rows("states", states, torch.float32, len(states), spec.history, channels, device=device)
+    rows("loads", loads, torch.int32, seqs, device=device)
+    dense("saves", saves, torch.int64, tokens, device=device)
+    dense("query_lens", query_lens, torch.int32, seqs, device=device)

@@ -14,6 +14,7 @@ from .linear import Linear
 from .quantize import Quantize
 from .rowwise import RmsNorm, Rope, Route
 from .sample import Sample
+from .short_conv import ShortConv
 
 _HALF = OneOf("dtype", (torch.bfloat16, torch.float16))
 _HALF_OR_SINGLE = OneOf("dtype", (*_HALF.values, torch.float32))
@@ -32,6 +33,7 @@ _OPS: dict[str, tuple[type[Native], tuple[Limit, ...]]] = {
     "rope": (Rope, (_HALF, MultipleOf("head_dim", 2))),
     "kv_write": (KvWrite, (_HALF,)),
     "attention": (Attention, (_HALF,)),
+    "short_conv": (ShortConv, (_HALF,)),
     "sample": (Sample, (_HALF_OR_SINGLE, AtMost("vocab_size", MAX_VOCAB_SIZE))),
 }
 

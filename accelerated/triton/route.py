@@ -14,12 +14,11 @@ import triton.language as tl
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from ...reference.ops.route import LEAST_TOTAL, Grouping, RouteSpec
+from ...reference.ops.route import Grouping, RouteSpec
 from ..tensors import dense
 from .bindable import WARP_ELEMENTS, Bindable, tile_for
 
 _NEVER = tl.constexpr(float("-inf"))
-_LEAST_TOTAL = tl.constexpr(LEAST_TOTAL)
 #: Below the rank of any key.
 _NO_RANK = tl.constexpr(-(2**63))
 
@@ -36,6 +35,7 @@ class Router:
     size: int
     top_groups: int
     sigmoid: bool
+    least_total: float
 
 
 class Route(Bindable):
@@ -60,6 +60,7 @@ class Route(Bindable):
             size,
             grouping.top_groups,
             grouping.sigmoid,
+            float(grouping.least_total),
         )
         groups, members = next_power_of_2(grouping.groups), next_power_of_2(size)
         # Each choice is a reduction, which within one warp needs no barrier.
@@ -96,7 +97,7 @@ def route(
         ranks = _in_best_groups(keys, ranks, bias is not None, R, ROWS, GROUPS, MEMBERS)
         places = _places(ranks, R.top_k)
         if R.renormalize:
-            scores /= tl.sum(tl.where(places >= 0, scores, 0.0), 1)[:, None] + _LEAST_TOTAL
+            scores /= tl.sum(tl.where(places >= 0, scores, 0.0), 1)[:, None] + R.least_total
         scores *= scale
     else:
         places = _places(tl.where(real, _ranks(x, experts), _NO_RANK), R.top_k)

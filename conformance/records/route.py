@@ -28,7 +28,7 @@ import torch
 from torch import Tensor
 
 from ...ops.op import Arguments
-from ...reference.ops.route import LEAST_TOTAL, Grouping, RouteSpec
+from ...reference.ops.route import Grouping, RouteSpec
 from ..harness import real_sizes as real
 from ..harness.budget import U32, Expected, rounded_once
 from ..harness.record import Case, Record, Tensors
@@ -44,7 +44,7 @@ class RouteCase(Case):
     tokens: int
     experts: int
     top_k: int
-    logits: Literal["normal", "tied", "wide", "masked", "extreme", "nan"] = "normal"
+    logits: Literal["normal", "tied", "wide", "masked", "extreme", "nan", "low"] = "normal"
     grouping: Grouping | None = None
     bias: bool = False
 
@@ -126,6 +126,8 @@ def _grouped_cases() -> Iterator[RouteCase]:
     for tokens in (0, 1, 12):  # DeepSeek-V3's; the last is enough to be shared between threads
         yield RouteCase(True, tokens, 256, 8, grouping=Grouping(8, 4, True, 2.5), bias=True)
     yield RouteCase(False, 5, 160, 6, grouping=Grouping(8, 3, False, 16.0))  # DeepSeek-V2's
+    lfm2 = Grouping(1, 1, True, least_total=1e-6)  # which shows only beside low scores
+    yield RouteCase(True, 9, 32, 4, "low", lfm2, bias=True)
     for sigmoid, bias in ((True, True), (True, False), (False, True), (False, False)):
         case = partial(RouteCase, sigmoid == bias, bias=bias)
         for experts in (1, 7, 17):
@@ -144,6 +146,8 @@ def _logits(case: RouteCase, rng: torch.Generator, tokens: int) -> Tensor:
         logits = logits.round()
     elif case.logits == "wide":
         logits = logits * 60 - 500
+    elif case.logits == "low":
+        logits = logits - 12
     elif case.logits == "masked":
         logits[logits < 0.5] = -torch.inf
         logits[0], logits[1:2, 3] = -torch.inf, torch.inf
@@ -230,7 +234,7 @@ def _expected_in_groups(
         below = (logits.amax(1, keepdim=True) - logits.gather(1, ids)).where(weights > 0, 0)
         lost += math.sqrt(case.experts) / 2 + below
     if case.renormalize:
-        weights = weights / (weights.sum(1, keepdim=True) + LEAST_TOTAL)
+        weights = weights / (weights.sum(1, keepdim=True) + grouping.least_total)
         lost += (lost * weights).sum(1, keepdim=True) + math.sqrt(case.top_k) / 2 + 2
     weights = weights * grouping.scale
     error = (lost + 1) * U32 * weights

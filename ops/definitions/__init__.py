@@ -13,6 +13,7 @@ from .rms_norm import *
 from .rope import *
 from .kv_write import *
 from .attention import *
+from .short_conv import *
 from .sample import *
 from .kv_gather import *
 from .kv_copy import *

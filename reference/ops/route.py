@@ -6,9 +6,6 @@ from torch import Tensor
 
 from ..precision import widen
 
-#: Joins the sum that weights are divided by, so that scores of zero give weights of zero.
-LEAST_TOTAL = 1e-20
-
 
 @dataclass(frozen=True)
 class Grouping:
@@ -20,6 +17,8 @@ class Grouping:
     sigmoid: bool
     #: Multiplies the weights.
     scale: float = 1.0
+    #: Joins the sum that weights are divided by, so that scores of zero give weights of zero.
+    least_total: float = 1e-20
 
 
 @dataclass(frozen=True)
@@ -75,7 +74,7 @@ def route_in_groups(
     ids = candidates.gather(1, _best(keys.gather(1, candidates), top_k))
     weights = scores.gather(1, ids)
     if renormalize:
-        weights = weights / (weights.sum(1, keepdim=True) + LEAST_TOTAL)
+        weights = weights / (weights.sum(1, keepdim=True) + grouping.least_total)
     return ids.to(torch.int32), weights * grouping.scale
 
 

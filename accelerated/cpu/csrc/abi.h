@@ -142,6 +142,7 @@ struct RouteArgs {
   int64_t top_groups;
   int64_t sigmoid;
   double scale;
+  double least_total;
 };
 
 struct RmsNormArgs {
@@ -169,6 +170,31 @@ struct RopeArgs {
   int64_t head_dim;
   int64_t x_stride;
   int64_t table_rows;
+  int64_t dtype;
+};
+
+struct ShortConvArgs {
+  const void* x;
+  const void* in_gate;
+  const void* out_gate;
+  const float* weight;   // [taps][channels]
+  const float* bias;     // or null
+  float* states;         // [slots][taps - 1][channels]
+  const int32_t* loads;  // [seqs]: a slot, or -1
+  const int64_t* saves;  // [tokens]: a slot, or -1
+  const int32_t* query_lens;
+  void* out;
+  int64_t tokens;
+  int64_t seqs;
+  int64_t slots;
+  int64_t channels;
+  int64_t taps;
+  int64_t x_stride;
+  int64_t in_gate_stride;
+  int64_t out_gate_stride;
+  int64_t out_stride;
+  int64_t state_stride;
+  int64_t load_stride;
   int64_t dtype;
 };
 

@@ -7,6 +7,7 @@
 #include "ops/rope.h"
 #include "ops/route.h"
 #include "ops/sample.h"
+#include "ops/short_conv.h"
 
 namespace vk::VK_TIER {
 
@@ -20,6 +21,10 @@ VK_ENTRY(rms_norm, RmsNormArgs) {
 
 VK_ENTRY(rope, RopeArgs) {
   return with_half_type(a->dtype, [&](auto t) { return rope<decltype(t)>(*a, threads); });
+}
+
+VK_ENTRY(short_conv, ShortConvArgs) {
+  return with_half_type(a->dtype, [&](auto t) { return short_conv<decltype(t)>(*a, threads); });
 }
 
 VK_ENTRY(sample, SampleArgs) { return Sample(*a, threads).run(); }

@@ -12,6 +12,7 @@ from verikern.conformance.records.attention import AttentionCase
 from verikern.conformance.records.experts import ExpertsCase
 from verikern.conformance.records.kv_write import KvWriteCase
 from verikern.conformance.records.rope import RopeCase
+from verikern.conformance.records.short_conv import ShortConvCase
 from verikern.ops.catalog import CPU, KERNELS
 from verikern.reference.formats.kv_layout import KvLayout
 from verikern.reference.ops.linear import LinearSpec
@@ -23,6 +24,7 @@ CASES = {
     "rope": RopeCase(BF16, 3, 2, 8),  # a table of 50 positions
     "kv_write": KvWriteCase(LAYOUT, 3),  # 32 slots
     "attention": AttentionCase(LAYOUT, (20, 30), (1, 2)),  # 4 blocks, 2 for each sequence
+    "short_conv": ShortConvCase(BF16, (1, 2), 8),  # 4 slots
 }
 
 
@@ -43,6 +45,9 @@ def build(op, tier, spec):
         ("attention", "block_tables", (4, -1)),
         ("attention", "seq_lens", (33, 1, -1)),
         ("attention", "query_lens", (1, 3, -1)),
+        ("short_conv", "loads", (4, -2, 2**31 - 1)),
+        ("short_conv", "saves", (4, -2, 2**32)),
+        ("short_conv", "query_lens", (1, 3, -1)),
     ],
 )
 def test_a_bad_index_raises_before_anything_is_written(tier, op, name, bad_values):

@@ -13,6 +13,7 @@ from verikern.conformance.records.kv_write import KvWriteCase
 from verikern.conformance.records.rms_norm import RmsNormCase
 from verikern.conformance.records.rope import RopeCase
 from verikern.conformance.records.route import RouteCase
+from verikern.conformance.records.short_conv import ShortConvCase
 from verikern.ops import definitions
 from verikern.ops.catalog import KERNELS
 from verikern.reference.formats.kv_formats import KV_FORMATS
@@ -49,6 +50,7 @@ def replaying(monkeypatch):
         ("rms_norm", RmsNormCase(BF16, 3, 24, scale=0.5)),
         ("rope", RopeCase(BF16, 3, 2, 8)),
         ("route", RouteCase(True, 3, 8, 2, "nan")),
+        ("short_conv", ShortConvCase(BF16, (1, 6, 4), 8)),
     ],
     ids=lambda item: getattr(item, "id", item),
 )

@@ -179,6 +179,53 @@ def varies_with_the_batch(right, x, positions, table):
     rope_with_signed_zeros(right, x, positions, table, len(x) > 10)
 
 
+@fault("short_conv", INACCURATE)
+def takes_the_taps_newest_first(right, x, in_gate, out_gate, weight, *rest):
+    right(x, in_gate, out_gate, weight.flip(0), *rest)
+
+
+@fault("short_conv", INACCURATE)
+def rounds_the_gated_input(right, x, in_gate, *rest):
+    right(x * in_gate, torch.ones_like(x), *rest)
+
+
+@fault("short_conv", "of states is")
+def keeps_the_states_in_bf16(right, *args):
+    right(*args)
+    states = args[5]
+    states.copy_(states.where(states.isnan(), states.bfloat16()))
+
+
+@fault("short_conv", INACCURATE)
+def takes_load_minus_one_for_zero(right, *args):
+    right(*args[:6], args[6].clamp(min=0), *args[7:])
+
+
+@fault("short_conv", INACCURATE)
+def ignores_the_stride_of_the_loads(right, *args):
+    right(*args[:6], args[6].as_strided(args[6].shape, (1,)), *args[7:])
+
+
+@fault("short_conv", INACCURATE)
+def saves_before_it_loads(right, *args):
+    right(*args)
+    right(*args)
+
+
+@fault("short_conv", "of states is")
+def saves_only_at_the_end_of_a_run(right, *args):
+    *rest, saves, query_lens, out = args
+    last = torch.isin(torch.arange(len(saves)), query_lens.cumsum(0) - 1)
+    right(*rest, saves.where(last, -1), query_lens, out)
+
+
+@fault("short_conv", "apart from the batch", invariant=True)
+def varies_with_the_chunks(right, *args):
+    right(*args)
+    out = args[-1]
+    out[out == 0] = -0.0 if len(out) > 10 else 0.0
+
+
 def first_failure(kernel):
     """Among the cases of a default run."""
     results = (check(kernel, case) for case in sampled(RECORDS[kernel.op]))
@@ -224,6 +271,14 @@ def test_a_rotation_as_coarse_as_fp16_is_caught(op):
     kernel, record = replace(REFERENCE[op], factory=Coarse, limits=limits), RECORDS[op]
     cases = (*record.cases(), *record.slow_cases())
     assert any(check(kernel, case).status == "failed" for case in cases)
+
+
+def test_a_router_that_ignores_its_least_total_is_caught():
+    def factory(spec, device):
+        grouping = spec.grouping and replace(spec.grouping, least_total=1e-20)
+        return definitions.RouteKernel(replace(spec, grouping=grouping), device)
+
+    assert first_failure(replace(REFERENCE["route"], factory=factory)) is not None
 
 
 def test_running_no_case_is_not_a_success():

@@ -169,6 +169,11 @@ FAULTS = {
     ("attention", "block size"): stops("pages", 1, 2048 * 128),
     ("attention", "block index"): wraps("block_tables", 2**20),
     ("attention", "row offset"): wraps_offsets("query"),
+    ("short_conv", "tokens"): stops("x", 0, 2**16),
+    ("short_conv", "sequences"): stops("loads", 0, 1024, rest=-1),
+    ("short_conv", "channels"): skips("states", 2, 2**14),
+    ("short_conv", "slot index"): wraps("loads", 2**24),
+    ("short_conv", "row offset"): loses_far_rows("out"),
     ("sample", "vocabulary"): stops("logits", 1, 2**18, rest=-torch.inf),
     ("sample", "token id"): overrides(
         "logprobs", lambda x, ids, top: (x, [i % 2**18 for i in ids], top)

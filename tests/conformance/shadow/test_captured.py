@@ -13,7 +13,16 @@ from verikern.conformance.harness import suite
 from verikern.conformance.harness.runner import InvalidCase, Question, ask
 from verikern.conformance.shadow import Shadow, files, watch
 from verikern.ops.definitions import REFERENCE
-from verikern.plugin import Grouping, KvCopyKernel, KvCopySpec, KvLayout, RouteKernel, RouteSpec
+from verikern.plugin import (
+    Grouping,
+    KvCopyKernel,
+    KvCopySpec,
+    KvLayout,
+    RouteKernel,
+    RouteSpec,
+    ShortConvKernel,
+    ShortConvSpec,
+)
 
 #: Written by the first release's shadow mode, from the reference's calls.
 VERSION_1 = sorted(Path(__file__).with_name("calls_v1").iterdir())
@@ -85,6 +94,37 @@ def test_only_the_named_rows_of_a_strided_pool_are_copied():
     saved = files.load(fault_of(Backwards, spec, pool, *pairs).file)
     assert torch.equal(saved.inputs["pages"], before) and saved.case.strided
     assert [saved.inputs[name].tolist() for name in ("sources", "targets")] == [[1, -1], [0, -1]]
+
+
+def convolved(factory, states, loads, saves):
+    """Two tokens of one sequence and one of another, with the loads in a column of a table."""
+    x = torch.arange(12, dtype=torch.bfloat16).view(3, 4)
+    loads, lengths = torch.tensor([loads, [2, 1]], dtype=torch.int32).T.contiguous().unbind(1)
+    indices = loads, torch.tensor(saves), lengths.contiguous()
+    arguments = x, x + 1, x + 2, torch.ones(3, 4), None, states, *indices, torch.empty_like(x)
+    return fault_of(factory, ShortConvSpec(4, 3, x.dtype), *arguments)
+
+
+def test_a_convolution_is_held_to_the_states_as_they_were_before_it_ran():
+    class Forgetful(ShortConvKernel):
+        def bind(self, *args):
+            return super().bind(*args[:6], torch.full_like(args[6], -1), *args[7:])
+
+    pool = torch.full((1000, 5, 2, 4), torch.nan)[:, 3]
+    pool[900] = 0.5
+    indices = [900, -1], [7, 900, 30]
+    assert convolved(ShortConvKernel, pool.clone(), *indices) is None
+    file = convolved(Forgetful, pool, *indices).file
+    saved = files.load(file).inputs
+    assert [saved[name].tolist() for name in ("loads", "saves")] == [[2, -1], [0, 2, 1]]
+    assert (saved["states"][2] == 0.5).all()
+    assert main(["conform", "--replay", str(file), "portable", "reference"]) == 0
+
+
+@pytest.mark.parametrize("slots", [0, 2])
+def test_a_convolution_that_names_no_slot_is_not_blamed_for_its_pool(slots):
+    pool = torch.full((slots, 2, 4), torch.nan)
+    assert convolved(ShortConvKernel, pool, [-1, -1], [-1, -1, -1]) is None
 
 
 @pytest.mark.parametrize("op", REFERENCE)

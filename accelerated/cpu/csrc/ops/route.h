@@ -62,7 +62,6 @@ inline void score_experts(const RouteArgs& a, const float* logits, float* scores
 
 // `scores` has room for 2 * experts + groups values, and `groups` for top_groups.
 inline void route_in_groups(const RouteArgs& a, int64_t token, float* scores, int32_t* groups) {
-  constexpr float kLeastTotal = 1e-20f;
   const int64_t size = a.experts / a.groups;
   float *keys = scores + a.experts, *group_keys = keys + a.experts;
   int32_t* ids = a.ids + token * a.top_k;
@@ -90,7 +89,7 @@ inline void route_in_groups(const RouteArgs& a, int64_t token, float* scores, in
 
   float total = 0;
   for (int64_t j = 0; j < a.top_k; ++j) total += scores[ids[j]];
-  total = a.renormalize ? total + kLeastTotal : 1;
+  total = a.renormalize ? total + static_cast<float>(a.least_total) : 1;
   for (int64_t j = 0; j < a.top_k; ++j)
     weights[j] = scores[ids[j]] / total * static_cast<float>(a.scale);
 }

@@ -1,4 +1,5 @@
-// The codecs, between a call's vectors and a tile's rows. reference/formats/kv_codecs.py defines them.
+// The codecs, between a call's vectors and a tile's rows. reference/formats/kv_codecs.py defines
+// them.
 #pragma once
 
 #include <cuda_fp8.h>

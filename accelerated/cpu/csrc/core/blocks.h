@@ -49,8 +49,8 @@ struct Block {
   }
 };
 
-// A block as integers from -127 to 127 and their scale. reference/formats/weight_formats.py defines the
-// rounding.
+// A block as integers from -127 to 127 and their scale. reference/formats/weight_formats.py defines
+// the rounding.
 template <int kDepth>
 struct IntegerBlock {
   i32v codes[kDepth / kLanes];

@@ -1,4 +1,5 @@
-// The codecs of the KV cache: how attention reads them. reference/formats/kv_codecs.py defines them.
+// The codecs of the KV cache: how attention reads them. reference/formats/kv_codecs.py defines
+// them.
 //
 // Keys are read across tokens: fetch() takes kGroup dimensions of kLanes tokens from kRows rows of
 // the transposed page, and pick() decodes one of those dimensions. Values are read along one token.

@@ -1,5 +1,6 @@
-// Converts weights to a quantized format. It repeats reference/ops/quantize.py operation for operation,
-// with no fused multiply-add, so every tier gives the reference's bits. A lane tries one scale.
+// Converts weights to a quantized format. It repeats reference/ops/quantize.py operation for
+// operation, with no fused multiply-add, so every tier gives the reference's bits. A lane tries one
+// scale.
 #pragma once
 
 #include "core/threads.h"

@@ -1,4 +1,5 @@
-// The sampler's noise in fp32. reference/sampling/noise.py defines it, and says why it is made in blocks.
+// The sampler's noise in fp32. reference/sampling/noise.py defines it, and says why it is made in
+// blocks.
 #pragma once
 
 #include "core/vec.h"

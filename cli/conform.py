@@ -4,6 +4,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from ..conformance.harness import suite
+from ..conformance.harness.buffers import GUARD_BYTES
 from ..conformance.harness.matrix import Matrix
 from ..conformance.harness.runner import Question, Result, ask, name_crashes
 from ..conformance.shadow import files
@@ -31,9 +32,12 @@ def run(args: Namespace) -> None:
 def _checked(args: Namespace) -> Matrix:
     results: list[Result] = []
     groups = suite.by_op(_matching(args.kernels or ["*"]), args.case)
+    extent: suite.Extent = "all" if args.all else "regular" if args.regular else "sample"
+    guard_bytes = 0 if args.no_guards else GUARD_BYTES
     for group in tqdm(groups, unit=" ops", disable=None):
-        results += suite.run(group, "all" if args.all else "sample", args.case, shard=args.shard)
-    return Matrix(results, list(suite.shrunk_failures(results, args.case)), plugins().errors)
+        results += suite.run(group, extent, args.case, guard_bytes, args.shard)
+    failures = suite.shrunk_failures(results, args.case, guard_bytes)
+    return Matrix(results, list(failures), plugins().errors)
 
 
 def _replayed(saved: files.SavedCall, args: Namespace) -> Matrix:
@@ -62,4 +66,4 @@ def _conclude(matrix: Matrix, args: Namespace) -> None:
     if unmet:
         raise ValueError(f"{', '.join(unmet)} was required, but did not run on hardware")
     if not matrix.counts["passed"]:
-        raise ValueError(suite.NOTHING_RAN)
+        raise ValueError("No case ran: none matches, or no matching kernel can run it.")

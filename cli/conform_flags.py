@@ -8,9 +8,11 @@ def add(sub: ArgumentParser) -> None:
     flag("kernels", nargs="*", metavar="KERNEL", help="such as linear, avx2 or 'kv_*/cuda'")
     which = sub.add_mutually_exclusive_group().add_argument
     which("--all", action="store_true", help="every case, and not a sample; it takes minutes")
+    which("--regular", action="store_true", help="every case but the long tail and real sizes")
     which("--case", default="*", metavar="ID", help="one case, or those that match a pattern")
     which("--replay", metavar="FILE", help="rerun a call that --debug shadow saved")
     flag("--shard", type=_shard, default=(1, 1), metavar="I/N", help="one of N parts of the cases")
+    flag("--no-guards", action="store_true", help="leave guarding to a sanitizer")
     flag("--junit", metavar="FILE", help="also write the results as JUnit XML")
     flag(
         "--require",

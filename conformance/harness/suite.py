@@ -19,7 +19,6 @@ from .variations import at_limits, shrunk, untried
 
 #: A sample of the regular cases and of those at real sizes, the regular ones, or every case.
 Extent = Literal["sample", "regular", "all"]
-NOTHING_RAN = "No case ran: none matches, or no matching kernel can run it."
 
 
 def matching(patterns: Sequence[str]) -> list[Kernel]:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from verikern.accelerated.cpu import device
 from verikern.accelerated.native import build
-from verikern.conformance.__main__ import main
+from verikern.cli.main import main
 
 
 def use_library(folder, features):
@@ -23,4 +23,4 @@ if __name__ == "__main__":
     # Its handlers would replace those of the instruction trap and of the sanitizers.
     faulthandler.enable = lambda *args, **kwargs: None
     use_library(*sys.argv[1:3])
-    sys.exit(main(sys.argv[3:]))
+    sys.exit(main(["conform", "--json", *sys.argv[3:]]))

@@ -1,7 +1,7 @@
 """Runs the C++ kernels in another process, as this host would not normally run them."""
 
+import json
 import os
-import re
 import shlex
 import subprocess
 import sys
@@ -39,8 +39,10 @@ def require_conformance(folder, names, *args, **environment):
     """Of every kernel of these tiers, in the library in `folder`."""
     features = ",".join(feature for name in names for feature in TIERS[name].features)
     command = HERE / "conform_library.py", folder, features, *(f"*/{name}" for name in names)
-    report = run(sys.executable, *command, *args, **environment)
-    assert set(re.findall(r"^(\S+): .*\d+ passed", report, re.MULTILINE)) == kernels_of(*names)
+    extent = () if {"--all", "--case"} & set(args) else ("--regular",)
+    cells = json.loads(run(sys.executable, *command, *extent, *args, **environment))["matrix"]
+    passed = {f"{c['op']}/{c['kernel']}" for c in cells if c["status"] == "passed"}
+    assert passed == kernels_of(*names)
 
 
 def kernels_of(*names):

@@ -3,6 +3,7 @@
 import os
 import platform
 import shutil
+import subprocess
 import sys
 
 import pytest
@@ -31,7 +32,7 @@ pytestmark = pytest.mark.slow
 @pytest.mark.parametrize("name", MODELLED)
 def test_a_tier_conforms_on_a_model_of_its_instructions(name, tmp_path):
     build.CpuRecipe(tmp_path, [runnable(name)]).build()
-    require_conformance(tmp_path, [name], *["--slow"] * name.startswith("amx"))
+    require_conformance(tmp_path, [name], *["--all"] * name.startswith("amx"))
 
 
 @pytest.mark.parametrize("name", [name for name, tier in TIERS.items() if tier.lanes == 16])
@@ -70,6 +71,11 @@ def test_an_older_cpu_runs_its_best_tier(cpu, best):
     """qemu traps any instruction that the CPU lacks, such as one that leaked between tiers."""
     if why := describe().unavailable.get(best):
         pytest.skip(why)
+    numpy = "qemu-x86_64", "-cpu", cpu, sys.executable, "-c", "import numpy"
+    if subprocess.run(numpy, capture_output=True, check=False).returncode:
+        pytest.skip(
+            f"NumPy itself does not run on {cpu}, as when OPENBLAS_CORETYPE names a newer CPU"
+        )
     report = run("qemu-x86_64", "-cpu", cpu, sys.executable, HERE / "conform_chosen.py")
     ran = {tuple(line.split()) for line in report.splitlines()}
     assert {kernel for kernel, _ in ran} == kernels_of(best)

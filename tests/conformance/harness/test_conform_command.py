@@ -13,7 +13,6 @@ import torch
 
 import verikern as vk
 from verikern.cli.main import main
-from verikern.conformance import __main__ as module
 from verikern.conformance.harness import suite
 from verikern.conformance.harness.sampled import format_of, sampled
 from verikern.conformance.records import RECORDS
@@ -56,13 +55,14 @@ def test_the_matrix_has_every_status(monkeypatch, capsys, tmp_path):
 
 def test_a_failure_is_shrunk_and_its_command_repeats_it(monkeypatch, capsys):
     enrol(monkeypatch)
-    assert module.main(["trial"]) == 1
-    reason, repeat, _ = capsys.readouterr().out.splitlines()
-    command = shlex.split(repeat.partition("repeat with: ")[2])
+    assert main(["conform", "trial", "--regular", "--json"]) == 1
+    (failure,) = json.loads(capsys.readouterr().out)["failures"]
+    reason, command = failure["reason"], shlex.split(failure["command"])
     assert command[-1] == "dtype=bfloat16,tokens=1,width=9"
     assert main(command[1:]) == 1
     out = capsys.readouterr().out
-    assert f"{reason}\n{repeat}" in out and "0 passed, 1 failed" in out
+    assert reason in out and f"repeat with: {failure['command']}" in out
+    assert "0 passed, 1 failed" in out
 
 
 def test_cases_lie_on_both_sides_of_each_limit(monkeypatch):
@@ -157,9 +157,12 @@ def test_a_crash_is_named_and_leaves_no_old_results(tmp_path):
 
 
 def test_an_id_runs_on_the_ops_that_have_such_a_case(capsys):
-    assert module.main(["reference", "--case", "dtype=bfloat16,tokens=1,width=9"]) == 0
-    ran = [line.partition(";")[0] for line in capsys.readouterr().out.splitlines()]
-    assert ran == ["experts/reference: 1 passed", "rms_norm/reference: 1 passed"]
+    assert (
+        main(["conform", "reference", "--json", "--case", "dtype=bfloat16,tokens=1,width=9"]) == 0
+    )
+    found = json.loads(capsys.readouterr().out)
+    assert [cell["op"] for cell in found["matrix"]] == ["experts", "rms_norm"]
+    assert found["cases"]["passed"] == 2
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from verikern.conformance import __main__ as command_line
+from verikern.cli.main import main
 from verikern.conformance.harness.runner import check
 from verikern.conformance.harness.sampled import sampled
 from verikern.conformance.records import RECORDS
@@ -282,7 +282,7 @@ def test_a_router_that_ignores_its_least_total_is_caught():
 
 
 def test_running_no_case_is_not_a_success():
-    assert command_line.main(["linear/reference", "--case", "no such case"]) == 2
+    assert main(["conform", "linear/reference", "--case", "no such case"]) == 1
 
 
 def with_wrong_weights(op, change, *formats):

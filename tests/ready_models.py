@@ -15,6 +15,7 @@ MODELS = {
         SIZES | MOE | {"tie_word_embeddings": True, "attention_multiplier": 0.2},
     ),
     "gpt_oss": ("gpt_oss", GPT_OSS | SIZES),
+    "fused": ("phi3", {"hidden_size": 256, "intermediate_size": 128, "partial_rotary_factor": 0.5}),
 }
 INT8 = {"num_bits": 8, "type": "int", "strategy": "channel"}
 FP8 = INT8 | {"type": "float"}
@@ -70,6 +71,7 @@ READY = {
     ),
     "fp8-tensor": ("mixtral", fp8(suffix="_scale"), ["fp8"]),
     "awq": ("qwen", awq(128, modules_to_not_convert=["mlp.gate"]), ["int4-g128-zp"]),
+    "awq-fused": ("fused", awq(32), ["int4-g32-zp"]),
     "awq-ragged": ("ragged", awq(32), ["int4-g32-zp"]),
     "gptq-v1": ("ragged", gptq(64, sym=False), ["int4-g64-zp"]),
     "gptq-v2": (

@@ -67,3 +67,30 @@ def test_a_folder_keeps_the_rule(folder):
 )
 def test_a_breach_is_found(path, source):
     assert len(list(violations(Path(path), source))) == 1
+
+
+ROOMS = [path.name for path in (ROOT / "engine").iterdir() if (path / "__init__.py").exists()]
+MACHINERY = {"block", "param", "parts", "rotary", "split", "vocabulary"}
+KINDS = {
+    f"blocks.{p.stem}" for p in (ROOT / "engine/blocks").glob("*.py") if p.stem not in MACHINERY
+}
+FAMILIES = {f"models.{path.stem}" for path in (ROOT / "engine/models").glob("*.py")}
+STRANGERS = {
+    "models": {"checkpoint.files", "checkpoint.checkpoint", "planning", "runtime"},
+    "blocks": {"checkpoint", "models", "planning", "runtime"},
+    "checkpoint": {"blocks", "models"},
+    "cache": {"blocks", "models"},
+    "text": {"blocks", "models"},
+}
+
+
+@pytest.mark.parametrize("room", ROOMS)
+def test_the_engines_rooms_keep_to_their_jobs(room):
+    strangers = tuple(f"verikern.engine.{name}." for name in STRANGERS.get(room, KINDS | FAMILIES))
+    for path in (ROOT / "engine" / room).rglob("*.py"):
+        package = ".".join(["verikern", *path.relative_to(ROOT).parent.parts])
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.level:
+                module = resolve_name("." * node.level + (node.module or ""), package)
+                names = [f"{module}.{alias.name}." for alias in node.names]
+                assert not [name for name in names if name.startswith(strangers)], path

@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+from copy import deepcopy
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -36,11 +37,37 @@ GPT_OSS = {
     },
     **MOE,
 }
+EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2}
+MIXERS = {"num_hidden_layers": 5, "layer_types": ["conv", "conv", FULL, "conv", FULL]}
+LONGROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 10000.0,
+    "partial_rotary_factor": 0.75,
+    "short_factor": [1 + pair / 8 for pair in range(9)],
+    "long_factor": [2.0 + pair for pair in range(9)],
+}
 #: One model of each kind that the engine treats differently.
 KINDS = {
     "dense": ("llama", {}),
     "moe": ("mixtral", MOE),
     "gpt_oss": ("gpt_oss", GPT_OSS),
+    "shared": (
+        "qwen2_moe",
+        {"moe_intermediate_size": 40, "shared_expert_intermediate_size": 88, **EXPERTS}
+        | {"num_hidden_layers": 3, "mlp_only_layers": [1]},
+    ),
+    "partial": ("phi3", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 128}),
+    "conv": ("lfm2", {"block_multiple_of": 20, "conv_bias": True, **MIXERS}),
+    "conv_moe": (
+        "lfm2_moe",
+        {
+            "moe_intermediate_size": 40,
+            "num_dense_layers": 1,
+            "conv_L_cache": 4,
+            **MIXERS,
+            **EXPERTS,
+        },
+    ),
     "full": ("qwen3", {"num_hidden_layers": 6}),
     "sliding": ("mistral", {"num_hidden_layers": 6, "sliding_window": 40}),
     "hybrid": (
@@ -57,6 +84,7 @@ _SIZES = {
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
     "max_position_embeddings": 512,
+    "pad_token_id": None,
     "bos_token_id": BOS,
     "eos_token_id": EOS,
 }
@@ -65,7 +93,7 @@ _SIZES = {
 def build(model_type, **settings):
     """An fp32 model whose weights bf16 holds exactly, and in which every weight matters."""
     head = {"head_dim": 32} if model_type == "qwen3" else {}
-    config = AutoConfig.for_model(model_type, **_SIZES | head | settings)
+    config = AutoConfig.for_model(model_type, **deepcopy(_SIZES | head | settings))
     model = AutoModelForCausalLM.from_config(
         config, attn_implementation="eager", experts_implementation="eager"
     )
@@ -77,6 +105,9 @@ def build(model_type, **settings):
         else:
             values *= 0.5 if weight.ndim == 1 else weight.shape[-1] ** -0.5
         weight.data = values.bfloat16().float()
+    for name, buffer in model.named_buffers():
+        if name.endswith("expert_bias"):
+            buffer.copy_(0.2 * torch.randn(buffer.shape, generator=generator).bfloat16())
     for module in model.modules():
         if hasattr(module, "limit"):  # older releases of transformers fix gpt-oss's at 7
             module.limit = config.swiglu_limit

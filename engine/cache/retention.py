@@ -9,6 +9,7 @@ from typing import Protocol
 
 BLOCK_SIZE = 32
 NO_BLOCK = -1
+MOST_RESUMABLE = 4  # blocks in one step
 
 
 class Retention(Protocol):
@@ -43,3 +44,29 @@ class Pages:
 
     def addresses(self, table: list[int], tokens: range, size: int) -> tuple[list[int], list[int]]:
         return table, [table[at // size] * size + at % size for at in tokens]
+
+
+@dataclass(frozen=True)
+class Snapshots:
+    """One state that sums up all tokens so far. Entry i has it as of block i's last token yet.
+
+    A full block's entry never changes again, so other sequences can go on from it. A step reads
+    the entry before its first token, and writes only the last and the resumable ones.
+    """
+
+    def first_needed(self, position: int, size: int) -> int:
+        return max(0, position - 1) // size
+
+    def peak(self, length: int, chunk: int, size: int) -> int:
+        return min(-(-length // size), -(-chunk // size) + 1, 2 + MOST_RESUMABLE)
+
+    def written(self, tokens: range, size: int, resumable: Collection[int]) -> Iterable[int]:
+        first, last = tokens[0] // size, tokens[-1] // size
+        return sorted({last, *(index for index in resumable if first <= index < last)})
+
+    def addresses(self, table: list[int], tokens: range, size: int) -> tuple[list[int], list[int]]:
+        """The one block to start from, and for each token the block to save to after it."""
+        saves = [NO_BLOCK] * len(tokens)
+        for index in range(tokens[0] // size, len(table)):
+            saves[min((index + 1) * size, tokens.stop) - 1 - tokens.start] = table[index]
+        return [table[(tokens[0] - 1) // size] if tokens[0] else NO_BLOCK], saves

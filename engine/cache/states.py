@@ -1,16 +1,20 @@
 """What a block keeps of each sequence. Every kind takes one page in each of its pool blocks."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
+import torch
 from torch import Tensor
 
 from ...reference.formats.kv_formats import KvFormat
 from ...reference.formats.kv_layout import KvLayout
 from ...reference.ops.attention import AttentionSpec, KvWriteSpec
 from ...registry import Spec
-from .retention import Pages, Retention
+from .retention import Pages, Retention, Snapshots
+
+_CACHE_LINE = 64
 
 #: A sequence's new tokens, and its length with them.
 Span = tuple[int, float]
@@ -106,3 +110,32 @@ class KvState(State):
         """How many keys the first `length` tokens of a sequence see, in all."""
         width = min(length, self.window or length)
         return width * (width + 1) / 2 + (length - width) * width
+
+
+@dataclass(frozen=True)
+class RecurrentState(State):
+    """An fp32 tensor, whatever the KV cache's format."""
+
+    shape: tuple[int, ...]
+
+    @property
+    def name(self) -> str:
+        return "recurrent"
+
+    @property
+    def retention(self) -> Retention:
+        return Snapshots()
+
+    @property
+    def page_bytes(self) -> int:
+        return -(-self._bytes // _CACHE_LINE) * _CACHE_LINE
+
+    def view(self, pages: Tensor) -> Tensor:
+        return pages[:, : self._bytes].view(torch.float32).unflatten(1, self.shape)
+
+    def cost(self, spans: Sequence[Span]) -> Cost:
+        return Cost(0, self._bytes, self._bytes) * len(spans)
+
+    @property
+    def _bytes(self) -> int:
+        return math.prod(self.shape) * torch.float32.itemsize

@@ -6,7 +6,8 @@ from typing import Any
 
 from ....ops.checks import positive_int
 from ....registry import UnsupportedError
-from ...blocks.rotary import Rotary, read_rotary
+from ...blocks.rotary import Rotary
+from .rope import read_rotary
 
 
 class Config:

@@ -7,11 +7,11 @@ from typing import Any
 from ....ops.checks import positive_int
 from ....registry import UnsupportedError
 from ... import models
-from ...blocks.rotary import with_one_rope
 from ...checkpoint.settings import errors_in
 from .config import Config
 from .description import Description
 from .foreign_settings import refuse_foreign_code, refuse_foreign_settings
+from .rope import with_one_rope
 
 _MAX_LAYERS = 4096
 

@@ -2,7 +2,8 @@ import numpy as np
 import torch
 
 from verikern.engine.blocks import key_affine
-from verikern.engine.blocks.rotary import RotaryTable, read_rotary
+from verikern.engine.blocks.rotary import RotaryTable
+from verikern.engine.models.common.rope import read_rotary
 from verikern.reference.formats.kv_codecs import Rotated
 from verikern.reference.ops.attention import attention
 from verikern.reference.ops.rope import rope

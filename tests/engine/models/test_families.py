@@ -9,8 +9,10 @@ import re
 import pytest
 import torch
 from tiny_models import (
+    EXPERTS,
     FULL,
     GPT_OSS,
+    KINDS,
     MOE,
     SLIDING,
     TIERS,
@@ -29,13 +31,13 @@ TOKENS = random_ids(150)
 # fp32 rounds by 6e-8, sums have about 100 terms, and logits are near 1. A wrong term shows at 1e-2.
 FP32_ERROR = 1e-4
 QWEN_MOE = {"moe_intermediate_size": 40, **MOE}
-GRANITE = {
+MULTIPLIERS = {
     "attention_multiplier": 0.15,
     "embedding_multiplier": 6.0,
     "residual_multiplier": 0.4,
     "logits_scaling": 0.5,
-    **MOE,
 }
+GRANITE = MULTIPLIERS | MOE
 MODELS = {
     "llama": ("llama", {"rms_norm_eps": 1e-3}),
     "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
@@ -57,6 +59,25 @@ MODELS = {
     "granitemoe-tied": ("granitemoe", {"tie_word_embeddings": True, **GRANITE}),
     "granitemoe-biases": ("granitemoe", {"attention_bias": True, **GRANITE}),
     "gpt_oss": ("gpt_oss", GPT_OSS),
+    "granite": ("granite", {"attention_bias": True, "mlp_bias": True, **MULTIPLIERS}),
+    "smollm3": ("smollm3", {"num_hidden_layers": 4, "no_rope_layer_interval": 2, **WINDOWED}),
+    "olmoe": ("olmoe", EXPERTS),
+    "olmoe-clipped": ("olmoe", {"clip_qkv": 1.5, "attention_bias": True, **EXPERTS}),
+    "qwen2_moe": KINDS["shared"],
+    "qwen2_moe-sliding": ("qwen2_moe", KINDS["shared"][1] | {"norm_topk_prob": True} | WINDOWED),
+    "phi3": ("phi3", {"sliding_window": 40}),
+    "phi3-partial-longrope": KINDS["partial"],
+    "lfm2": KINDS["conv"],
+    "lfm2-as-published": (
+        "lfm2",
+        {"full_attn_idxs": [1], "block_auto_adjust_ff_dim": False, "conv_L_cache": 2},
+    ),
+    "lfm2_moe": KINDS["conv_moe"],
+    "lfm2_moe-unbiased": (
+        "lfm2_moe",
+        KINDS["conv_moe"][1]
+        | {"use_expert_bias": False, "norm_topk_prob": False, "routed_scaling_factor": 1.5},
+    ),
 }
 TRAINED = {"original_max_position_embeddings": 128}
 SCALINGS = [
@@ -95,7 +116,10 @@ def clearly_routed_tokens(model):
 
     def note(router, given):
         x = given[0].flatten(0, -2)
-        scores.append(torch.nn.functional.linear(x, router.weight, getattr(router, "bias", None)))
+        logits = torch.nn.functional.linear(x, router.weight, getattr(router, "bias", None))
+        if len(given) > 1 and given[1] is not None:  # a sigmoid's slope is at most a quarter
+            logits = 4 * (logits.sigmoid() + given[1])
+        scores.append(logits)
 
     model = copy.deepcopy(model)
     for name, module in model.named_modules():
@@ -144,6 +168,16 @@ def test_each_tier_is_as_near_to_fp32_as_transformers_own_half_precision(saved):
         allowed = (theirs(copy.deepcopy(model).to(dtype), tokens) - exact).norm()
         for tier in TIERS:
             assert (ours(folder, dtype, tier, tokens) - exact).norm() <= allowed, (tier, dtype)
+
+
+@pytest.mark.parametrize(("length", "long"), [(128, False), (129, True)])
+def test_longrope_takes_its_factors_from_max_model_len_alone(tmp_path, length, long):
+    model_type, settings = KINDS["partial"]
+    (model := build(model_type, **settings)).save_pretrained(tmp_path)
+    # transformers chooses by the length of a pass.
+    expected = theirs(model, TOKENS if long else TOKENS[:100])[:100]
+    engine = vk.LLM(tmp_path, backend="reference", max_model_len=length)._engine
+    torch.testing.assert_close(logits(engine, TOKENS[:100]), expected, atol=FP32_ERROR, rtol=0)
 
 
 @pytest.mark.parametrize("name", ["qwen3_moe-mixed", "mixtral", "granitemoe-tied"])

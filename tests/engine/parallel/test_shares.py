@@ -8,7 +8,7 @@ import pytest
 import torch
 from quantized_checkpoints import kernels
 from ready_models import READY
-from tiny_models import TIERS, build, generate, random_ids
+from tiny_models import EXPERTS, TIERS, build, generate, random_ids
 
 import verikern as vk
 from verikern.accelerated.cpu.panels import Panels
@@ -65,6 +65,16 @@ def error(folder, ranks, prompts=(TOKENS,), **options):
 def test_the_shares_add_up(plain, name, ranks, monkeypatch):
     monkeypatch.setattr(checkpoint, "_SLAB_ELEMENTS", 20_000)
     assert error(plain(name), ranks).max() < 1e-5  # fp32 sums in another order
+
+
+@pytest.mark.parametrize("kind", ["shared", "partial", "conv", "conv_moe"])
+def test_the_shares_of_other_blocks_add_up(tiny, kind):
+    assert error(tiny(kind), 2).max() < 1e-5
+
+
+def test_attention_with_a_norm_across_heads_stays_whole(tmp_path):
+    build("olmoe", **EXPERTS).save_pretrained(tmp_path)
+    assert error(tmp_path, 2).max() < 1e-5
 
 
 def test_shares_that_are_not_equal(tmp_path):

@@ -20,9 +20,13 @@ QUICK = [
     ("moe", "float16", "fp8"),
     ("hybrid", "bfloat16", "turboquant_3bit_nc"),
     ("gpt_oss", "bfloat16", "auto", "int4"),
+    ("conv_moe", "bfloat16", "fp8"),
 ]
 SLOW = [
     ("moe", "bfloat16", "auto"),
+    ("conv", "float16", "turboquant_4bit_nc", "int8"),
+    ("shared", "bfloat16", "auto", "int8"),
+    ("partial", "bfloat16", "turboquant_4bit_nc"),
     ("hybrid", "bfloat16", "auto"),
     ("hybrid", "float16", "turboquant_k8v4"),
     ("gpt_oss", "bfloat16", "fp8", "mxfp4"),

@@ -131,7 +131,7 @@ class RecurrentState(State):
         return -(-self._bytes // _CACHE_LINE) * _CACHE_LINE
 
     def view(self, pages: Tensor) -> Tensor:
-        return pages[:, : self._bytes].view(torch.float32).unflatten(1, self.shape)
+        return pages[:, : self._bytes].view(torch.float32).view(len(pages), *self.shape)
 
     def cost(self, spans: Sequence[Span]) -> Cost:
         return Cost(0, self._bytes, self._bytes) * len(spans)

@@ -42,7 +42,7 @@ class RotaryTable:
     _ROWS_AT_ONCE = 1024
 
     def __init__(self, rotary: Rotary, positions: int, device: torch.device) -> None:
-        self.rotary = rotary.up_to(positions)
+        self.rotary = rotary
         positions = max(positions, self._ROWS_AT_ONCE)  # calibration may need more than requests
         self._filled = 0
         self.data = torch.empty(

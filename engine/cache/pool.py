@@ -46,6 +46,11 @@ class BlockPool:
         if self._block_of.setdefault(key, block) == block:
             self._key_of[block] = key
 
+    def demote(self, key: Hashable) -> None:
+        """If this block is idle, it is the next to be evicted."""
+        if (block := self._block_of.get(key)) in self._idle:
+            self._idle.move_to_end(block, last=False)
+
     def __contains__(self, key: Hashable) -> bool:
         return key in self._block_of
 

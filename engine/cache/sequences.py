@@ -16,6 +16,7 @@ class Sequence:
         self.tokens = list(tokens)
         #: It shares cached blocks only with sequences of the same scope.
         self.scope = scope
+        self.prompt_length = len(self.tokens)
         self.computed = 0
         #: For each group of layers. An entry that the group does not keep is NO_BLOCK.
         self.tables: list[list[int]] = []
@@ -75,7 +76,7 @@ class Cache:
         return True
 
     def commit(self, seq: Sequence, count: int) -> None:
-        """Records that `count` more tokens have been written."""
+        """Records that `count` more tokens have been written. A snapshot must have had no more."""
         before, size = seq.computed, self.block_size
         seq.computed += count
         if self._prefix_caching:
@@ -84,6 +85,9 @@ class Cache:
                 for group, table in enumerate(seq.tables):
                     if table[index] != NO_BLOCK:
                         self.pool.publish(table[index], (group, digest))
+                    # Within the output, the next turn is likely to go on only from the latest.
+                    if index > seq.prompt_length // size:
+                        self.pool.demote((group, seq.digests[index - 1]))
         passed = map(range, self._firsts_needed(before), self._firsts_needed(seq.computed))
         for table, indices in zip(seq.tables, passed, strict=True):
             for index in indices:

@@ -44,6 +44,8 @@ class _Reader:
         self.device, self.dtype = plan.device, plan.dtype
         self.tables: dict[Rotary, RotaryTable] = {}
         self._checkpoint, self._weights, self._length = checkpoint, plan.weights, plan.max_model_len
+        # The planned length may have been cut to fit the memory, and no result may depend on that.
+        self._asked = plan.options.max_model_len or plan.description.max_positions
         self._quantizers = {
             name: kernels.build(QuantizeSpec(name), name, None) for name in plan.weights.conversions
         }
@@ -70,7 +72,7 @@ class _Reader:
 
     def table(self, rotary: Rotary) -> RotaryTable:
         if rotary not in self.tables:
-            self.tables[rotary] = RotaryTable(rotary, self._length, self.device)
+            self.tables[rotary] = RotaryTable(rotary.up_to(self._asked), self._length, self.device)
         return self.tables[rotary]
 
     def _whole(self, param: Param) -> Weight:

@@ -111,8 +111,8 @@ def make_plan(
     whole = [_with_true_ties(description.vocabulary, checkpoint), *description.blocks]
     parts = (part for block in whole for part in block.all_parts(dtype).values())
     weights = plan_weights(parts, checkpoint, options.quantization)
-    states = {block.layer or 0: block.state(dtype) for block in whole if block.state(dtype)}
-    attending = {layer: state for layer, state in states.items() if isinstance(state, KvState)}
+    states = ((block.layer or 0, block.state(dtype)) for block in whole)
+    attending = {layer: state for layer, state in states if isinstance(state, KvState)}
     _check_files(checkpoint, weights, description, attending)
     formats = kv_formats(attending, description.layers, options, checkpoint)
     shares = _shares(

@@ -84,7 +84,6 @@ class Completion(Sequence):
         super().__init__(request.prompt.token_ids, request.cache_scope)
         params, max_model_len = request.params, encoder.max_model_len
         self.request, self.index, self.params, self.row = request, index, params, row
-        self.prompt_length = len(self.tokens)
         self.cached_tokens: int | None = None
         self.finish_reason: str | None = None
         self.stop_reason: str | int | None = None

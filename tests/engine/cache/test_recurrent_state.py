@@ -98,3 +98,9 @@ def test_shadow_mode_checks_the_convolutions(tiny):
     found = llm.shadow_report()
     assert found.fault is None
     assert {site.layer for site in found.worst if site.op == "short_conv"} == {0, 1, 3}
+
+
+def test_a_long_answer_does_not_evict_its_prompts_snapshots(tiny):
+    llm, prompt = vk.LLM(tiny("conv"), max_num_seqs=1), random_ids(130)
+    generate(llm, [prompt], max_tokens=380, ignore_eos=True)
+    assert generate(llm, [prompt + random_ids(50, 1)])[0].num_cached_tokens == 128

@@ -170,13 +170,15 @@ def test_each_tier_is_as_near_to_fp32_as_transformers_own_half_precision(saved):
             assert (ours(folder, dtype, tier, tokens) - exact).norm() <= allowed, (tier, dtype)
 
 
-@pytest.mark.parametrize(("length", "long"), [(128, False), (129, True)])
+@pytest.mark.parametrize(("length", "long"), [(128, False), (129, True), (None, True)])
 def test_longrope_takes_its_factors_from_max_model_len_alone(tmp_path, length, long):
     model_type, settings = KINDS["partial"]
     (model := build(model_type, **settings)).save_pretrained(tmp_path)
     # transformers chooses by the length of a pass.
     expected = theirs(model, TOKENS if long else TOKENS[:100])[:100]
-    engine = vk.LLM(tmp_path, backend="reference", max_model_len=length)._engine
+    cut = None if length else 4 * vk.LLM(tmp_path)._engine.plan.cache.block_bytes  # 128 tokens
+    options = {"backend": "reference", "max_model_len": length, "kv_cache_memory_bytes": cut}
+    engine = vk.LLM(tmp_path, **options)._engine
     torch.testing.assert_close(logits(engine, TOKENS[:100]), expected, atol=FP32_ERROR, rtol=0)
 
 

@@ -7,11 +7,7 @@ from torch import Tensor
 
 from ...reference.ops.attention import AttentionSpec, KvSpec, paged_attention
 from ..op import Arguments, Bound, Implementation, Op, Reads, Writes
-from ..small_cases import (
-    full_pages,
-    of_any_layer,
-    random,
-)
+from ..small_cases import full_pages, of_any_layer, random
 
 __all__ = ["AttentionKernel", "AttentionSpec"]
 

@@ -4,16 +4,9 @@ from typing import Annotated
 import torch
 from torch import Tensor
 
-from ...reference.ops.attention import KvSpec
-from ...reference.ops.kv_moves import (
-    KvCopySpec,
-    copy_blocks,
-)
+from ...reference.ops.kv_moves import KvCopySpec, copy_blocks
 from ..op import Arguments, Bound, Implementation, Op, Reads, Updates
-from ..small_cases import (
-    full_pages,
-    small_caches,
-)
+from ..small_cases import full_pages, small_caches
 
 __all__ = ["KvCopyKernel", "KvCopySpec"]
 
@@ -33,9 +26,7 @@ class KvCopyKernel(Implementation):
 class KvCopyOp(Op):
     reference = KvCopyKernel
     in_models = False
-
-    def stand_ins(self, spec: KvSpec) -> list[KvSpec]:
-        return small_caches(spec)
+    stand_ins = staticmethod(small_caches)
 
     def small_case(
         self, kernel: KvCopyKernel, spec: KvCopySpec, device: torch.device

@@ -4,16 +4,9 @@ from typing import Annotated
 import torch
 from torch import Tensor
 
-from ...reference.ops.attention import KvSpec
-from ...reference.ops.kv_moves import (
-    KvExportSpec,
-    export_blocks,
-)
+from ...reference.ops.kv_moves import KvExportSpec, export_blocks
 from ..op import Arguments, Bound, Implementation, Op, Reads, Writes
-from ..small_cases import (
-    full_pages,
-    small_caches,
-)
+from ..small_cases import full_pages, small_caches
 
 __all__ = ["KvExportKernel", "KvExportSpec"]
 
@@ -36,9 +29,7 @@ class KvExportKernel(Implementation):
 class KvExportOp(Op):
     reference = KvExportKernel
     in_models = False
-
-    def stand_ins(self, spec: KvSpec) -> list[KvSpec]:
-        return small_caches(spec)
+    stand_ins = staticmethod(small_caches)
 
     def small_case(
         self, kernel: KvExportKernel, spec: KvExportSpec, device: torch.device

@@ -4,17 +4,9 @@ from typing import Annotated
 import torch
 from torch import Tensor
 
-from ...reference.ops.attention import KvSpec
-from ...reference.ops.kv_moves import (
-    KvGatherSpec,
-    gather,
-)
+from ...reference.ops.kv_moves import KvGatherSpec, gather
 from ..op import Arguments, Bound, Implementation, Op, Reads, Writes
-from ..small_cases import (
-    SLOTS,
-    full_pages,
-    small_caches,
-)
+from ..small_cases import SLOTS, full_pages, small_caches
 
 __all__ = ["KvGatherKernel", "KvGatherSpec"]
 
@@ -40,9 +32,7 @@ class KvGatherKernel(Implementation):
 class KvGatherOp(Op):
     reference = KvGatherKernel
     in_models = False
-
-    def stand_ins(self, spec: KvSpec) -> list[KvSpec]:
-        return small_caches(spec)
+    stand_ins = staticmethod(small_caches)
 
     def small_case(
         self, kernel: KvGatherKernel, spec: KvGatherSpec, device: torch.device

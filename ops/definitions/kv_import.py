@@ -4,16 +4,9 @@ from typing import Annotated
 import torch
 from torch import Tensor
 
-from ...reference.ops.attention import KvSpec
-from ...reference.ops.kv_moves import (
-    KvImportSpec,
-    import_blocks,
-)
+from ...reference.ops.kv_moves import KvImportSpec, import_blocks
 from ..op import Arguments, Bound, Implementation, Op, Reads, Updates
-from ..small_cases import (
-    full_pages,
-    small_caches,
-)
+from ..small_cases import full_pages, small_caches
 
 __all__ = ["KvImportKernel", "KvImportSpec"]
 
@@ -35,9 +28,7 @@ class KvImportKernel(Implementation):
 class KvImportOp(Op):
     reference = KvImportKernel
     in_models = False
-
-    def stand_ins(self, spec: KvSpec) -> list[KvSpec]:
-        return small_caches(spec)
+    stand_ins = staticmethod(small_caches)
 
     def small_case(
         self, kernel: KvImportKernel, spec: KvImportSpec, device: torch.device

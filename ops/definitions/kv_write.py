@@ -4,14 +4,9 @@ from typing import Annotated
 import torch
 from torch import Tensor
 
-from ...reference.ops.attention import KvSpec, KvWriteSpec
+from ...reference.ops.attention import KvWriteSpec
 from ..op import Arguments, Bound, Implementation, Op, Reads, Updates
-from ..small_cases import (
-    SLOTS,
-    full_pages,
-    random,
-    small_caches,
-)
+from ..small_cases import SLOTS, full_pages, random, small_caches
 
 __all__ = ["KvWriteKernel", "KvWriteSpec"]
 
@@ -33,9 +28,7 @@ class KvWriteKernel(Implementation):
 
 class KvWriteOp(Op):
     reference = KvWriteKernel
-
-    def stand_ins(self, spec: KvSpec) -> list[KvSpec]:
-        return small_caches(spec)
+    stand_ins = staticmethod(small_caches)
 
     def small_case(
         self, kernel: KvWriteKernel, spec: KvWriteSpec, device: torch.device

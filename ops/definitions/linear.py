@@ -8,12 +8,7 @@ from torch import Tensor
 from ...reference.formats.weight_formats import Weight, empty_weight, values_of
 from ...reference.ops.linear import LinearSpec, linear
 from ..op import Arguments, Bound, Implementation, Op, Reads, Writes
-from ..small_cases import (
-    BATCHES,
-    depth,
-    random,
-    weight,
-)
+from ..small_cases import BATCHES, depth, random, weight
 
 __all__ = ["LinearKernel", "LinearSpec"]
 

@@ -7,9 +7,7 @@ from torch import Tensor
 from ...reference.formats.weight_formats import QuantizedWeight
 from ...reference.ops.quantize import CONVERSIONS, QuantizeSpec, quantize
 from ..op import Arguments, Bound, Implementation, Op, Reads, Writes
-from ..small_cases import (
-    random,
-)
+from ..small_cases import random
 
 __all__ = ["QuantizeKernel", "QuantizeSpec"]
 

@@ -6,10 +6,7 @@ from torch import Tensor
 
 from ...reference.ops.rms_norm import RmsNormSpec, rms_norm
 from ..op import Arguments, Bound, Implementation, Op, Reads, Updates, Writes
-from ..small_cases import (
-    TOKENS,
-    random,
-)
+from ..small_cases import TOKENS, random
 
 __all__ = ["RmsNormKernel", "RmsNormSpec"]
 

@@ -6,9 +6,7 @@ from torch import Tensor
 
 from ...reference.ops.rope import RopeSpec, rope
 from ..op import Arguments, Bound, Implementation, Op, Reads, Updates
-from ..small_cases import (
-    random,
-)
+from ..small_cases import random
 
 __all__ = ["RopeKernel", "RopeSpec"]
 

@@ -6,10 +6,7 @@ from torch import Tensor
 
 from ...reference.ops.route import RouteSpec, route, route_in_groups
 from ..op import Arguments, Bound, Implementation, Op, Reads, Writes
-from ..small_cases import (
-    TOKENS,
-    random,
-)
+from ..small_cases import TOKENS, random
 
 __all__ = ["RouteKernel", "RouteSpec"]
 

@@ -10,9 +10,7 @@ from ...reference.ops.sample import Logprob, SampleOutput, SampleSpec, logprobs,
 from ...reference.sampling.sample_row import SampleRow
 from ...reference.sampling.sampling_params import SamplingParams
 from ..op import Arguments, Implementation, Op, Reads
-from ..small_cases import (
-    random,
-)
+from ..small_cases import random
 
 __all__ = ["SampleKernel", "SampleSpec"]
 

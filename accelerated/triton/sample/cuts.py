@@ -3,16 +3,7 @@
 import triton
 import triton.language as tl
 
-from .logits import (
-    SPAN,
-    TILE,
-    Row,
-    list_blocks,
-    listed_blocks,
-    read_blocks,
-    read_maxima,
-    to_place,
-)
+from .logits import SPAN, TILE, Row, list_blocks, listed_blocks, read_blocks, read_maxima, to_place
 from .noise import BLOCK
 
 #: What is summed: one for each block's maximum, one for each token, or each token's mass.

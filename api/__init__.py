@@ -3,46 +3,29 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__all__ = [
-    "LLM",
-    "AtMost",
-    "ClampedSwiGLU",
-    "CompletionOutput",
-    "Experts",
-    "Kernel",
-    "Linear",
-    "Logprob",
-    "MultipleOf",
-    "OneOf",
-    "PagedKVCache",
-    "RequestOutput",
-    "SamplingParams",
-    "UnsupportedError",
-    "diffusion",
-    "grouped_topk",
-    "notices",
-    "paged_attention",
-    "plugin",
-    "quantized_weight",
-    "sample",
-    "use_experts",
-]
-
 if TYPE_CHECKING:
-    from . import diffusion, plugin
-    from .engine.llm import LLM
-    from .engine.runtime.outputs import CompletionOutput, RequestOutput
-    from .integrations.transformers import use_experts
-    from .ops.layers.experts import Experts
-    from .ops.layers.kv_cache import PagedKVCache, paged_attention
-    from .ops.layers.linear import Linear
-    from .ops.layers.route import grouped_topk
-    from .ops.layers.sample import sample
-    from .ops.quantized import quantized_weight
-    from .reference.ops.activation import ClampedSwiGLU
-    from .reference.ops.sample import Logprob
-    from .reference.sampling.sampling_params import SamplingParams
-    from .registry import AtMost, Kernel, MultipleOf, OneOf, UnsupportedError, notices
+    from . import diffusion as diffusion
+    from . import plugin as plugin
+    from .engine.llm import LLM as LLM
+    from .engine.runtime.outputs import CompletionOutput as CompletionOutput
+    from .engine.runtime.outputs import RequestOutput as RequestOutput
+    from .integrations.transformers import use_experts as use_experts
+    from .ops.layers.experts import Experts as Experts
+    from .ops.layers.kv_cache import PagedKVCache as PagedKVCache
+    from .ops.layers.kv_cache import paged_attention as paged_attention
+    from .ops.layers.linear import Linear as Linear
+    from .ops.layers.route import grouped_topk as grouped_topk
+    from .ops.layers.sample import sample as sample
+    from .ops.quantized import quantized_weight as quantized_weight
+    from .reference.ops.activation import ClampedSwiGLU as ClampedSwiGLU
+    from .reference.ops.sample import Logprob as Logprob
+    from .reference.sampling.sampling_params import SamplingParams as SamplingParams
+    from .registry import AtMost as AtMost
+    from .registry import Kernel as Kernel
+    from .registry import MultipleOf as MultipleOf
+    from .registry import OneOf as OneOf
+    from .registry import UnsupportedError as UnsupportedError
+    from .registry import notices as notices
 
 # Imported on first use, so that the command can print help or take Ctrl-C before torch has loaded.
 _HOMES = {
@@ -67,10 +50,14 @@ _HOMES = {
     "sample": ".ops.layers.sample",
     "use_experts": ".integrations.transformers",
 }
+_MODULES = "diffusion", "plugin"
+
+if not TYPE_CHECKING:  # a type checker cannot compute it, and goes by the imports above
+    __all__ = [*_HOMES, *_MODULES]
 
 
 def __getattr__(name: str) -> object:
-    if name in ("diffusion", "plugin"):
+    if name in _MODULES:
         return import_module(f".{name}", __name__)
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
@@ -79,4 +66,4 @@ def __getattr__(name: str) -> object:
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return [*_HOMES, *_MODULES]

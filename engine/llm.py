@@ -49,27 +49,9 @@ class LLM:
         enable_logging_iteration_details: bool = False,
         enable_mfu_metrics: bool = False,
     ) -> None:
-        options = Options(
-            device=device,
-            dtype=dtype,
-            backend=backend,
-            quantization=quantization,
-            kv_cache_dtype=kv_cache_dtype,
-            kv_cache_dtype_skip_layers=kv_cache_dtype_skip_layers,
-            kv_cache_memory_bytes=kv_cache_memory_bytes,
-            max_model_len=max_model_len,
-            max_num_batched_tokens=max_num_batched_tokens,
-            max_num_seqs=max_num_seqs,
-            enable_prefix_caching=enable_prefix_caching,
-            tensor_parallel_size=tensor_parallel_size,
-            debug=debug,
-            op_backends=op_backends,
-            generation_config=generation_config,
-            disable_log_stats=disable_log_stats,
-            enable_logging_iteration_details=enable_logging_iteration_details,
-            enable_mfu_metrics=enable_mfu_metrics,
-        )
-        self._engine = Model(model, options).load()
+        options = dict(locals())  # but for these two, each argument is a field of Options
+        del options["self"], options["model"]
+        self._engine = Model(model, Options(**options)).load()
 
     def generate(
         self,

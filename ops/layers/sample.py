@@ -17,8 +17,6 @@ from ..catalog import default_backend, select
 from ..definitions import DEFINITIONS, SampleKernel
 from .tracing import OPS, custom_op, traced
 
-__all__ = ["Logprob", "SampleOutput", "SampleRow", "Sampler", "sample"]
-
 Histories = Tensor | Sequence[Sequence[int]]
 
 

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 import torch
 
-from verikern.ops.layers.sample import Sampler, SampleRow, sample
+from verikern.ops.layers.sample import Sampler, sample
 from verikern.reference.ops import sample as reference_op
 from verikern.reference.sampling.processors import PROCESSORS, process
+from verikern.reference.sampling.sample_row import SampleRow
 from verikern.reference.sampling.sampling_params import SamplingParams
 
 FIELDS = [field.name for field in dataclasses.fields(SamplingParams)]

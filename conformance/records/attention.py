@@ -22,7 +22,7 @@ A codec adds only what reading its codes in place costs:
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from typing import Literal
@@ -39,16 +39,8 @@ from ...reference.ops.attention import AttentionSpec
 from ..harness import real_sizes as real
 from ..harness.budget import U32, Expected, rounded_once, roundoff, sum_error
 from ..harness.buffers import Buffers
-from ..harness.record import NO_ROW, Case, Record, Tensors
-from .shared.layouts import (
-    Geometry,
-    first_block,
-    in_each_format,
-    plain,
-    poisoned_pages,
-    quantized,
-    usual,
-)
+from ..harness.record import NO_ROW, Case, Tensors
+from .shared.layouts import CacheRecord, Geometry, plain, poisoned_pages, quantized, usual
 from .shared.values import around, mask_of, normal
 
 _STRIP, _SEGMENT = 16, 256  # positions
@@ -123,7 +115,7 @@ class AttentionCase(Case):
         return max(0, length - queries + 1 - self.window) if self.window else 0
 
 
-class AttentionRecord(Record[AttentionCase]):
+class AttentionRecord(CacheRecord[AttentionCase]):
     op = "attention"
 
     def cases(self) -> Iterator[AttentionCase]:
@@ -168,12 +160,6 @@ class AttentionRecord(Record[AttentionCase]):
             "row offset": AttentionCase(usual(), (20, 9), (1, 3), spread=True),
         }
 
-    def in_each_format(self, case: AttentionCase) -> Iterator[AttentionCase]:
-        return (replace(case, layout=layout) for layout in in_each_format(case.layout))
-
-    def spec(self, case: AttentionCase) -> AttentionSpec:
-        return AttentionSpec(case.layout)
-
     def inputs(self, case: AttentionCase, rng: torch.Generator) -> Tensors:
         layout, seqs = case.layout, len(case.seq_lens)
         width = max(case.lengths, default=0) // layout.block_size + 1
@@ -206,9 +192,6 @@ class AttentionRecord(Record[AttentionCase]):
         if not case.sinks:
             options["sinks"] = None
         return self.bind_with(kernel, case, inputs, buffers, **options)
-
-    def first_row(self, case: AttentionCase) -> int:
-        return first_block(case.layout, case.far)
 
     def case_of(self, spec: AttentionSpec, call: Arguments) -> AttentionCase:
         lengths, queries = (tuple(call[name].tolist()) for name in ("seq_lens", "query_lens"))

@@ -1,6 +1,5 @@
 """Copying blocks within a cache: exact."""
 
-from ...reference.ops.kv_moves import KvCopySpec
 from ..harness.budget import Expected
 from ..harness.record import Tensors
 from .shared.kv_blocks import BlocksCase, BlocksRecord
@@ -8,9 +7,6 @@ from .shared.kv_blocks import BlocksCase, BlocksRecord
 
 class KvCopyRecord(BlocksRecord):
     op = "kv_copy"
-
-    def spec(self, case: BlocksCase) -> KvCopySpec:
-        return KvCopySpec(case.layout)
 
     def expected(self, case: BlocksCase, inputs: Tensors) -> dict[str, Expected]:
         pages = inputs["pages"].clone()

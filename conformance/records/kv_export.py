@@ -1,6 +1,5 @@
 """From head-major pages to token-major blocks: exact."""
 
-from ...reference.ops.kv_moves import KvExportSpec
 from ..harness.budget import Expected
 from ..harness.record import Tensors
 from .shared.kv_blocks import BlocksCase, BlocksRecord, offsets_in_page
@@ -8,9 +7,6 @@ from .shared.kv_blocks import BlocksCase, BlocksRecord, offsets_in_page
 
 class KvExportRecord(BlocksRecord):
     op = "kv_export"
-
-    def spec(self, case: BlocksCase) -> KvExportSpec:
-        return KvExportSpec(case.layout)
 
     def expected(self, case: BlocksCase, inputs: Tensors) -> dict[str, Expected]:
         token_major = inputs["pages"][inputs["blocks"]][:, offsets_in_page(case.layout)]

@@ -12,7 +12,6 @@ from ...ops.definitions import KvGatherKernel
 from ...ops.op import Bound
 from ...reference.formats.kv_codecs import Codec, Rotated
 from ...reference.formats.kv_layout import KvLayout
-from ...reference.ops.kv_moves import KvGatherSpec
 from ..harness.budget import U32, Expected, rounded_once, sum_error
 from ..harness.buffers import Buffers
 from ..harness.record import Tensors
@@ -22,9 +21,6 @@ from .kv_write import KvWriteCase, KvWriteRecord
 class KvGatherRecord(KvWriteRecord):
     op = "kv_gather"
     per_token = ("slots",)
-
-    def spec(self, case: KvWriteCase) -> KvGatherSpec:
-        return KvGatherSpec(case.layout)
 
     def inputs(self, case: KvWriteCase, rng: torch.Generator) -> Tensors:
         written = super().inputs(case, rng)

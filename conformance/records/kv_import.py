@@ -1,6 +1,5 @@
 """From token-major blocks to head-major pages: exact."""
 
-from ...reference.ops.kv_moves import KvImportSpec
 from ..harness.budget import Expected
 from ..harness.record import Tensors
 from .shared.kv_blocks import BlocksCase, BlocksRecord, offsets_in_page
@@ -8,9 +7,6 @@ from .shared.kv_blocks import BlocksCase, BlocksRecord, offsets_in_page
 
 class KvImportRecord(BlocksRecord):
     op = "kv_import"
-
-    def spec(self, case: BlocksCase) -> KvImportSpec:
-        return KvImportSpec(case.layout)
 
     def expected(self, case: BlocksCase, inputs: Tensors) -> dict[str, Expected]:
         pages, offsets = inputs["pages"].clone(), offsets_in_page(case.layout)

@@ -14,7 +14,7 @@ be as it was. Within a written slot there are three freedoms:
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -24,16 +24,15 @@ from ...ops.op import Arguments, Bound
 from ...reference.formats.kv_codecs import Codec, Fp8, Rotated, pack_bits, reinterpret, unpack_bits
 from ...reference.formats.kv_layout import KvLayout
 from ...reference.formats.turboquant import centroids, rotation
-from ...reference.ops.attention import KvSpec, KvWriteSpec
+from ...reference.ops.attention import KvSpec
 from ..harness import real_sizes as real
 from ..harness.budget import U32, Expected, sum_error
 from ..harness.buffers import Buffers
-from ..harness.record import Case, Record, Tensors
+from ..harness.record import Case, Tensors
 from .shared.layouts import (
+    CacheRecord,
     Geometry,
     awkward_vectors,
-    first_block,
-    in_each_format,
     plain,
     poisoned_pages,
     quantized,
@@ -63,7 +62,7 @@ class KvWriteCase(Case):
         return self.tokens > 20 or self.spread
 
 
-class KvWriteRecord(Record[KvWriteCase]):
+class KvWriteRecord(CacheRecord[KvWriteCase]):
     op = "kv_write"
 
     def cases(self) -> Iterator[KvWriteCase]:
@@ -101,12 +100,6 @@ class KvWriteRecord(Record[KvWriteCase]):
             "row offset": KvWriteCase(usual(), 3, spread=True),
         }
 
-    def in_each_format(self, case: KvWriteCase) -> Iterator[KvWriteCase]:
-        return (replace(case, layout=layout) for layout in in_each_format(case.layout))
-
-    def spec(self, case: KvWriteCase) -> KvSpec:
-        return KvWriteSpec(case.layout)
-
     def inputs(self, case: KvWriteCase, rng: torch.Generator) -> Tensors:
         layout, size = case.layout, case.layout.block_size
         blocks = case.tokens // size + 2
@@ -127,9 +120,6 @@ class KvWriteRecord(Record[KvWriteCase]):
     def bind(self, kernel: Any, case: KvWriteCase, inputs: Tensors, buffers: Buffers) -> Bound:
         value = buffers.input("value", inputs["value"], rows=case.value_is_strided)
         return self.bind_with(kernel, case, inputs, buffers, value=value)
-
-    def first_row(self, case: KvWriteCase) -> int:
-        return first_block(case.layout, case.far)
 
     def case_of(self, spec: KvSpec, call: Arguments) -> KvWriteCase:
         return KvWriteCase(spec.layout, len(call["slots"]))

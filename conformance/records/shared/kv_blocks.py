@@ -4,7 +4,7 @@ Those ops move bytes and never read them, so their pages are random bytes and th
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -13,8 +13,8 @@ from ....ops.op import Arguments
 from ....reference.formats.kv_layout import KvLayout
 from ....reference.ops.attention import KvSpec
 from ...harness import real_sizes as real
-from ...harness.record import Case, Record, Tensors
-from .layouts import first_block, in_each_format, plain, quantized, usual
+from ...harness.record import Case, Tensors
+from .layouts import CacheRecord, plain, quantized, usual
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class BlocksCase(Case):
     far: bool = False
 
 
-class BlocksRecord(Record[BlocksCase]):
+class BlocksRecord(CacheRecord[BlocksCase]):
     def cases(self) -> Iterator[BlocksCase]:
         for count in (0, 1, 2):
             yield BlocksCase(plain(16, 1, 8)[0], count)
@@ -44,12 +44,6 @@ class BlocksRecord(Record[BlocksCase]):
 
     def far_cases(self) -> dict[str, BlocksCase]:
         return {"block index": BlocksCase(usual(), 5, far=True)}
-
-    def in_each_format(self, case: BlocksCase) -> Iterator[BlocksCase]:
-        return (replace(case, layout=layout) for layout in in_each_format(case.layout))
-
-    def first_row(self, case: BlocksCase) -> int:
-        return first_block(case.layout, case.far)
 
     def case_of(self, spec: KvSpec, call: Arguments) -> BlocksCase:
         return BlocksCase(spec.layout, len(call["blocks" if "blocks" in call else "sources"]))

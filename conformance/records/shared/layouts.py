@@ -1,12 +1,18 @@
 """The KV layouts that the records cover, and the vectors that try their codecs."""
 
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from ....reference.formats.kv_formats import KV_FORMATS
 from ....reference.formats.kv_layout import KvLayout
+from ....reference.ops.attention import KvSpec
 from ...harness.buffers import POISON
 from ...harness.real_sizes import FAR_BYTES
+from ...harness.record import C, Record
 from .values import DTYPES, HALVES
 
 #: Block size, KV heads and head size.
@@ -14,6 +20,25 @@ Geometry = tuple[int, int, int]
 
 # Neither is a power of two, so dividing by one differs from multiplying by its inverse.
 _KEY_SCALE, _VALUE_SCALE = 0.3, 1.7
+
+
+class CacheRecord(Record[C]):
+    """For an op whose spec is a layout. Its cases have the fields `layout` and `far`."""
+
+    def spec(self, case: Any) -> KvSpec:
+        kind: Any = self.definition.spec
+        spec: KvSpec = kind(case.layout)
+        return spec
+
+    def in_each_format(self, case: Any) -> Iterator[C]:
+        """Its geometry, plain in each dtype and quantized in each 16-bit one."""
+        geometry = case.layout.block_size, case.layout.kv_heads, case.layout.head_dim
+        layouts = *plain(*geometry), *(each for t in HALVES for each in quantized(*geometry, t))
+        return (replace(case, layout=layout) for layout in layouts)
+
+    def first_row(self, case: Any) -> int:
+        """Where a case's pages lie in the pool: if `far`, behind 4 GiB of others."""
+        return -(-FAR_BYTES // case.layout.page_bytes) if case.far else 0
 
 
 def plain(block_size: int, kv_heads: int, head_dim: int) -> list[KvLayout]:
@@ -34,19 +59,8 @@ def quantized(
     ]
 
 
-def in_each_format(layout: KvLayout) -> list[KvLayout]:
-    """Its geometry, plain in each dtype and quantized in each 16-bit one."""
-    geometry = layout.block_size, layout.kv_heads, layout.head_dim
-    return [*plain(*geometry), *(each for t in HALVES for each in quantized(*geometry, t))]
-
-
 def usual(block_size: int = 16, kv_heads: int = 1, head_dim: int = 32) -> KvLayout:
     return KvLayout(block_size, kv_heads, head_dim, torch.bfloat16)
-
-
-def first_block(layout: KvLayout, far: bool) -> int:
-    """Where a case's pages lie in the pool: if `far`, behind 4 GiB of others."""
-    return -(-FAR_BYTES // layout.page_bytes) if far else 0
 
 
 def poisoned_pages(layout: KvLayout, blocks: int) -> Tensor:

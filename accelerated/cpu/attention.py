@@ -51,8 +51,6 @@ class Attention(Native):
             tokens=tokens,
             heads=heads,
             table_width=table_width,
-            query_stride=query.stride(0),
-            out_stride=out.stride(0),
             window=min(window or 0, table_width * layout.block_size),
             scale=scale,
             **cache_fields(layout, pages, _CPU),

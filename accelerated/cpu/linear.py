@@ -39,8 +39,6 @@ class Linear(Native):
             in_features=spec.in_features,
             out_features=spec.out_features,
             panel_bytes=self._weight.panel_bytes,
-            x_stride=x.stride(0),
-            out_stride=out.stride(0),
             dtype=spec.dtype,
             out_dtype=out.dtype,
             scale=scale,

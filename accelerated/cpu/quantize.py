@@ -24,7 +24,6 @@ class Quantize(Native):
             scales=dense("scales", scales, format.scale_dtype, height, format.groups(width)),
             rows=height,
             in_features=width,
-            weight_stride=weight.stride(0),
             candidate_count=len(factors),
             code=CODE_IDS[format.code],
             dtype=dtype,

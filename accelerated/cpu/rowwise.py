@@ -59,8 +59,6 @@ class RmsNorm(Native):
             tokens=tokens,
             groups=groups,
             width=width,
-            x_stride=x.stride(0),
-            out_stride=out.stride(0),
             dtype=spec.dtype,
             eps=spec.eps,
             scale=scale,
@@ -85,7 +83,6 @@ class Rope(Native):
             tokens=len(x),
             heads=x.shape[1],
             head_dim=spec.head_dim,
-            x_stride=x.stride(0),
             table_rows=len(table),
             dtype=spec.dtype,
         )

@@ -17,7 +17,6 @@ class Sample(Native, FusedSampler):
             **buffers._asdict(),
             rows=count,
             vocab_size=spec.vocab_size,
-            logits_stride=logits.stride(0),
             edit_count=plan.edit_count,
             top_count=plan.top_count,
             dtype=spec.dtype,

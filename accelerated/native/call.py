@@ -14,14 +14,19 @@ from .build import Recipe
 class BoundCall:
     """An entry point with its arguments. It keeps the tensors that they point to alive.
 
-    An entry point takes its struct and one more word, which a subclass gives at each call.
+    An entry point takes its struct and one more word, which a subclass gives at each call. A field
+    `x_stride` is the stride between the rows of the tensor `x`, and need not be given.
     """
 
     def __init__(self, recipe: Recipe, symbol: str, struct: str, fields: dict[str, Any]) -> None:
         if (dll := library.installed(recipe).dll) is None:
             needs = f"{symbol} needs the {recipe.title} library"
             raise UnsupportedError(f"{needs}; `verikern info` says why it is missing")
-        if wrong := fields.keys() ^ {name for name, _ in STRUCTS[struct]._fields_}:
+        names = {name for name, _ in STRUCTS[struct]._fields_}
+        for name in names - fields.keys():
+            if isinstance(tensor := fields.get(name.removesuffix("_stride")), torch.Tensor):
+                fields[name] = tensor.stride(0)
+        if wrong := fields.keys() ^ names:
             raise TypeError(f"missing or unknown fields of {struct}: {sorted(wrong)}")
         self._dll, self._symbol, self._kept = dll, symbol, fields
         self._arguments = STRUCTS[struct](**{name: _lower(x) for name, x in fields.items()})

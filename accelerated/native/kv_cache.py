@@ -49,8 +49,7 @@ def vector_fields(
 ) -> dict[str, object]:
     """The fields that `KvWriteArgs` and `KvGatherArgs` add to those."""
     check_vectors(layout, key, value, slots, device)
-    strides = {"key_stride": key.stride(0), "value_stride": value.stride(0)}
-    return {"key": key, "value": value, "slots": slots, "tokens": len(key), **strides}
+    return {"key": key, "value": value, "slots": slots, "tokens": len(key)}
 
 
 @functools.cache

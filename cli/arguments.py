@@ -1,11 +1,10 @@
 """The commands and their flags. Each command is run by the module of its name."""
 
-from argparse import SUPPRESS, ArgumentParser, BooleanOptionalAction
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, BooleanOptionalAction
 from importlib.metadata import version
 
 from ..engine.planning.defaults import DEFAULT_BATCHED_TOKENS, DEFAULT_MODEL, DEFAULT_SEQS
 from ..server.settings import Settings
-from . import conform_flags
 
 DEFAULT_MAX_TOKENS = 512
 
@@ -35,7 +34,7 @@ def parser() -> ArgumentParser:
     _image_flags(command("image", "make an image with a diffusers DiT, Flux or QwenImage pipeline"))
     explain = command("explain", "show a model's kernels and memory, without loading its weights")
     command("info", "show this machine's features and the kernels it can run")
-    conform_flags.add(command("conform", "check this machine's kernels against their references"))
+    _conform_flags(command("conform", "check this machine's kernels against their references"))
     bench = command("bench", "measure speed beside this machine's ceilings, or a format's quality")
     bench.add_argument(
         "what",
@@ -118,6 +117,33 @@ def _image_flags(sub: ArgumentParser) -> None:
     for name in ("guidance-scale", "true-cfg-scale"):
         flag(f"--{name}", type=float, metavar="X")
     flag("--negative-prompt", metavar="TEXT")
+
+
+def _conform_flags(sub: ArgumentParser) -> None:
+    flag = sub.add_argument
+    flag("kernels", nargs="*", metavar="KERNEL", help="such as linear, avx2 or 'kv_*/cuda'")
+    which = sub.add_mutually_exclusive_group().add_argument
+    which("--all", action="store_true", help="every case, and not a sample; it takes minutes")
+    which("--regular", action="store_true", help="every case but the long tail and real sizes")
+    which("--case", default="*", metavar="ID", help="one case, or those that match a pattern")
+    which("--replay", metavar="FILE", help="rerun a call that --debug shadow saved")
+    flag("--shard", type=_shard, default=(1, 1), metavar="I/N", help="one of N parts of the cases")
+    flag("--no-guards", action="store_true", help="leave guarding to a sanitizer")
+    flag("--junit", metavar="FILE", help="also write the results as JUnit XML")
+    flag(
+        "--require",
+        action="append",
+        default=[],
+        metavar="BACKEND",
+        help="fail unless it ran on hardware; may be repeated",
+    )
+
+
+def _shard(text: str) -> tuple[int, int]:
+    place, _, count = text.partition("/")
+    if not (place.isdecimal() and count.isdecimal() and 1 <= int(place) <= int(count)):
+        raise ArgumentTypeError(f"{text!r} is not I/N with I from 1 to N, such as 2/8")
+    return int(place), int(count)
 
 
 def _sampling_flags(sub: ArgumentParser) -> None:

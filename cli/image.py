@@ -98,9 +98,8 @@ def _check_output(path: Path) -> str:
     try:
         try:
             os.close(os.open(path, os.O_WRONLY))
-        except (
-            FileNotFoundError
-        ):  # not by making the file, which another command may be about to write
+        except FileNotFoundError:
+            # Not by making the file, which another command may be about to write.
             tempfile.TemporaryFile(dir=path.resolve().parent).close()
     except OSError as error:
         raise OSError(f"cannot write {path}: {error.strerror}") from None

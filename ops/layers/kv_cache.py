@@ -134,13 +134,7 @@ class PagedKVCache(Traceable):
     def import_blocks(self, blocks: Indices, data: Tensor) -> None:
         """Overwrites blocks with what `export_blocks` gave for a cache of this format and dtype."""
         blocks = self._blocks("blocks", blocks, distinct=True)
-        shape = self._token_major_shape(len(blocks))
-        if not isinstance(data, Tensor) or data.layout != torch.strided:
-            raise ValueError(f"data must be a dense tensor, not {type(data).__name__}")
-        if (data.dtype, data.shape) != (torch.uint8, shape):
-            raise ValueError(
-                f"data must be torch.uint8 {list(shape)}, not {data.dtype} {list(data.shape)}"
-            )
+        data = checks.tensor("data", data, (torch.uint8,), self._token_major_shape(len(blocks)))
         self._import.bind(self._pages, blocks, data.to(self._pages.device).contiguous())()
 
     def _blocks(

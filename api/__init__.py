@@ -55,6 +55,9 @@ _MODULES = "diffusion", "plugin"
 if not TYPE_CHECKING:  # a type checker cannot compute it, and goes by the imports above
     __all__ = [*_HOMES, *_MODULES]
 
+    def __dir__() -> list[str]:
+        return __all__
+
 
 def __getattr__(name: str) -> object:
     if name in _MODULES:
@@ -63,7 +66,3 @@ def __getattr__(name: str) -> object:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     globals()[name] = value = getattr(import_module(_HOMES[name], __name__), name)
     return value
-
-
-def __dir__() -> list[str]:
-    return [*_HOMES, *_MODULES]

@@ -48,7 +48,7 @@ class BlockPool:
 
     def demote(self, key: Hashable) -> None:
         """If this block is idle, it is the next to be evicted."""
-        if (block := self._block_of.get(key)) in self._idle:
+        if (block := self._block_of.get(key, -1)) in self._idle:
             self._idle.move_to_end(block, last=False)
 
     def __contains__(self, key: Hashable) -> bool:

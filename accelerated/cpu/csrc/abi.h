@@ -124,9 +124,10 @@ struct ExpertsArgs : WeightArgs {
   int64_t x_stride;
   int64_t out_stride;
   int64_t dtype;
-  double limit;  // these three are ClampedSwiGLU's
+  double limit;  // these four are ClampedSwiGLU's
   double alpha;
   double beta;
+  double cubic;
 };
 
 struct RouteArgs {

@@ -1,10 +1,13 @@
 """The tensors that a kernel is about to be given the addresses of: their checks, and upload."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
 from ..reference.formats.kv_layout import KvLayout
 from ..reference.formats.weight_formats import Weight, WeightFormat
+from ..reference.ops.delta_rule import DeltaRuleSpec
 from ..reference.ops.linear import LinearSpec
 from ..reference.ops.short_conv import ShortConvSpec
 
@@ -109,7 +112,7 @@ def check_attention(
 
 def check_short_conv(
     spec: ShortConvSpec,
-    by_token: dict[str, Tensor],
+    by_token: Mapping[str, Tensor | None],
     weight: Tensor,
     bias: Tensor | None,
     states: Tensor,
@@ -119,13 +122,47 @@ def check_short_conv(
     device: torch.device = _CPU,
 ) -> None:
     """What every short convolution asks of its arguments. `by_token` has x, the gates and out."""
-    tokens, seqs, channels = len(by_token["x"]), len(loads), spec.channels
+    x, channels = by_token["x"], spec.channels
+    assert x is not None
     for name, tensor in by_token.items():
-        rows(name, tensor, spec.dtype, tokens, channels, device=device)
+        if tensor is not None:
+            rows(name, tensor, spec.dtype, len(x), channels, device=device)
     dense("weight", weight, torch.float32, spec.taps, channels, device=device)
     if bias is not None:
         dense("bias", bias, torch.float32, channels, device=device)
     rows("states", states, torch.float32, len(states), spec.history, channels, device=device)
-    rows("loads", loads, torch.int32, seqs, device=device)
+    _check_slots(len(x), loads, saves, query_lens, device)
+
+
+def check_delta_rule(
+    spec: DeltaRuleSpec,
+    by_token: Mapping[str, Tensor],
+    a_log: Tensor,
+    dt_bias: Tensor,
+    weight: Tensor,
+    states: Tensor,
+    loads: Tensor,
+    saves: Tensor,
+    query_lens: Tensor,
+    device: torch.device = _CPU,
+) -> None:
+    """What every kernel of the delta rule asks of its arguments."""
+    tokens, heads = len(by_token["query"]), spec.value_heads
+    keys, values = (spec.key_heads, spec.key_dim), (heads, spec.value_dim)
+    shapes = {"query": keys, "key": keys, "a": (heads,), "b": (heads,)}
+    for name, tensor in by_token.items():
+        rows(name, tensor, spec.dtype, tokens, *shapes.get(name, values), device=device)
+    dense("a_log", a_log, torch.float32, heads, device=device)
+    dense("dt_bias", dt_bias, torch.float32, heads, device=device)
+    dense("weight", weight, torch.float32, spec.value_dim, device=device)
+    matrices = heads, spec.key_dim, spec.value_dim
+    rows("states", states, torch.float32, len(states), *matrices, device=device)
+    _check_slots(tokens, loads, saves, query_lens, device)
+
+
+def _check_slots(
+    tokens: int, loads: Tensor, saves: Tensor, query_lens: Tensor, device: torch.device
+) -> None:
+    rows("loads", loads, torch.int32, len(loads), device=device)
     dense("saves", saves, torch.int64, tokens, device=device)
-    dense("query_lens", query_lens, torch.int32, seqs, device=device)
+    dense("query_lens", query_lens, torch.int32, len(loads), device=device)

@@ -9,6 +9,7 @@ from ..native.build import TIERS
 from ..sampling import MAX_VOCAB_SIZE
 from .attention import Attention, KvWrite
 from .call import Native
+from .delta_rule import DeltaRule
 from .experts import Experts
 from .linear import Linear
 from .quantize import Quantize
@@ -34,6 +35,7 @@ _OPS: dict[str, tuple[type[Native], tuple[Limit, ...]]] = {
     "kv_write": (KvWrite, (_HALF,)),
     "attention": (Attention, (_HALF,)),
     "short_conv": (ShortConv, (_HALF,)),
+    "delta_rule": (DeltaRule, (_HALF,)),
     "sample": (Sample, (_HALF_OR_SINGLE, AtMost("vocab_size", MAX_VOCAB_SIZE))),
 }
 

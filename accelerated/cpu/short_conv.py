@@ -1,4 +1,4 @@
-"""The gated short convolution."""
+"""The short convolution."""
 
 from torch import Tensor
 
@@ -13,8 +13,8 @@ class ShortConv(Native):
     def bind(
         self,
         x: Tensor,
-        in_gate: Tensor,
-        out_gate: Tensor,
+        in_gate: Tensor | None,
+        out_gate: Tensor | None,
         weight: Tensor,
         bias: Tensor | None,
         states: Tensor,
@@ -28,7 +28,7 @@ class ShortConv(Native):
         return self.call(
             "ShortConvArgs",
             **by_token,
-            **{f"{name}_stride": tensor.stride(0) for name, tensor in by_token.items()},
+            **{f"{name}_stride": 0 if t is None else t.stride(0) for name, t in by_token.items()},
             weight=weight,
             bias=bias,
             states=states,

@@ -42,6 +42,11 @@ _OPS: dict[str, tuple[str, tuple[Limit, ...]]] = {
     "route": ("route.Route", (AtMost("experts", 1024),)),
     # The loops over the taps are unrolled.
     "short_conv": ("short_conv.ShortConv", (_HALF, AtMost("taps", 8))),
+    # A program holds a head's whole state in registers.
+    "delta_rule": (
+        "delta_rule.DeltaRule",
+        (_HALF, AtMost("key_dim", 128), AtMost("value_dim", 128)),
+    ),
 }
 
 KERNELS = tuple(

@@ -1,4 +1,4 @@
-"""The gated short convolution, in one launch that can be captured in a graph.
+"""The short convolution, in one launch that can be captured in a graph.
 
 Each program takes `COLUMNS` channels. One for each sequence does all that touches a state: the
 first `TAPS - 1` tokens, and every save. So a sequence may save to the slot that it loads. The other
@@ -20,11 +20,11 @@ from ...reference.ops.short_conv import ShortConvSpec
 from ..tensors import check_short_conv
 from .bindable import Bindable
 from .interpreter_safe import load_fp32, loop, nan_unless, narrow
+from .runs import SEQS_AT_ONCE, run_of, some_lengths
 
 _ROWS, _MOST_COLUMNS = 8, 256
 #: Of a mask with one for each of a program's tokens, and for those that they see.
 _BITS = tl.constexpr(31)
-_SEQS_AT_ONCE = tl.constexpr(128)
 _SAVES_AT_ONCE = tl.constexpr(512)
 
 
@@ -32,8 +32,8 @@ class Tensors(NamedTuple):
     """Each of the first four is a pointer and the stride of its rows."""
 
     x: tl.tuple
-    in_gate: tl.tuple
-    out_gate: tl.tuple
+    in_gate: tl.tuple | None
+    out_gate: tl.tuple | None
     out: tl.tuple
     weight: tl.tensor
     states: tl.tensor
@@ -49,8 +49,8 @@ class ShortConv(Bindable):
     def bind(
         self,
         x: Tensor,
-        in_gate: Tensor,
-        out_gate: Tensor,
+        in_gate: Tensor | None,
+        out_gate: Tensor | None,
         weight: Tensor,
         bias: Tensor | None,
         states: Tensor,
@@ -63,7 +63,7 @@ class ShortConv(Bindable):
         by_token = {"x": x, "in_gate": in_gate, "out_gate": out_gate, "out": out}
         indices = loads, saves, query_lens
         check_short_conv(spec, by_token, weight, bias, states, *indices, self._device)
-        pairs = [(tensor, tensor.stride(0)) for tensor in by_token.values()]
+        pairs = [None if t is None else (t, t.stride(0)) for t in by_token.values()]
         tensors = Tensors._make([*pairs, weight, states, states.stride(0), *indices])
         columns = min(next_power_of_2(max(spec.channels, 1)), _MOST_COLUMNS)
         tasks = seqs + cdiv(tokens, _ROWS) if tokens else 0
@@ -71,7 +71,7 @@ class ShortConv(Bindable):
             short_conv,
             tasks * cdiv(spec.channels, columns),
             *(tensors, bias, loads.stride(0), tokens, seqs, len(states)),
-            *(spec.channels, spec.taps, _ROWS, columns),
+            *(spec.channels, spec.taps, spec.silu, _ROWS, columns),
             warps=4,
         )
 
@@ -86,6 +86,7 @@ def short_conv(
     slots: tl.tensor,
     CHANNELS: tl.constexpr,
     TAPS: tl.constexpr,
+    SILU: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -93,7 +94,7 @@ def short_conv(
     task = (tl.program_id(0) // PARTS).to(tl.int64)
     columns = tl.program_id(0) % PARTS * COLUMNS + tl.arange(0, COLUMNS)
     if task < seqs:
-        start, end = _run_of(a, task, tokens)
+        start, end = run_of(a.query_lens, task, tokens)
         slot = tl.load(a.loads + task * load_stride).to(tl.int64)
         state = a.states + slot * a.state_stride + columns
         known = (slot >= -1) & (slot < slots)
@@ -106,7 +107,7 @@ def short_conv(
             token = start + j
             own = _only_if(token < end, columns, CHANNELS)
             seen += (_gated(a, token, columns, own),)
-            _finish(a, bias, seen[j:], token, columns, own, CHANNELS, TAPS)
+            _finish(a, bias, seen[j:], token, columns, own, CHANNELS, TAPS, SILU)
             target = tl.load(a.saves + token, mask=token < end, other=-1)
             _save(a, seen[j + 1 :], target, slots, columns, CHANNELS, TAPS)
         _save_later_states(a, start + TAPS - 1, end, slots, columns, CHANNELS, TAPS)
@@ -119,23 +120,7 @@ def short_conv(
         window: tl.tuple = ()
         for j in tl.static_range(TAPS):
             window += (_gated(a, rows - (TAPS - 1 - j), columns, live),)
-        _finish(a, bias, window, rows, columns, live, CHANNELS, TAPS)
-
-
-@triton.jit
-def _lengths(a: Tensors, step: tl.tensor, seqs: tl.tensor) -> tl.tensor:
-    """One step's part of `query_lens`, with zeros from sequence `seqs` on."""
-    some = step * _SEQS_AT_ONCE + tl.arange(0, _SEQS_AT_ONCE)
-    return tl.maximum(tl.load(a.query_lens + some, mask=some < seqs, other=0), 0).to(tl.int64)
-
-
-@triton.jit
-def _run_of(a: Tensors, seq: tl.tensor, tokens: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """A sequence's first token, and the one after its last."""
-    start = seq - seq
-    for step in loop(0, (seq + (_SEQS_AT_ONCE - 1)) // _SEQS_AT_ONCE):
-        start += tl.sum(_lengths(a, step, seq), 0)
-    return start, tl.minimum(start + tl.load(a.query_lens + seq), tokens)
+        _finish(a, bias, window, rows, columns, live, CHANNELS, TAPS, SILU)
 
 
 @triton.jit
@@ -144,8 +129,8 @@ def _starts(
 ) -> tuple[tl.tensor, tl.tensor]:
     """Bits that say which tokens from `first` on begin a run, and where the last run ends."""
     bits, listed = 0, first - first
-    for step in loop(0, (seqs + (_SEQS_AT_ONCE - 1)) // _SEQS_AT_ONCE):
-        lengths = _lengths(a, step, seqs)
+    for step in loop(0, (seqs + (SEQS_AT_ONCE - 1)) // SEQS_AT_ONCE):
+        lengths = some_lengths(a.query_lens, step, seqs)
         at = listed + tl.cumsum(lengths, 0) - lengths - first
         near = (lengths > 0) & (at >= 0) & (at < _BITS)
         bits += tl.sum(near.to(tl.int32) << tl.where(near, at, 0).to(tl.int32), 0)
@@ -166,8 +151,10 @@ def _at(matrix: tl.tuple, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _gated(a: Tensors, rows: tl.tensor, columns: tl.tensor, live: tl.tensor) -> tl.tensor:
-    gate = load_fp32(_at(a.in_gate, rows, columns), live, 0.0)
-    return gate * load_fp32(_at(a.x, rows, columns), live, 0.0)
+    u = load_fp32(_at(a.x, rows, columns), live, 0.0)
+    if a.in_gate is not None:
+        u *= load_fp32(_at(a.in_gate, rows, columns), live, 0.0)
+    return u
 
 
 @triton.jit
@@ -180,6 +167,7 @@ def _finish(
     live: tl.tensor,
     CHANNELS: tl.constexpr,
     TAPS: tl.constexpr,
+    SILU: tl.constexpr,
 ) -> None:
     """Writes these tokens' outputs. `window` has the gated input for each tap."""
     total = tl.full(live.shape, 0, tl.float32)
@@ -188,7 +176,10 @@ def _finish(
     for j in tl.static_range(TAPS):
         tap = tl.load(a.weight + j * CHANNELS + columns, mask=columns < CHANNELS, other=0.0)
         total += tap * window[j]
-    total *= load_fp32(_at(a.out_gate, rows, columns), live, 0.0)
+    if SILU:
+        total *= tl.sigmoid(total)
+    if a.out_gate is not None:
+        total *= load_fp32(_at(a.out_gate, rows, columns), live, 0.0)
     tl.store(_at(a.out, rows, columns), narrow(total, a.out[0].dtype.element_ty), mask=live)
 
 

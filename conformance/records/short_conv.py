@@ -1,18 +1,19 @@
-"""The gated short convolution.
+"""The short convolution.
 
 The states must be exact: each value is one fp32 product, or a copy. A slot that no token saves to
 must keep what it held.
 
 Budget: each tap's product may be rounded to fp32, and so may each addition, in any order. No
-partial sum exceeds the sum of the terms' magnitudes. The gate multiplies that error, and its
-product is rounded to fp32 and then to the dtype.
+partial sum exceeds the sum of the terms' magnitudes. A SiLU, whose slope is below 1.1, adds
+its own error. The gate multiplies all that, and its product is rounded to fp32 and then to the
+dtype.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import accumulate, count, pairwise
-from typing import Literal, get_args
+from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,19 +25,17 @@ from ..harness import real_sizes as real
 from ..harness.budget import U32, Expected, rounded_once, underflow_error
 from ..harness.buffers import Buffers
 from ..harness.record import Case, Record, Tensors
+from .shared import recurrent
+from .shared.recurrent import USES, Use, silu_error
 from .shared.values import DTYPES, LANES, activations, around, normal
 
-#: What a sequence does with the states. It loads its own slot and saves there at its end; starts
-#: from zeros; loads a slot that others load, and leaves snapshots; saves to the slot that it loads
-#: at its first tokens and then a few times more; or saves nothing.
-_Use = Literal["continues", "starts", "forks", "overwrites", "reads"]
-_USES: tuple[_Use, ...] = get_args(_Use)
 _BY_TOKEN = "x", "in_gate", "out_gate"
 #: Of a thread's span of channels in C++, and of a Triton program.
 _SPANS = 64, 256
 #: Tokens of a Triton program, and how many lengths and how many saves it looks at in a step.
 _ROWS, _SEQS_AT_ONCE, _SAVES_AT_ONCE = 8, 128, 512
 _SEQUENCES_APART = 3
+_STEEPEST_SILU = 1.1
 
 
 @dataclass(frozen=True)
@@ -48,12 +47,15 @@ class ShortConvCase(Case):
     taps: int = 3
     bias: bool = False
     #: That of the first sequence. The others take the later ones in turn.
-    use: _Use = "continues"
+    use: Use = "continues"
     extreme: bool = False
     #: How many times the batch has those sequences.
     repeats: int = 1
     #: Whether the states lie so far into their pool that their offsets overflow int32.
     far: bool = False
+    in_gate: bool = True
+    out_gate: bool = True
+    silu: bool = False
 
 
 class ShortConvRecord(Record[ShortConvCase]):
@@ -66,7 +68,7 @@ class ShortConvRecord(Record[ShortConvCase]):
             yield case((1, 0, 5, 1, 0), 40, bias=True)
             for channels in around(*LANES, *_SPANS):
                 yield case((4, 1, 3), channels, bias=channels % 2 == 1, strided=True)
-            for use in _USES:
+            for use in USES:
                 for length in (1, 2, 20):
                     yield case((length,), 24, use=use)
             for taps in (2, 4, 5, 8):
@@ -74,6 +76,11 @@ class ShortConvRecord(Record[ShortConvCase]):
             yield case(tuple(around(_ROWS)), 17, use="overwrites")
             yield case((30, 1, 12, 9), 328, strided=True)  # enough to be shared between threads
             yield case((13, 1, 2, 14), 36, extreme=True)
+            ungated = partial(case, taps=4, in_gate=False, out_gate=False, silu=True)
+            yield ungated((11, 1, 3), 83, bias=True, strided=True)
+            yield ungated((13, 1, 2, 14), 36, extreme=True)
+            yield case((11, 1, 3), 19, in_gate=False, silu=True)
+            yield case((11, 1, 3), 19, out_gate=False)
         yield ShortConvCase(torch.bfloat16, (1, 4), 5, repeats=_SEQS_AT_ONCE // 2 + 2)
         yield ShortConvCase(torch.bfloat16, (_SAVES_AT_ONCE + 9,), 5)
 
@@ -93,34 +100,26 @@ class ShortConvRecord(Record[ShortConvCase]):
         return (replace(case, dtype=dtype) for dtype in DTYPES)
 
     def spec(self, case: ShortConvCase) -> ShortConvSpec:
-        return ShortConvSpec(case.channels, case.taps, case.dtype)
+        return ShortConvSpec(case.channels, case.taps, case.dtype, case.silu)
 
     def inputs(self, case: ShortConvCase, rng: torch.Generator) -> Tensors:
-        lengths = case.lengths * case.repeats
-        loads, saves, slots = _indices(lengths, case.use)
-        # The place after the last slot is for -1.
-        shuffled = torch.cat([torch.randperm(slots, generator=rng), torch.tensor([-1])])
-        states = torch.full((slots, case.taps - 1, case.channels), torch.nan)
-        loaded = shuffled[[slot for slot in set(loads) if slot >= 0]]
-        states[loaded] = normal(rng, torch.float32, len(loaded), *states.shape[1:])
+        lengths, shape = case.lengths * case.repeats, (case.taps - 1, case.channels)
+        slots = recurrent.slot_inputs(
+            rng, lengths, case.use, lambda count: normal(rng, torch.float32, count, *shape)
+        )
         draw = partial(activations, rng, case.dtype, sum(lengths), case.channels, degree=3)
         return {
-            **{name: draw(extreme=case.extreme) for name in _BY_TOKEN},
+            **{name: draw(extreme=case.extreme) for name in _BY_TOKEN if getattr(case, name, True)},
             "weight": normal(rng, torch.float32, case.taps, case.channels, std=0.5),
             **({"bias": normal(rng, torch.float32, case.channels)} if case.bias else {}),
-            "states": states,
-            "loads": shuffled[loads].int(),
-            "saves": shuffled[saves],
-            "query_lens": torch.tensor(lengths, dtype=torch.int32),
+            **slots,
         }
 
     def bind(
         self, kernel: ShortConvKernel, case: ShortConvCase, inputs: Tensors, buffers: Buffers
     ) -> Bound:
-        given: dict[str, object] = {} if case.bias else {"bias": None}
-        if (inputs["saves"] < 0).all():  # then the states are not an output, and must not change
-            first = self.first_row(case)
-            given["states"] = buffers.input("states", inputs["states"], rows=True, first=first)
+        given = recurrent.unsaved_states(inputs, buffers, self.first_row(case))
+        given |= {name: None for name in ("in_gate", "out_gate", "bias") if name not in inputs}
         return self.bind_with(kernel, case, inputs, buffers, **given)
 
     def first_row(self, case: ShortConvCase) -> int:
@@ -128,18 +127,15 @@ class ShortConvRecord(Record[ShortConvCase]):
 
     def case_of(self, spec: ShortConvSpec, call: Arguments) -> ShortConvCase:
         lengths = tuple(call["query_lens"].tolist())
-        return ShortConvCase(
-            spec.dtype, lengths, spec.channels, spec.taps, call["bias"] is not None
-        )
+        has: dict[str, Any] = {n: call[n] is not None for n in ("in_gate", "out_gate", "bias")}
+        return ShortConvCase(spec.dtype, lengths, spec.channels, spec.taps, silu=spec.silu, **has)
 
     def narrowed(self, call: Arguments) -> Arguments:
-        """If a call names no slot, none is read: the pool may hold anything, or nothing."""
-        if (call["loads"] >= 0).any() or (call["saves"] >= 0).any():
-            return call
-        return {**call, "states": call["states"].new_zeros(1, *call["states"].shape[1:])}
+        return recurrent.without_unused_pool(call)
 
     def expected(self, case: ShortConvCase, inputs: Tensors) -> dict[str, Expected]:
-        gate, states = inputs["out_gate"].double(), inputs["states"].double()
+        gate = inputs.get("out_gate", torch.ones_like(inputs["x"])).double()
+        states = inputs["states"].double()
         windows = gate.new_zeros(len(gate), case.taps, case.channels)
         for rows, seen in _runs(inputs):
             windows[rows] = seen.unfold(0, case.taps, 1).mT
@@ -147,9 +143,12 @@ class ShortConvRecord(Record[ShortConvCase]):
             states[inputs["saves"][token]] = windows[token, 1:]
         terms = windows * inputs["weight"].double()
         bias = inputs["bias"].double() if case.bias else gate.new_zeros(())
-        exact = gate * (terms.sum(1) + bias)
-        summing = (case.taps + case.bias) * (terms.abs().sum(1) + bias.abs())
-        error = U32 * (gate.abs() * summing + exact.abs() * (case.dtype != torch.float32))
+        sums = terms.sum(1) + bias
+        error = U32 * (case.taps + case.bias) * (terms.abs().sum(1) + bias.abs())
+        if case.silu:
+            sums, error = sums * sums.sigmoid(), _STEEPEST_SILU * error + silu_error(sums)
+        exact = gate * sums
+        error = gate.abs() * error + U32 * exact.abs() * (case.dtype != torch.float32)
         return {
             "out": rounded_once(exact, case.dtype, error),
             "states": Expected(states, states.new_full((1,), underflow_error(torch.float32))),
@@ -162,7 +161,7 @@ class ShortConvRecord(Record[ShortConvCase]):
             for start, stop in pairwise(sorted({0, length // 3, length - 1, length})):
                 own = slice(rows.start + start, rows.start + stop)
                 chunk = {
-                    **{name: inputs[name][own] for name in _BY_TOKEN},
+                    **{name: inputs[name][own] for name in _BY_TOKEN if name in inputs},
                     "states": seen[None, start : start + case.taps - 1],
                     "loads": torch.zeros(1, dtype=torch.int32),
                     "saves": torch.full((stop - start,), -1),
@@ -171,32 +170,14 @@ class ShortConvRecord(Record[ShortConvCase]):
                 yield {**inputs, **chunk}, own
 
 
-def _indices(lengths: tuple[int, ...], first: _Use) -> tuple[list[int], list[int], int]:
-    """The loads, the saves and the number of slots. Slot 0 is shared, and the last is idle."""
-    loads: list[int] = []
-    saves: list[int] = []
-    new = count(1)
-    for turn, length in enumerate(lengths, _USES.index(first)):
-        use, own, last = _USES[turn % len(_USES)], next(new), length - 1
-        loads.append({"starts": -1, "forks": 0, "reads": 0}.get(use, own))
-        for token in range(length):
-            if use == "overwrites":
-                saves.append(own if token < 2 or token % 5 == 4 else -1)
-            elif use == "forks" and token % 3 == 0 and token < last:
-                saves.append(next(new))
-            else:
-                saves.append(own if token == last and use != "reads" else -1)
-    return loads, saves, next(new) + 1
-
-
 def _runs(inputs: Tensors) -> Iterator[tuple[slice, Tensor]]:
     """Each sequence that has tokens: its rows, and its loaded state followed by its own u's."""
-    u, states = inputs["in_gate"].float() * inputs["x"].float(), inputs["states"]
-    spans = pairwise(accumulate(inputs["query_lens"].tolist(), initial=0))
-    for (start, stop), slot in zip(spans, inputs["loads"].tolist(), strict=True):
-        if stop > start:
-            past = states[slot] if slot >= 0 else u.new_zeros(states.shape[1:])
-            yield slice(start, stop), torch.cat([past, u[start:stop]])
+    u, states = inputs["x"].float(), inputs["states"]
+    if "in_gate" in inputs:
+        u = inputs["in_gate"].float() * u
+    for rows, slot in recurrent.runs(inputs):
+        past = states[slot] if slot >= 0 else u.new_zeros(states.shape[1:])
+        yield rows, torch.cat([past, u[rows]])
 
 
 RECORD = ShortConvRecord()

@@ -14,6 +14,7 @@ from .rope import *
 from .kv_write import *
 from .attention import *
 from .short_conv import *
+from .delta_rule import *
 from .sample import *
 from .kv_gather import *
 from .kv_copy import *

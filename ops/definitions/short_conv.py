@@ -1,4 +1,5 @@
 from collections.abc import Iterator
+from itertools import product
 from typing import Annotated
 
 import torch
@@ -10,7 +11,7 @@ from ..small_cases import random
 
 __all__ = ["ShortConvKernel", "ShortConvSpec"]
 
-_Input = Annotated[Tensor, Reads("tokens channels", strided=True)]
+_BY_TOKEN = Reads("tokens channels", strided=True)
 
 
 class ShortConvKernel(Implementation):
@@ -18,9 +19,9 @@ class ShortConvKernel(Implementation):
 
     def bind(
         self,
-        x: _Input,
-        in_gate: _Input,
-        out_gate: _Input,
+        x: Annotated[Tensor, _BY_TOKEN],
+        in_gate: Annotated[Tensor | None, _BY_TOKEN],
+        out_gate: Annotated[Tensor | None, _BY_TOKEN],
         weight: Annotated[Tensor, Reads("taps channels", torch.float32)],
         bias: Annotated[Tensor | None, Reads("channels", torch.float32)],
         states: Annotated[Tensor, Updates("pool history channels", torch.float32, strided=True)],
@@ -29,7 +30,7 @@ class ShortConvKernel(Implementation):
         query_lens: Annotated[Tensor, Reads("seqs", torch.int32)],
         out: Annotated[Tensor, Writes("tokens channels", strided=True)],
     ) -> Bound:
-        rest = weight, bias, states, loads, saves, query_lens
+        rest = weight, bias, states, loads, saves, query_lens, self.spec.silu
         return lambda: out.copy_(short_conv(x, in_gate, out_gate, *rest))
 
 
@@ -42,11 +43,12 @@ class ShortConvOp(Op):
         """A decode in its own slot, and a prefill from nothing that leaves a snapshot midway."""
         saves = torch.tensor([1, -1, 3, *[-1] * spec.taps, 0], device=device)
         x, in_gate, out_gate = 4 * random(spec.dtype, device, 3, len(saves), spec.channels)
-        for bias in (None, 4 * random(torch.float32, device, spec.channels)):
+        biases = None, 4 * random(torch.float32, device, spec.channels)
+        for gated, bias in product((True, False), biases):
             yield {
                 "x": x,
-                "in_gate": in_gate,
-                "out_gate": out_gate,
+                "in_gate": in_gate if gated else None,
+                "out_gate": out_gate if gated else None,
                 "weight": 4 * random(torch.float32, device, spec.taps, spec.channels),
                 "bias": bias,
                 "states": 4 * random(torch.float32, device, 4, spec.history, spec.channels),

@@ -176,8 +176,8 @@ struct RopeArgs {
 
 struct ShortConvArgs {
   const void* x;
-  const void* in_gate;
-  const void* out_gate;
+  const void* in_gate;   // or null
+  const void* out_gate;  // or null
   const float* weight;   // [taps][channels]
   const float* bias;     // or null
   float* states;         // [slots][taps - 1][channels]
@@ -197,6 +197,42 @@ struct ShortConvArgs {
   int64_t state_stride;
   int64_t load_stride;
   int64_t dtype;
+  int64_t silu;
+};
+
+struct DeltaRuleArgs {
+  const void* query;
+  const void* key;
+  const void* value;
+  const void* a;
+  const void* b;
+  const void* z;
+  const float* a_log;
+  const float* dt_bias;
+  const float* weight;   // [value_dim]
+  float* states;         // [slots][value_heads][key_dim][value_dim]
+  const int32_t* loads;  // [seqs]: a slot, or -1
+  const int64_t* saves;  // [tokens]: a slot, or -1
+  const int32_t* query_lens;
+  void* out;
+  int64_t tokens;
+  int64_t seqs;
+  int64_t slots;
+  int64_t key_heads;
+  int64_t value_heads;
+  int64_t key_dim;
+  int64_t value_dim;
+  int64_t query_stride;
+  int64_t key_stride;
+  int64_t value_stride;
+  int64_t a_stride;
+  int64_t b_stride;
+  int64_t z_stride;
+  int64_t out_stride;
+  int64_t state_stride;
+  int64_t load_stride;
+  int64_t dtype;
+  double eps;
 };
 
 // The codecs of reference/formats/kv_codecs.py, beside kBf16 and kFp16.

@@ -1,6 +1,7 @@
 // A tier's other ops. build.py compiles this file once for each tier that has more than products.
 #include "entry.h"
 #include "ops/attention.h"
+#include "ops/delta_rule.h"
 #include "ops/kv_write.h"
 #include "ops/quantize.h"
 #include "ops/rms_norm.h"
@@ -25,6 +26,10 @@ VK_ENTRY(rope, RopeArgs) {
 
 VK_ENTRY(short_conv, ShortConvArgs) {
   return with_half_type(a->dtype, [&](auto t) { return short_conv<decltype(t)>(*a, threads); });
+}
+
+VK_ENTRY(delta_rule, DeltaRuleArgs) {
+  return with_half_type(a->dtype, [&](auto t) { return delta_rule<decltype(t)>(*a, threads); });
 }
 
 VK_ENTRY(sample, SampleArgs) { return Sample(*a, threads).run(); }

@@ -9,6 +9,7 @@ from verikern.conformance.harness.buffers import Buffers
 from verikern.conformance.harness.runner import why_not_here
 from verikern.conformance.records import RECORDS
 from verikern.conformance.records.attention import AttentionCase
+from verikern.conformance.records.delta_rule import DeltaRuleCase
 from verikern.conformance.records.experts import ExpertsCase
 from verikern.conformance.records.kv_write import KvWriteCase
 from verikern.conformance.records.rope import RopeCase
@@ -25,6 +26,7 @@ CASES = {
     "kv_write": KvWriteCase(LAYOUT, 3),  # 32 slots
     "attention": AttentionCase(LAYOUT, (20, 30), (1, 2)),  # 4 blocks, 2 for each sequence
     "short_conv": ShortConvCase(BF16, (1, 2), 8),  # 4 slots
+    "delta_rule": DeltaRuleCase(BF16, (1, 2), 8, 8),  # likewise
 }
 
 
@@ -48,6 +50,9 @@ def build(op, tier, spec):
         ("short_conv", "loads", (4, -2, 2**31 - 1)),
         ("short_conv", "saves", (4, -2, 2**32)),
         ("short_conv", "query_lens", (1, 3, -1)),
+        ("delta_rule", "loads", (4, -2, 2**31 - 1)),
+        ("delta_rule", "saves", (4, -2, 2**32)),
+        ("delta_rule", "query_lens", (1, 3, -1)),
     ],
 )
 def test_a_bad_index_raises_before_anything_is_written(tier, op, name, bad_values):

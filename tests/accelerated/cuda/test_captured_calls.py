@@ -9,6 +9,7 @@ from stand_in_capture import StandInCapturer
 from verikern.accelerated.cuda.capture import CudaCapturer
 from verikern.conformance.harness import runner
 from verikern.conformance.records.attention import AttentionCase
+from verikern.conformance.records.delta_rule import DeltaRuleCase
 from verikern.conformance.records.kv_write import KvWriteCase
 from verikern.conformance.records.rms_norm import RmsNormCase
 from verikern.conformance.records.rope import RopeCase
@@ -51,6 +52,7 @@ def replaying(monkeypatch):
         ("rope", RopeCase(BF16, 3, 2, 8)),
         ("route", RouteCase(True, 3, 8, 2, "nan")),
         ("short_conv", ShortConvCase(BF16, (1, 6, 4), 8)),
+        ("delta_rule", DeltaRuleCase(BF16, (1, 3), 4, 8)),
     ],
     ids=lambda item: getattr(item, "id", item),
 )

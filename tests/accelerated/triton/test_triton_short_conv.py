@@ -17,6 +17,7 @@ DEVICE = device_for(KERNEL)
 CASES = [
     ShortConvCase(BF16, (1, 2, 7, 11, 1), 264),
     ShortConvCase(FP16, (9, 0, 1, 5), 5, taps=4, bias=True, use="overwrites", strided=True),
+    ShortConvCase(BF16, (9, 1), 7, taps=4, in_gate=False, out_gate=False, silu=True),
 ]
 SMALL = ShortConvCase(BF16, (3, 1, 4), 8)
 
@@ -85,4 +86,4 @@ def test_a_tensor_of_the_wrong_dtype_is_refused_when_it_is_bound():
 def test_it_compiles_without_spills():
     cases = *CASES, ShortConvCase(BF16, (1,), 2048), ShortConvCase(BF16, (9,), 2048, 8, True)
     for target, found in launches([("short_conv", case) for case in cases]).items():
-        assert [(name, used.scratch) for name, used in found] == [("short_conv", 0)] * 4, target
+        assert [(name, used.scratch) for name, used in found] == [("short_conv", 0)] * 5, target

@@ -186,7 +186,7 @@ def takes_the_taps_newest_first(right, x, in_gate, out_gate, weight, *rest):
 
 @fault("short_conv", INACCURATE)
 def rounds_the_gated_input(right, x, in_gate, *rest):
-    right(x * in_gate, torch.ones_like(x), *rest)
+    right(x if in_gate is None else x * in_gate, None, *rest)
 
 
 @fault("short_conv", "of states is")
@@ -221,6 +221,50 @@ def saves_only_at_the_end_of_a_run(right, *args):
 
 @fault("short_conv", "apart from the batch", invariant=True)
 def varies_with_the_chunks(right, *args):
+    right(*args)
+    out = args[-1]
+    out[out == 0] = -0.0 if len(out) > 10 else 0.0
+
+
+@fault("delta_rule", INACCURATE)
+def swaps_the_gates(right, query, key, value, a, b, *rest):
+    right(query, key, value, b, a, *rest)
+
+
+@fault("delta_rule", INACCURATE)
+def takes_the_key_heads_in_reverse(right, query, key, *rest):
+    right(query.flip(1), key.flip(1), *rest)
+
+
+@fault("delta_rule", INACCURATE)
+def rounds_the_keys_of_length_one(right, query, key, *rest):
+    right(query, torch.nn.functional.normalize(key.float(), dim=-1).to(key.dtype), *rest)
+
+
+@fault("delta_rule", INACCURATE)
+def rounds_a_log(right, *args):
+    right(*args[:6], args[6].half().float(), *args[7:])
+
+
+@fault("delta_rule", "of states is")
+def keeps_the_matrices_in_fp16(right, *args):
+    right(*args)
+    states = args[9]
+    states.copy_(states.where(states.isnan(), states.half()))
+
+
+@fault("delta_rule", INACCURATE)
+def starts_from_slot_zero(right, *args):
+    right(*args[:10], args[10].clamp(min=0), *args[11:])
+
+
+@fault("delta_rule", "of states is")
+def leaves_no_snapshots(right, *args):
+    saves_only_at_the_end_of_a_run(right, *args)
+
+
+@fault("delta_rule", "apart from the batch", invariant=True)
+def varies_with_the_tokens(right, *args):
     right(*args)
     out = args[-1]
     out[out == 0] = -0.0 if len(out) > 10 else 0.0
@@ -279,6 +323,16 @@ def test_a_router_that_ignores_its_least_total_is_caught():
         return definitions.RouteKernel(replace(spec, grouping=grouping), device)
 
     assert first_failure(replace(REFERENCE["route"], factory=factory)) is not None
+
+
+@pytest.mark.parametrize(
+    ("op", "change"), [("short_conv", {"silu": False}), ("delta_rule", {"eps": 1e-6})]
+)
+def test_a_recurrent_kernel_that_ignores_part_of_its_spec_is_caught(op, change):
+    def factory(spec, device):
+        return REFERENCE[op].factory(replace(spec, **change), device)
+
+    assert first_failure(replace(REFERENCE[op], factory=factory)) is not None
 
 
 def test_running_no_case_is_not_a_success():

@@ -174,6 +174,12 @@ FAULTS = {
     ("short_conv", "channels"): skips("states", 2, 2**14),
     ("short_conv", "slot index"): wraps("loads", 2**24),
     ("short_conv", "row offset"): loses_far_rows("out"),
+    ("delta_rule", "tokens"): stops("value", 0, 2**16),
+    ("delta_rule", "sequences"): stops("loads", 0, 1024, rest=-1),
+    ("delta_rule", "heads"): skips("states", 1, 64),
+    ("delta_rule", "head size"): stops("key", 2, 512),
+    ("delta_rule", "slot index"): wraps("loads", 2**23),
+    ("delta_rule", "row offset"): loses_far_rows("out"),
     ("sample", "vocabulary"): stops("logits", 1, 2**18, rest=-torch.inf),
     ("sample", "token id"): overrides(
         "logprobs", lambda x, ids, top: (x, [i % 2**18 for i in ids], top)

@@ -1,8 +1,8 @@
-// The gated short convolution. A thread takes a span of channels through every token in order, so
-// each output is the same chain of multiply-adds however the work is divided or chunked.
+// The short convolution. A thread takes a span of channels through every token in order, so each
+// output is the same chain of multiply-adds however the work is divided or chunked.
 #pragma once
 
-#include "core/threads.h"
+#include "ops/recurrent.h"
 
 namespace vk::VK_TIER {
 
@@ -11,30 +11,22 @@ constexpr int64_t kSpanChannels = 64;
 // Up to this many taps, the loop over them is unrolled.
 constexpr int kMostUnrolledTaps = 4;
 
-inline bool indices_are_valid(const ShortConvArgs& a) {
-  const auto is_slot = [&](int64_t slot) { return slot >= -1 && slot < a.slots; };
-  int64_t tokens = 0;
-  for (int64_t s = 0; s < a.seqs; tokens += a.query_lens[s++])
-    if (a.query_lens[s] < 0 || !is_slot(a.loads[s * a.load_stride])) return false;
-  for (int64_t t = 0; t < a.tokens; ++t)
-    if (!is_slot(a.saves[t])) return false;
-  return tokens == a.tokens;
-}
-
 // One token's channels begin..end. It reads the state `before` and writes the state `after`, which
 // may be the same. kTaps is 0 if their number is known only at run time.
 template <class T, int kTaps>
 VK_INLINE void convolve_token(const ShortConvArgs& a, int64_t token, const float* before,
                               float* after, int64_t begin, int64_t end) {
   const T* x = static_cast<const T*>(a.x) + token * a.x_stride;
+  // An absent gate is null, and its stride is 0.
   const T* in_gate = static_cast<const T*>(a.in_gate) + token * a.in_gate_stride;
   const T* out_gate = static_cast<const T*>(a.out_gate) + token * a.out_gate_stride;
   T* out = static_cast<T*>(a.out) + token * a.out_stride;
   const float *weight = a.weight, *bias = a.bias;
   const int64_t taps = kTaps ? kTaps : a.taps, row = a.channels;
+  const bool activated = a.silu;
 
   const auto convolve = [&](int64_t i, int64_t left) __attribute__((always_inline)) {
-    const f32v u = load(in_gate + i, left) * load(x + i, left);
+    const f32v u = in_gate ? load(in_gate + i, left) * load(x + i, left) : load(x + i, left);
     f32v sum =
         fma(load(weight + i, left), load(before + i, left), bias ? load(bias + i, left) : f32v{});
     for (int64_t j = 1; j < taps; ++j) {
@@ -42,7 +34,8 @@ VK_INLINE void convolve_token(const ShortConvArgs& a, int64_t token, const float
       sum = fma(load(weight + j * row + i, left), seen, sum);
       store(after + (j - 1) * row + i, seen, left);
     }
-    store(out + i, load(out_gate + i, left) * sum, left);
+    if (activated) sum = silu(sum);
+    store(out + i, out_gate ? load(out_gate + i, left) * sum : sum, left);
   };
   int64_t i = begin;
   for (; i + kLanes <= end; i += kLanes) convolve(i, kLanes);
@@ -71,7 +64,7 @@ void convolve_span(const ShortConvArgs& a, float* spare, int64_t begin, int64_t 
 
 template <class T>
 int64_t short_conv(const ShortConvArgs& a, int threads) {
-  if (!indices_are_valid(a)) return kBadIndex;
+  if (!slots_are_valid(a)) return kBadIndex;
   Scratch scratch;
   float* spare = scratch.take<float>((a.taps - 1) * a.channels);
   if (!scratch.ok()) return kNoMemory;

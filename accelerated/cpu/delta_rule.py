@@ -1,0 +1,50 @@
+"""The gated delta rule."""
+
+from torch import Tensor
+
+from ...reference.ops.delta_rule import DeltaRuleSpec
+from ..tensors import check_delta_rule
+from .call import Call, Native
+
+
+class DeltaRule(Native):
+    spec: DeltaRuleSpec
+
+    def bind(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        a: Tensor,
+        b: Tensor,
+        z: Tensor,
+        a_log: Tensor,
+        dt_bias: Tensor,
+        weight: Tensor,
+        states: Tensor,
+        loads: Tensor,
+        saves: Tensor,
+        query_lens: Tensor,
+        out: Tensor,
+    ) -> Call:
+        by_token = {"query": query, "key": key, "value": value, "a": a, "b": b, "z": z, "out": out}
+        indices = loads, saves, query_lens
+        check_delta_rule(self.spec, by_token, a_log, dt_bias, weight, states, *indices)
+        return self.call(
+            "DeltaRuleArgs",
+            **by_token,
+            **{f"{name}_stride": tensor.stride(0) for name, tensor in by_token.items()},
+            a_log=a_log,
+            dt_bias=dt_bias,
+            weight=weight,
+            states=states,
+            loads=loads,
+            saves=saves,
+            query_lens=query_lens,
+            tokens=len(query),
+            seqs=len(loads),
+            slots=len(states),
+            state_stride=states.stride(0),
+            load_stride=loads.stride(0),
+            **vars(self.spec),
+        )

@@ -33,7 +33,6 @@ class DeltaRule(Native):
         return self.call(
             "DeltaRuleArgs",
             **by_token,
-            **{f"{name}_stride": tensor.stride(0) for name, tensor in by_token.items()},
             a_log=a_log,
             dt_bias=dt_bias,
             weight=weight,

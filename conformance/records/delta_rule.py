@@ -70,10 +70,10 @@ class DeltaRuleRecord(Record[DeltaRuleCase]):
         for dtype in DTYPES:
             case = partial(DeltaRuleCase, dtype)
             yield case((), 8, 8)
-            yield case((1, 0, 5, 1, 0), 12, 20, key_heads=2, group=3, eps=0.01)
+            yield case((1, 0, 5, 1, 0), 12, 20, key_heads=2, group=3)
             sizes = around(*LANES, *_STRIPS)
             for key_dim, value_dim in zip(sizes, sizes[5:] + sizes[:5], strict=True):
-                yield case((4, 1, 3), key_dim, value_dim, strided=True)
+                yield case((4, 1, 3), key_dim, value_dim, 2, eps=0.01, strided=True)
             for use in USES:
                 yield case((1,), 6, 24, use=use)
                 yield case((_TILE + 3,), 6, 40, group=1, use=use)

@@ -37,6 +37,7 @@ class DeltaHead {
   DeltaHead(const DeltaRuleArgs& a, int64_t head, float* scratch)
       : a_(a),
         head_(head),
+        key_offset_(head / (a.value_heads / a.key_heads) * a.key_dim),
         width_(round_up(a.value_dim, kStrip)),
         spare_(scratch),
         recalled_(spare_ + a.key_dim * width_),
@@ -73,10 +74,10 @@ class DeltaHead {
 
   // Puts a token's query, key and gates at place t of the tile.
   void prepare(int64_t token, int64_t t) {
-    const int64_t dim = a_.key_dim, own = head_ / (a_.value_heads / a_.key_heads) * dim;
-    to_length(at(a_.query, token * a_.query_stride + own), queries_ + t * dim,
+    const int64_t dim = a_.key_dim;
+    to_length(at(a_.query, token * a_.query_stride + key_offset_), queries_ + t * dim,
               1.0f / __builtin_sqrtf(dim));
-    to_length(at(a_.key, token * a_.key_stride + own), keys_ + t * dim, 1.0f);
+    to_length(at(a_.key, token * a_.key_stride + key_offset_), keys_ + t * dim, 1.0f);
     const float x = load(at(a_.a, token * a_.a_stride + head_), 1)[0] + a_.dt_bias[head_];
     const float softplus = (x > 0 ? x : 0) + __builtin_log1pf(exp_nonpositive(-__builtin_fabsf(x)));
     const float decay = exp_nonpositive(-__builtin_expf(a_.a_log[head_]) * softplus);
@@ -130,12 +131,28 @@ class DeltaHead {
     for (int64_t t = 0; t < count; ++t) {
       const State to = state(a_.saves[first + t]);
       if (t + 1 < count) {
+        fetch_inputs(first + t, column);
         step<false>(from, to, first + t, t, column, left);
       } else {
         step<true>(from, to, first + t, t, column, left);
       }
       from = to;
     }
+  }
+
+  // Into the L2 cache. The address need not be valid.
+  static VK_INLINE void fetch(const void* from, int64_t bytes) {
+    __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(from) + bytes), 0, 2);
+  }
+
+  // A head's part of one row is too far from the next for the hardware to foresee.
+  VK_INLINE void fetch_inputs(int64_t token, int64_t column) const {
+    const int64_t keys = key_offset_ + column, values = head_ * a_.value_dim + column;
+    fetch(a_.query, ((token + kTile) * a_.query_stride + keys) * sizeof(T));
+    fetch(a_.key, ((token + kTile) * a_.key_stride + keys) * sizeof(T));
+    fetch(a_.value, ((token + kTile) * a_.value_stride + values) * sizeof(T));
+    fetch(a_.z, (token * a_.z_stride + values) * sizeof(T));
+    fetch(a_.out, (token * a_.out_stride + values) * sizeof(T));
   }
 
   // The last token of a tile has no next key. It fetches the next head's state instead, since a
@@ -155,9 +172,9 @@ class DeltaHead {
     }
     const float* before = from.strip(column);
     float* after = to.strip(column);
-    const uintptr_t ahead = uintptr_t(from.data) + (a_.value_dim + column) * dim * sizeof(float);
-    _Pragma("GCC unroll 2") for (int64_t i = 0; i < dim;
-                                 ++i, before += from_stride, after += to_stride) {
+    const int64_t ahead = (a_.value_dim + column) * dim * sizeof(float);
+#pragma GCC unroll 2
+    for (int64_t i = 0; i < dim; ++i, before += from_stride, after += to_stride) {
       const f32v k = splat(key[i]), q = splat(query[i]), next = kLast ? k : splat(key[dim + i]);
       VK_UNROLL
       for (int c = 0; c < kVectors; ++c) {
@@ -166,7 +183,7 @@ class DeltaHead {
         output[c] = fma(q, s, output[c]);
         if (!kLast) recalled[c] = fma(next, s, recalled[c]);
         if (kLast && c * sizeof(f32v) % kCacheLine == 0)
-          __builtin_prefetch((const void*)(ahead + (i * kVectors + c) * sizeof(f32v)), 0, 2);
+          fetch(from.data, ahead + (i * kVectors + c) * sizeof(f32v));
       }
     }
     VK_UNROLL
@@ -186,7 +203,7 @@ class DeltaHead {
   }
 
   const DeltaRuleArgs& a_;
-  const int64_t head_, width_;  // the width is of whole strips
+  const int64_t head_, key_offset_, width_;  // the width is of whole strips
   float* const spare_;
   float* const recalled_;  // [width]: the state, read with the next token's key
   float* const outputs_;   // [kTile][width]

@@ -11,6 +11,7 @@ from .attention import Attention, KvWrite
 from .call import Native
 from .delta_rule import DeltaRule
 from .experts import Experts
+from .gate import Gate
 from .linear import Linear
 from .quantize import Quantize
 from .rowwise import RmsNorm, Rope, Route
@@ -35,6 +36,7 @@ _OPS: dict[str, tuple[type[Native], tuple[Limit, ...]]] = {
     "kv_write": (KvWrite, (_HALF,)),
     "attention": (Attention, (_HALF,)),
     "short_conv": (ShortConv, (_HALF,)),
+    "gate": (Gate, (_HALF,)),
     "delta_rule": (DeltaRule, (_HALF,)),
     "sample": (Sample, (_HALF_OR_SINGLE, AtMost("vocab_size", MAX_VOCAB_SIZE))),
 }

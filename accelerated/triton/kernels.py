@@ -39,6 +39,7 @@ _OPS: dict[str, tuple[str, tuple[Limit, ...]]] = {
     # A program holds a whole row in registers.
     "rms_norm": ("rms_norm.RmsNorm", (_HALF, AtMost("width", 16384))),
     "rope": ("rope.Rope", (_HALF, MultipleOf("head_dim", 2), _HEAD_DIM)),
+    "gate": ("gate.Gate", (_HALF,)),
     "route": ("route.Route", (AtMost("experts", 1024),)),
     # The loops over the taps are unrolled.
     "short_conv": ("short_conv.ShortConv", (_HALF, AtMost("taps", 8))),

@@ -2,7 +2,7 @@
 
 Budget: the oracle rounds nothing, so an activation a = f(gate, up) may be off by its rounding to
 the dtype, by the `sum_error` of gate and of up carried through the product, and by 8 U32 for exp
-and the division, and a further U32 |alpha gate| for exp's argument. A rounding's standard deviation
+and the division, and U32 of exp's argument for each of its roundings. A rounding's deviation
 is about 0.42 of its bound, so it counts twice: that is 4.8 deviations, and a strict bound for up to
 four terms. These errors are independent of each other and of the `sum_error` of the down projection
 and of the combination, so all add as a root sum of squares. The result is then rounded once.
@@ -26,7 +26,7 @@ from torch import Tensor
 from ...ops.definitions import ExpertsKernel
 from ...ops.op import Arguments, Bound
 from ...reference.formats.weight_formats import Weight, WeightFormat, in_groups, to_int8
-from ...reference.ops.activation import SILU, ClampedSwiGLU
+from ...reference.ops.activation import GELU, SILU, ClampedSwiGLU
 from ...reference.ops.experts import ExpertsSpec
 from ...reference.ops.quantize import CONVERSIONS
 from ..harness import real_sizes as real
@@ -69,10 +69,13 @@ class ExpertsCase(Case):
     limit: float | None = None
     alpha: float = ClampedSwiGLU.alpha
     beta: float = ClampedSwiGLU.beta
+    cubic: float = 0.0
 
     @property
     def activation(self) -> ClampedSwiGLU:
-        return SILU if self.limit is None else ClampedSwiGLU(self.limit, self.alpha, self.beta)
+        if self.limit is None:
+            return SILU
+        return ClampedSwiGLU(self.limit, self.alpha, self.beta, self.cubic)
 
 
 class ExpertsRecord(Record[ExpertsCase]):
@@ -101,6 +104,8 @@ class ExpertsRecord(Record[ExpertsCase]):
             yield case(9, up_scale=8.0, limit=0.75, bias=True)
             yield case(14, limit=7.0, extreme=True)
             yield case(9, limit=2.0, alpha=0.5, beta=-0.25)
+            yield case(9, bias=True, **vars(GELU))
+            yield case(14, extreme=True, **vars(GELU))
         for format in WEIGHT_FORMATS:
             yield from _quantized_cases(format, torch.bfloat16, format in CONVERSIONS.values())
             yield from _quantized_cases(format, torch.float16, thorough=False)
@@ -223,9 +228,10 @@ def _activate(
 ) -> tuple[Tensor, Tensor]:
     """The activation, and what its fp32 value may be off by."""
     gate, up = gate.clamp(max=f.limit), up.clamp(-f.limit, f.limit) + f.beta
-    z = f.alpha * gate
-    glu, slope = gate * z.sigmoid(), z.sigmoid() * (1 + z * (-z).sigmoid())
-    own = U32 * (8 + (f.alpha != 1) * z.abs() * (-z).sigmoid()) * glu * up
+    z, steepness = (f.alpha * gate * (1 + n * f.cubic * gate**2) for n in (1, 3))
+    glu, slope = gate * z.sigmoid(), z.sigmoid() * (1 + steepness * (-z).sigmoid())
+    roundings = (f.alpha != 1) + 5 * (f.cubic != 0)
+    own = U32 * (8 + roundings * z.abs() * (-z).sigmoid()) * glu * up
     return glu * up, own.hypot(gate_error * slope * up).hypot(up_error * glu)
 
 

@@ -15,6 +15,7 @@ from .kv_write import *
 from .attention import *
 from .short_conv import *
 from .delta_rule import *
+from .gate import *
 from .sample import *
 from .kv_gather import *
 from .kv_copy import *

@@ -174,6 +174,16 @@ struct RopeArgs {
   int64_t dtype;
 };
 
+struct GateArgs {
+  void* x;
+  const void* gate;
+  int64_t tokens;
+  int64_t width;
+  int64_t x_stride;
+  int64_t gate_stride;
+  int64_t dtype;
+};
+
 struct ShortConvArgs {
   const void* x;
   const void* in_gate;   // or null

@@ -2,6 +2,7 @@
 #include "entry.h"
 #include "ops/attention.h"
 #include "ops/delta_rule.h"
+#include "ops/gate.h"
 #include "ops/kv_write.h"
 #include "ops/quantize.h"
 #include "ops/rms_norm.h"
@@ -22,6 +23,10 @@ VK_ENTRY(rms_norm, RmsNormArgs) {
 
 VK_ENTRY(rope, RopeArgs) {
   return with_half_type(a->dtype, [&](auto t) { return rope<decltype(t)>(*a, threads); });
+}
+
+VK_ENTRY(gate, GateArgs) {
+  return with_half_type(a->dtype, [&](auto t) { return gate<decltype(t)>(*a, threads); });
 }
 
 VK_ENTRY(short_conv, ShortConvArgs) {

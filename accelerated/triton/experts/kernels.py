@@ -17,6 +17,7 @@ class Activation(NamedTuple):
     limit: Any
     alpha: Any
     beta: Any
+    cubic: Any
 
 
 @triton.jit(do_not_specialize=["pairs", "experts", "features", "top_k"])
@@ -42,7 +43,8 @@ def gate_up(
         # Comparisons keep NaN, which minimum and maximum would drop.
         gate = tl.where(gate > f.limit, f.limit, gate)
         up = tl.where(up > f.limit, f.limit, tl.where(up < -f.limit, -f.limit, up))
-        y = gate * _sigmoid(f.alpha * gate) * (up + f.beta)
+        bend = tl.where(f.cubic > 0, 1.0 + f.cubic * gate * gate, 1.0)
+        y = gate * _sigmoid(f.alpha * gate * bend) * (up + f.beta)
         column, row = first // 2 + tl.arange(0, S.features // 2), pair.to(tl.int64)[:, None]
         column = tl.max_contiguous(tl.multiple_of(column, S.features // 2), S.features // 2)
         y = narrow(tl.where(2 * column < features, y, 0.0), out.dtype.element_ty)

@@ -27,8 +27,7 @@ class Experts:
         e, h, i = spec.experts, spec.hidden, spec.intermediate
         self._gate_up = Matrices(e, 2 * i, h, spec.dtype, spec.weights, device)
         self._down = Matrices(e, h, i, spec.dtype, spec.weights, device)
-        f = spec.activation
-        self._activation = kernels.Activation(float(f.limit), float(f.alpha), float(f.beta))
+        self._activation = kernels.Activation(*map(float, vars(spec.activation).values()))
 
     def load(self, expert: int, part: str, weight: Weight) -> None:
         if part == "down":

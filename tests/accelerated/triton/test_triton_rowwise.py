@@ -11,6 +11,7 @@ from verikern.conformance.harness import suite
 from verikern.conformance.harness.buffers import Buffers
 from verikern.conformance.harness.runner import Question, check, device_for, why_not_here
 from verikern.conformance.records import RECORDS
+from verikern.conformance.records.gate import GateCase
 from verikern.conformance.records.kv_write import KvWriteCase
 from verikern.conformance.records.rms_norm import RmsNormCase
 from verikern.conformance.records.rope import RopeCase
@@ -34,6 +35,8 @@ DEEPSEEK = RouteCase(True, 3, 256, 8, grouping=Grouping(8, 4, True, 2.5), bias=T
 CASES = [
     ("rms_norm", RmsNormCase(BF16, 3, 1024, scale=0.22)),
     ("rms_norm", RmsNormCase(FP16, 3, 128, groups=5, in_place=True, strided=True)),
+    ("gate", GateCase(BF16, 3, 2048)),
+    ("gate", GateCase(FP16, 3, 1100, strided=True)),
     ("rope", RopeCase(BF16, 3, 24, 64)),
     ("rope", RopeCase(FP16, 3, 3, 80, affine=True, strided=True)),
     ("route", RouteCase(True, 9, 32, 8)),

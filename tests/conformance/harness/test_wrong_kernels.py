@@ -102,6 +102,17 @@ def adds_to_its_output(right, x, out, scale):
     out += 0 * before
 
 
+@fault("gate", "error budget")
+def rounds_the_sigmoid(right, x, gate):
+    x *= gate.sigmoid()
+
+
+@fault("gate", INACCURATE)
+def gates_by_silu(right, x, gate):
+    right(x, gate)
+    x *= gate
+
+
 @fault("linear", "raised")
 def cannot_take_no_tokens(right, x, out, scale):
     x.max()
@@ -436,3 +447,13 @@ def test_a_sampler_that_reuses_the_last_noise_is_caught():
             return super().sample(logits, rows)
 
     assert "choices is wrong" in first_failure(replace(REFERENCE["sample"], factory=Stale)).reason
+
+
+def test_experts_that_leave_out_gelus_cubic_term():
+    def factory(spec, device):
+        activation = replace(spec.activation, cubic=0.0)
+        return REFERENCE["experts"].factory(replace(spec, activation=activation), device)
+
+    wrong = replace(REFERENCE["experts"], factory=factory)
+    cases = (case for case in sampled(RECORDS["experts"]) if case.cubic)
+    assert "failed" in {check(wrong, case).status for case in cases}

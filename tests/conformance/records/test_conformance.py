@@ -13,7 +13,7 @@ from verikern.conformance.harness.runner import Question, ask, why_not_here
 from verikern.conformance.records import RECORDS
 from verikern.ops.catalog import KERNELS
 
-TIGHT = ("linear", "experts", "route", "rms_norm", "rope", "attention", "short_conv")
+TIGHT = ("linear", "experts", "route", "rms_norm", "rope", "gate", "attention", "short_conv")
 
 
 def runnable(op):

@@ -9,10 +9,13 @@ constexpr int64_t kGateWidth = kPanelWidth / 2;
 constexpr int64_t kTokensPerPass = 1024;  // bounds the scratch memory
 
 // The comparisons let NaN through.
-VK_INLINE f32v clamped_swiglu(f32v gate, f32v up, float limit, float alpha, float beta) {
+VK_INLINE f32v clamped_swiglu(f32v gate, f32v up, float limit, float alpha, float beta,
+                              float cubic) {
   gate = min(splat(limit), gate);
   up = max(splat(-limit), min(splat(limit), up));
-  const f32v z = gate * alpha, e = exp_nonpositive(-magnitude(z));
+  f32v z = gate * alpha;
+  if (cubic != 0) z *= gate * cubic * gate + 1.0f;
+  const f32v e = exp_nonpositive(-magnitude(z));
   return gate * (z < 0.0f ? e : splat(1.0f)) / (e + 1.0f) * (up + beta);
 }
 
@@ -94,7 +97,7 @@ class ExpertsPass {
   VK_OUTLINE void activate(const RowBlock& block, int64_t panel, const float* sums) const {
     const int64_t bias_at = (block.matrix * gate_up_.panels + panel) * kPanelWidth;
     const int64_t stride = activation_stride();
-    const float limit = a_.limit, alpha = a_.alpha, beta = a_.beta;
+    const float limit = a_.limit, alpha = a_.alpha, beta = a_.beta, cubic = a_.cubic;
     T* to = reinterpret_cast<T*>(activations_) + block.first * stride + panel * kGateWidth;
     for (int64_t r = 0; r < block.rows; ++r, sums += kPanelWidth, to += stride) {
       for (int c = 0; c < kGateWidth; c += kLanes) {
@@ -103,7 +106,7 @@ class ExpertsPass {
           gate += load(a_.gate_up_bias + bias_at + c);
           up += load(a_.gate_up_bias + bias_at + kGateWidth + c);
         }
-        store(to + c, clamped_swiglu(gate, up, limit, alpha, beta));
+        store(to + c, clamped_swiglu(gate, up, limit, alpha, beta, cubic));
       }
     }
   }

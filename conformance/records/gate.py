@@ -1,0 +1,72 @@
+"""The sigmoid gate.
+
+Budget: exp may lose 3 U32, and the sum, the quotient and the product one each, so 8 U32 of the
+result covers them. A sigmoid below fp32's least normal number may be flushed to zero. The result is
+then rounded to the dtype.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import torch
+
+from ...ops.op import Arguments
+from ...reference.ops.gate import GateSpec
+from ..harness import real_sizes as real
+from ..harness.budget import U32, Expected, rounded_once
+from ..harness.record import Case, Record, Tensors
+from .shared.values import DTYPES, LANES, activations, around, normal
+
+_FLUSHED = 2 * torch.finfo(torch.float32).tiny
+
+
+@dataclass(frozen=True)
+class GateCase(Case):
+    dtype: torch.dtype
+    tokens: int
+    width: int
+    extreme: bool = False
+
+
+class GateRecord(Record[GateCase]):
+    op = "gate"
+    per_token = ("x", "gate")
+
+    def cases(self) -> Iterator[GateCase]:
+        for dtype in DTYPES:
+            yield from (GateCase(dtype, tokens, 2048) for tokens in (0, 1, 33))
+            yield from (GateCase(dtype, 3, width, strided=True) for width in around(*LANES))
+            yield GateCase(dtype, 12, 100, extreme=True)
+
+    def large_cases(self) -> dict[str, GateCase]:
+        return {
+            "tokens": GateCase(torch.bfloat16, real.TOKENS, 16),
+            "width": GateCase(torch.bfloat16, 3, real.HIDDEN),
+        }
+
+    def far_cases(self) -> dict[str, GateCase]:
+        return {"row offset": GateCase(torch.bfloat16, 3, 128, spread=True)}
+
+    def in_each_format(self, case: GateCase) -> Iterator[GateCase]:
+        return (replace(case, dtype=dtype) for dtype in DTYPES)
+
+    def spec(self, case: GateCase) -> GateSpec:
+        return GateSpec(case.width, case.dtype)
+
+    def case_of(self, spec: GateSpec, call: Arguments) -> GateCase:
+        return GateCase(spec.dtype, len(call["x"]), spec.width)
+
+    def inputs(self, case: GateCase, rng: torch.Generator) -> Tensors:
+        shape = case.tokens, case.width
+        return {
+            "x": activations(rng, case.dtype, *shape, extreme=case.extreme),
+            "gate": normal(rng, case.dtype, *shape, std=100.0 if case.extreme else 3.0),
+        }
+
+    def expected(self, case: GateCase, inputs: Tensors) -> dict[str, Expected]:
+        x = inputs["x"].double()
+        exact = x * inputs["gate"].double().sigmoid()
+        return {"x": rounded_once(exact, case.dtype, 8 * U32 * exact.abs() + _FLUSHED * x.abs())}
+
+
+RECORD = GateRecord()

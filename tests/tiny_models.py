@@ -39,6 +39,23 @@ GPT_OSS = {
 }
 EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2}
 MIXERS = {"num_hidden_layers": 5, "layer_types": ["conv", "conv", FULL, "conv", FULL]}
+SHARED = {"moe_intermediate_size": 40, "shared_expert_intermediate_size": 88, **EXPERTS}
+DELTA = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", FULL, "linear_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 24,
+    "linear_value_head_dim": 20,
+}
+GROWING = {
+    "rope_type": "yarn",
+    "rope_theta": 1e4,
+    "factor": 16.0,
+    "original_max_position_embeddings": 32,
+    "llama_4_scaling_beta": 0.4,
+}
 LONGROPE = {
     "rope_type": "longrope",
     "rope_theta": 10000.0,
@@ -51,11 +68,7 @@ KINDS = {
     "dense": ("llama", {}),
     "moe": ("mixtral", MOE),
     "gpt_oss": ("gpt_oss", GPT_OSS),
-    "shared": (
-        "qwen2_moe",
-        {"moe_intermediate_size": 40, "shared_expert_intermediate_size": 88, **EXPERTS}
-        | {"num_hidden_layers": 3, "mlp_only_layers": [1]},
-    ),
+    "shared": ("qwen2_moe", SHARED | {"num_hidden_layers": 3, "mlp_only_layers": [1]}),
     "partial": ("phi3", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 128}),
     "conv": ("lfm2", {"block_multiple_of": 20, "conv_bias": True, **MIXERS}),
     "conv_moe": (
@@ -68,6 +81,20 @@ KINDS = {
             **EXPERTS,
         },
     ),
+    "sandwich": (
+        "gemma3_text",
+        {"num_hidden_layers": 3, "head_dim": 32, "query_pre_attn_scalar": 20, "sliding_window": 40}
+        | {"layer_types": [SLIDING, FULL, SLIDING]},
+    ),
+    "grouped": (
+        "glm4_moe",
+        {"n_routed_experts": 6, "num_experts_per_tok": 2, "n_group": 3, "topk_group": 2}
+        | {"moe_intermediate_size": 40, "n_shared_experts": 2, "routed_scaling_factor": 1.5}
+        | {"use_qk_norm": True, "attention_bias": True, "head_dim": 32},
+    ),
+    "growing": ("ministral3", {"head_dim": 32, "rope_parameters": GROWING}),
+    "delta": ("qwen3_5_text", DELTA),
+    "delta_moe": ("qwen3_next", DELTA | SHARED | {"mlp_only_layers": [1]}),
     "full": ("qwen3", {"num_hidden_layers": 6}),
     "sliding": ("mistral", {"num_hidden_layers": 6, "sliding_window": 40}),
     "hybrid": (
@@ -106,7 +133,7 @@ def build(model_type, **settings):
             values *= 0.5 if weight.ndim == 1 else weight.shape[-1] ** -0.5
         weight.data = values.bfloat16().float()
     for name, buffer in model.named_buffers():
-        if name.endswith("expert_bias"):
+        if name.endswith(("expert_bias", "correction_bias")):
             buffer.copy_(0.2 * torch.randn(buffer.shape, generator=generator).bfloat16())
     for module in model.modules():
         if hasattr(module, "limit"):  # older releases of transformers fix gpt-oss's at 7

@@ -12,6 +12,7 @@ from torch import Tensor
 from ...ops.op import Bound
 from ...reference.formats.kv_formats import AUTO
 from ...reference.formats.kv_layout import KvLayout
+from ...reference.ops.gate import GateSpec
 from ...reference.ops.rope import RopeSpec
 from ...registry import UnsupportedError
 from ..cache.retention import BLOCK_SIZE
@@ -29,6 +30,7 @@ class QkNorm(NamedTuple):
     names: tuple[str, str] = "q_norm", "k_norm"
     #: Whether it is taken over all of a token's heads at once, and not over each.
     across_heads: bool = False
+    offset: float = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +41,8 @@ class Attention(Block):
     kv_heads: int
     head_dim: int
     rotary: Rotary
+    #: Where the queries turn otherwise than the keys.
+    query_rotary: Rotary | None = None
     #: Multiplies the scores.
     score_scale: float
     #: How many tokens a token sees, itself included; None is all before it.
@@ -50,6 +54,8 @@ class Attention(Block):
     clip: float | None = None
     #: Whether each head has a learnt score that joins its softmax.
     sinks: bool = False
+    #: Whether q_proj has a gate after each head's query, whose sigmoid scales that head's output.
+    gated: bool = False
     #: The one module that holds q, k and v, where they are not q_proj, k_proj and v_proj.
     fused_name: str | None = None
     out_name: str = "o_proj"
@@ -75,7 +81,11 @@ class Attention(Block):
             counts = (self.heads, self.kv_heads) if norm.across_heads else (1, 1)
             for role, name, count in zip(("q_norm", "k_norm"), norm.names, counts, strict=True):
                 weight = vector(f"{self.at}.{name}.weight", count * self.head_dim)
-                parts[role] = Norm(self._paired(weight), norm.eps)
+                parts[role] = Norm(self._paired(weight), norm.eps, norm.offset)
+        if self.query_rotary:
+            parts["query_angles"] = Angles(self.query_rotary)
+        if self.gated:
+            parts["gate"] = Weightless(GateSpec(len(heads) * self.head_dim, dtype))
         if self.sinks:
             parts["sinks"] = Values(vector(f"{self.at}.sinks", self.heads).keeping(ROWS, heads))
         return parts
@@ -83,7 +93,7 @@ class Attention(Block):
     def scratch(self, dtype: torch.dtype) -> dict[str, Scratch]:
         heads, kv_heads = map(len, self._own_heads)
         return {
-            "projected": Scratch((heads + 2 * kv_heads, self.head_dim), dtype),
+            "projected": Scratch((heads * (1 + self.gated) + 2 * kv_heads, self.head_dim), dtype),
             "attended": Scratch((heads, self.head_dim), dtype),
         }
 
@@ -113,7 +123,7 @@ class Attention(Block):
         return replace(self, rank=split.rank, share=(heads, kv_heads))
 
     def bind(self, own: Own, s: Step) -> Iterator[Bound]:
-        query, key, value = self._split(own.projected)
+        query, key, value, gate = self._split(own.projected)
         yield from own.qkv.bind(s.normed, own.projected.flatten(1))
         if self.qk_norm:
             for norm, x in ((own.q_norm, query), (own.k_norm, key)):
@@ -121,8 +131,14 @@ class Attention(Block):
                 yield norm.bind(groups, groups)
         if self.clip is not None:
             yield partial(own.projected.clamp_, -self.clip, self.clip)
-        turned = own.projected[:, : query.shape[1] + key.shape[1]]
-        yield own.rope.bind(turned, s.positions, own.angles.data, getattr(own, "affine", None))
+        affine, heads = getattr(own, "affine", None), query.shape[1]
+        end = heads + key.shape[1]
+        turned = [(slice(end), own.angles)]
+        if self.query_rotary:
+            turned = [(slice(heads), own.query_angles), (slice(heads, end), own.angles)]
+        for span, angles in turned:
+            own_affine = None if affine is None else affine[:, span].contiguous()
+            yield own.rope.bind(own.projected[:, span], s.positions, angles.data, own_affine)
         yield own.write.bind(key, value, own.slots, own.memory)
         yield own.attention.bind(
             query,
@@ -135,12 +151,14 @@ class Attention(Block):
             self.window,
             own.sinks if self.sinks else None,
         )
+        if self.gated:
+            yield own.gate.bind(own.attended.flatten(1), gate.flatten(1))
         yield from own.out.bind(own.attended.flatten(1), s.output)
 
     def calibrate(self, own: Own, state: State) -> tuple[dict[str, Tensor | None], bool]:
         """Finds RoPE's affine, unless the keys' scale came with the model."""
         assert isinstance(state, KvState)
-        query, key, _ = self._split(own.projected.cpu())
+        query, key, *_ = self._split(own.projected.cpu())
         codec, affine = state.layout.key, None
         if codec.scale == 1:
             affine = key_affine.fit(query, key, own.angles.rotary, self.score_scale, self.sinks)
@@ -149,32 +167,42 @@ class Attention(Block):
         return {"affine": None if affine is None else affine.to(own.projected.device)}, harmed
 
     def _qkv(self, param: Callable[[str, int], Param]) -> list[Param]:
-        """The three weights or biases, given how to name a module's."""
+        """The weights or biases of q, k, v and any gate, given how to name a module's."""
         q, kv = self.heads * self.head_dim, self.kv_heads * self.head_dim
         if self.fused_name:
             fused = param(f"{self.at}.{self.fused_name}", q + 2 * kv)
             spans = range(q), range(q, q + kv), range(q + kv, q + 2 * kv)
             query, key, value = (rows_of(fused, span) for span in spans)
         else:
-            sizes = {"q_proj": q, "k_proj": kv, "v_proj": kv}
+            sizes = {"q_proj": q * (1 + self.gated), "k_proj": kv, "v_proj": kv}
             query, key, value = (param(f"{self.at}.{name}", n) for name, n in sizes.items())
         rows, kv_rows = map(self._features, self._own_heads)
+        gates = []
+        if self.gated:
+            query, gate = (self._half_of_each_head(query, half) for half in range(2))
+            gates = [gate.keeping(ROWS, rows)]
         return [
             self._paired(query).keeping(ROWS, rows),
             self._paired(key).keeping(ROWS, kv_rows),
             value.keeping(ROWS, kv_rows),
+            *gates,
         ]
+
+    def _half_of_each_head(self, both: Param, half: int) -> Param:
+        starts = range(half * self.head_dim, both.shape[0], 2 * self.head_dim)
+        order = tuple(start + at for start in starts for at in range(self.head_dim))
+        return replace(both, shape=(len(order), *both.shape[1:]), order=order)
 
     def _paired(self, param: Param) -> Param:
         """With each head's features where RoPE pairs them. Scores do not depend on their order."""
         if not (order := self.rotary.order):
             return param
-        heads = range(0, param.shape[0], self.head_dim)
-        return replace(param, order=tuple(head + at for head in heads for at in order))
+        heads, rows = range(0, param.shape[0], self.head_dim), param.order or range(param.shape[0])
+        return replace(param, order=tuple(rows[head + at] for head in heads for at in order))
 
     def _split(self, projected: Tensor) -> tuple[Tensor, ...]:
         heads, kv_heads = map(len, self._own_heads)
-        return projected.split_with_sizes([heads, kv_heads, kv_heads], dim=1)
+        return projected.split_with_sizes([heads, kv_heads, kv_heads, heads * self.gated], dim=1)
 
     def _features(self, heads: range) -> range:
         return range(heads.start * self.head_dim, heads.stop * self.head_dim)

@@ -54,6 +54,8 @@ class Block:
     layer: int | None
     #: With none, it takes the same input as the block before it.
     norm: Norm | None
+    #: Applies to its output, before that joins the stream.
+    out_norm: Norm | None = None
     scale: float = 1
     #: None if this rank has all of it. Otherwise its output is summed over the ranks.
     rank: int | None = None
@@ -84,4 +86,5 @@ class Block:
         return {}, False
 
     def all_parts(self, dtype: torch.dtype) -> dict[str, Part]:
-        return ({"norm": self.norm} if self.norm else {}) | self.parts(dtype)
+        norms = {"norm": self.norm, "out_norm": self.out_norm}
+        return {**{name: norm for name, norm in norms.items() if norm}, **self.parts(dtype)}

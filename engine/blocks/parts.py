@@ -129,6 +129,8 @@ class Angles(Part):
 class Norm(Part):
     weight: Param
     eps: float
+    #: Added to the stored weights.
+    offset: float = 0
 
     def params(self) -> Sequence[Param]:
         return (self.weight,)
@@ -137,7 +139,7 @@ class Norm(Part):
         return [RmsNormSpec(self.weight.size, self.eps, dtype)]
 
     def load(self, kernels: list[Any], read: Reader) -> "LoadedNorm":
-        return LoadedNorm(kernels[0], read.vector(self.weight))
+        return LoadedNorm(kernels[0], read.vector(self.weight).add_(self.offset))
 
 
 class LoadedNorm(NamedTuple):

@@ -24,6 +24,8 @@ class Rotary:
     order: tuple[int, ...] = ()
     #: Longrope's other frequencies, and the greatest length that `frequencies` are for.
     longer: tuple[int, Array] | None = None
+    #: With (beta, span), positions in the n-th span are also multiplied by 1 + beta ln(n).
+    growth: tuple[float, int] = 0, 1
 
     def up_to(self, length: int) -> "Rotary":
         """Chosen once for a model's greatest length, so that no result depends on a step's."""
@@ -56,6 +58,8 @@ class RotaryTable:
             positions = np.arange(self._filled, self._filled + len(rows), dtype=np.float32)
             angles = np.outer(positions, self.rotary.frequencies.astype(np.float32)).astype(float)
             gain = np.where(self.rotary.frequencies > 0, self.rotary.amplitude, 1)
+            beta, span = self.rotary.growth
+            gain = gain * (1 + beta * np.log1p(positions.astype(float) // span))[:, None]
             exact = np.hstack([np.cos(angles) * gain, np.sin(angles) * gain])
             upload(rows, torch.from_numpy(exact.astype(np.float32)))
             self._filled += len(rows)

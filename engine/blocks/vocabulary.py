@@ -21,9 +21,9 @@ class Vocabulary(Block):
 
     size: int
     tied: bool
+    embedding_name: str
+    head_name: str
     logits_scale: float = 1
-    embedding_name: str = "model.embed_tokens.weight"
-    head_name: str = "lm_head.weight"
     #: This rank's tokens, if not all.
     share: range | None = None
 

@@ -15,7 +15,7 @@ def describe(c: Config) -> Description:
     activation = ClampedSwiGLU(c.get("swiglu_limit", limit), c.get("swiglu_alpha", alpha))
 
     def layer(index: int) -> list[Block]:
-        at = f"model.layers.{index}.mlp"
+        at = f"{c.layer(index)}.mlp"
         stacked = Fused(f"{at}.experts.gate_up_proj", f"{at}.experts.down_proj", interleaved=True)
         router = usual.router(c, [f"{at}.router"], "num_local_experts", bias=True)
         return [

@@ -11,7 +11,7 @@ def describe(c: Config) -> Description:
     scale, score_scale = c.positive("residual_multiplier"), c.positive("attention_multiplier")
 
     def layer(index: int) -> list[Block]:
-        at = f"model.layers.{index}.block_sparse_moe"
+        at = f"{c.layer(index)}.block_sparse_moe"
         published = Fused(f"{at}.input_linear.weight", f"{at}.output_linear.weight")
         spellings = [published, *usual.expert_spellings(at)]
         router = usual.router(c, [f"{at}.router.layer", f"{at}.router"], "num_local_experts")

@@ -32,14 +32,14 @@ def decoder(c: Config, second_block: Callable[[int], Block]) -> Description:
 
 
 def feed_forward(c: Config, index: int, **differences: Any) -> Block:
-    at = f"model.layers.{index}"
+    at = c.layer(index)
     spellings = [usual.separate(f"{at}.feed_forward", PROJECTIONS)]
     own = {"norm": usual.norm(c, f"{at}.ffn_norm"), "spellings": spellings}
     return usual.mlp(c, index, **own | differences)
 
 
 def _mixer(c: Config, index: int) -> Block:
-    at = f"model.layers.{index}"
+    at = c.layer(index)
     norm = usual.norm(c, f"{at}.operator_norm")
     if c.layer_type(index, "full_attention", "conv") == "conv":
         taps, bias = c.size("conv_L_cache"), c.flag("conv_bias")

@@ -15,7 +15,7 @@ def describe(c: Config) -> Description:
     def feed_forward(index: int) -> Block:
         if index < c["num_dense_layers"]:
             return lfm2.feed_forward(c, index)
-        at = f"model.layers.{index}.feed_forward"
+        at = f"{c.layer(index)}.feed_forward"
         published = usual.separate(f"{at}.experts.{{}}", lfm2.PROJECTIONS)
         router = usual.router(
             c,

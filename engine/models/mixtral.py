@@ -8,7 +8,7 @@ from .common.description import Description
 
 def describe(c: Config) -> Description:
     def layer(index: int) -> list[Block]:
-        modules = [f"model.layers.{index}.{name}" for name in ("block_sparse_moe", "mlp")]
+        modules = [f"{c.layer(index)}.{name}" for name in ("block_sparse_moe", "mlp")]
         spellings = [
             spelling
             for at in modules

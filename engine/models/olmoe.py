@@ -12,7 +12,7 @@ def describe(c: Config) -> Description:
     clip = None if c["clip_qkv"] is None else c.positive("clip_qkv")
 
     def layer(index: int) -> list[Block]:
-        at = f"model.layers.{index}.mlp"
+        at = f"{c.layer(index)}.mlp"
         router = usual.router(c, [f"{at}.gate"], "num_experts", renormalize=renormalize)
         return [
             usual.attention(c, index, qk_norm=qk_norm, clip=clip, **usual.biases(c)),

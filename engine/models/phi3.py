@@ -11,7 +11,7 @@ def describe(c: Config) -> Description:
     rotary = c.rotary(partial=True)
 
     def layer(index: int) -> list[Block]:
-        at = f"model.layers.{index}.mlp"
+        at = f"{c.layer(index)}.mlp"
         fused = Fused(f"{at}.gate_up_proj.weight", f"{at}.down_proj.weight")
         return [
             usual.attention(c, index, rotary=rotary, window=c.window(index), fused_name="qkv_proj"),

@@ -14,7 +14,7 @@ def describe(c: Config) -> Description:
         skipped = index in c["mlp_only_layers"] or (index + 1) % c.size("decoder_sparse_step")
         if skipped or not c["num_local_experts"]:
             return [attention, usual.mlp(c, index)]
-        at, renormalize = f"model.layers.{index}.mlp", c.flag("norm_topk_prob")
+        at, renormalize = f"{c.layer(index)}.mlp", c.flag("norm_topk_prob")
         experts = usual.mlp(
             c,
             index,

@@ -2,6 +2,7 @@
 
 import bisect
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -180,7 +181,8 @@ def _check_files(
     scales = (
         name for one in attending.values() for name in checkpoint.kv_scale_names(one.scales_at)
     )
-    spare = {description.vocabulary.head_name, *scales}
+    harmless = filter(re.compile(description.harmless_tensors).fullmatch, checkpoint.files.entries)
+    spare = {description.vocabulary.head_name, *scales, *harmless}
     check_inventory(checkpoint.files, weights.tensors, spare, description.model_type)
     if checkpoint.quantization and not any(tensor.packing for tensor in weights.tensors):
         warn_once(

@@ -76,6 +76,8 @@ class Decoder:
             yield from block.bind(own, s)
             if self.ranks and block.rank is not None:
                 yield partial(self.ranks.sum, s.output)
+            if block.out_norm:
+                yield parts["out_norm"].bind(output, output)
             if after:
                 yield partial(after, index, own)
             scale = block.scale

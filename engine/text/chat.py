@@ -221,6 +221,9 @@ def _plain_message(message: object) -> dict[str, Any]:
     if not isinstance(message, Mapping) or not isinstance(role := message.get("role"), str):
         raise ValueError("each message must be a dict with a 'role' and a 'content'")
     content = message.get("content")
+    for part in content if isinstance(content, list) else ():
+        if isinstance(part, Mapping) and (kind := part.get("type")) and not _is_text_part(part):
+            raise ValueError(f"only text parts are implemented, not a message's {kind!r:.40}")
     if isinstance(content, list) and all(map(_is_text_part, content)):
         content = "\n".join(part["text"] for part in content)
     if not isinstance(content, str) and not (content is None and message.get("tool_calls")):

@@ -53,7 +53,12 @@ def read_generation(
     """`defaults_from` is "auto" for the model's own, "vllm" for none, or another folder."""
     own = optional_json(source, _FILE)
     ends: set[int] = set()
-    for name, settings in (("config.json", source.read_json("config.json")), (_FILE, own)):
+    config = source.read_json("config.json")
+    for name, settings in (
+        ("config.json", config),
+        ("config.json", config.get("text_config", {})),
+        (_FILE, own),
+    ):
         ends.update(_ends(f"{name} of {source.name}", settings.get("eos_token_id")))
     if tokenizer.exists and (eos := tokenizer.require().named.get("eos_token")):
         ends.add(tokenizer.specials.get(eos, -1))

@@ -58,6 +58,8 @@ def read_tokenizer(source: Source) -> TokenizerFiles | None:
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else str(error)
         raise ValueError(f"{_SETTINGS} of {source.name}: {cause}") from None
+    if not templates and source.find(processors := "chat_template.json"):  # a multimodal model's
+        templates = {"default": str(source.read_json(processors).get("chat_template"))}
     if source.find(_TEMPLATE):
         templates = {"default": _read_text(source, _TEMPLATE)}
     return TokenizerFiles(backend, special, named, templates, settings)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Collection
 from typing import Any
 
 from ....ops.checks import positive_int
@@ -11,7 +12,9 @@ from .rope import read_rotary
 
 
 class Config:
-    def __init__(self, raw: dict[str, Any]) -> None:
+    """`root` and `head` are the modules that the tensors' names start with."""
+
+    def __init__(self, raw: dict[str, Any], root: str, head: str) -> None:
         from transformers import AutoConfig  # slow, so after the checks that do not need it
 
         try:
@@ -19,11 +22,12 @@ class Config:
         except Exception as error:  # transformers reports bad fields with many types
             cause = f"{error} is missing" if isinstance(error, KeyError) else str(error)
             raise ValueError(" ".join(cause.split())) from None
-        self.raw = raw
+        self.raw, self.root, self.head = raw, root, head
+        #: Added to each norm's weights. A family that stores them less one sets it first.
+        self.norm_offset = 0
         self.read: set[str] = set()
-        self.hidden = self.size("hidden_size")
-        #: The RoPE that the family asked for.
-        self.ropes: dict[bool, Rotary] = {}
+        #: Each RoPE that the family asked for, by the type of layer.
+        self.ropes: dict[str | None, Rotary] = {}
 
     def __getitem__(self, key: str) -> Any:
         self.read.add(key)
@@ -44,6 +48,14 @@ class Config:
             raise ValueError(f"{key} must be a positive number, not {value!r}")
         return value
 
+    def layer(self, index: int) -> str:
+        """The module that holds it."""
+        return f"{self.root}.layers.{index}"
+
+    @functools.cached_property
+    def hidden(self) -> int:
+        return self.size("hidden_size")
+
     @functools.cached_property
     def eps(self) -> float:
         """Of the norms."""
@@ -57,12 +69,16 @@ class Config:
         usual = self.hidden // self.size("num_attention_heads")
         return positive_int("head_dim", self.get("head_dim") or usual)
 
-    def rotary(self, *, partial: bool = False) -> Rotary:
-        """`partial` is whether the family's code heeds partial_rotary_factor."""
-        if partial not in self.ropes:
-            positions, parameters = self.size("max_position_embeddings"), self["rope_parameters"]
-            self.ropes[partial] = read_rotary(parameters, self.head_dim, positions, partial)
-        return self.ropes[partial]
+    def rotary(
+        self, layer_type: str | None = None, *, partial: bool = False, heeded: Collection[str] = ()
+    ) -> Rotary:
+        """`partial` is whether the family heeds partial_rotary_factor, as it does those keys."""
+        if layer_type not in self.ropes:
+            positions, given = self.size("max_position_embeddings"), self["rope_parameters"]
+            given = given[layer_type] if layer_type else given
+            rest = {key: value for key, value in given.items() if key not in heeded}
+            self.ropes[layer_type] = read_rotary(rest, self.head_dim, positions, partial)
+        return self.ropes[layer_type]
 
     def layer_type(self, layer: int, *known: str) -> str:
         """The first of `known` is the default."""

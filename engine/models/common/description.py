@@ -21,5 +21,7 @@ class Description:
     max_positions: int
     #: What would give it more positions, if that were implemented.
     positions_limited_by: str | None
+    #: Matches the tensors that have no part in the logits of text.
+    harmless_tensors: str = ""
     #: The values of quant_method whose names for its tensors are known.
     quant_methods: Sequence[str] = ("compressed-tensors", "fp8", "awq", "gptq")

@@ -1,6 +1,7 @@
 """Finds a config's family. Each module beside this package is one, named as its model_type."""
 
 import pkgutil
+from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
@@ -14,6 +15,7 @@ from .foreign_settings import refuse_foreign_code, refuse_foreign_settings
 from .rope import with_one_rope
 
 _MAX_LAYERS = 4096
+_OTHER_SENSES = r"(model\.)?(visual|vision_tower|multi_modal_projector)\..*"
 
 
 def families() -> list[str]:
@@ -22,14 +24,10 @@ def families() -> list[str]:
 
 def describe(raw: dict[str, Any], quant_method: str | None = None) -> Description:
     """`raw` is config.json. What cannot be honoured is refused."""
-    family = import_module(f"{models.__name__}.{_model_type(raw)}")
+    _check_type(raw)
     with errors_in("config.json"):
-        if positive_int("num_hidden_layers", raw.get("num_hidden_layers")) > _MAX_LAYERS:
-            raise UnsupportedError(f"num_hidden_layers must be at most {_MAX_LAYERS}")
         refuse_foreign_code(raw)
-        config = Config(with_one_rope(raw))
-        description: Description = family.describe(config)
-        refuse_foreign_settings(raw, config.read)
+        description = _described(raw, "model", "lm_head")
         if quant_method not in (None, *description.quant_methods):
             raise UnsupportedError(
                 f"quantization_config ({quant_method}) is not implemented for "
@@ -38,14 +36,36 @@ def describe(raw: dict[str, Any], quant_method: str | None = None) -> Descriptio
     return description
 
 
-def _model_type(raw: dict[str, Any]) -> str:
+def text_model(wrapper: Config, usual_type: str, root: str, head: str) -> Description:
+    """The language model within a multimodal one, whose tensors' names start with `root`."""
+    raw = {"model_type": usual_type, "dtype": wrapper["dtype"], **wrapper.raw["text_config"]}
+    raw["tie_word_embeddings"] = wrapper.flag("tie_word_embeddings")
+    _check_type(raw)
+    if "text_config" in raw:
+        raise ValueError("text_config must describe a text model")
+    text = _described(raw, root, head)
+    return replace(text, harmless_tensors=f"{text.harmless_tensors}|{_OTHER_SENSES}")
+
+
+def _described(raw: dict[str, Any], root: str, head: str) -> Description:
+    layers = raw.get("num_hidden_layers")
+    if "text_config" not in raw and positive_int("num_hidden_layers", layers) > _MAX_LAYERS:
+        raise UnsupportedError(f"num_hidden_layers must be at most {_MAX_LAYERS}")
+    config = Config(with_one_rope(raw), root, head)
+    family = import_module(f"{models.__name__}.{raw['model_type']}")
+    description: Description = family.describe(config)
+    refuse_foreign_settings(raw, config.read)
+    return description
+
+
+def _check_type(raw: dict[str, Any]) -> None:
     model_type, architectures = raw.get("model_type"), raw.get("architectures") or []
     if not isinstance(model_type, str):
         raise ValueError("config.json has no model_type")
-    causal = not architectures or any(str(name).endswith("ForCausalLM") for name in architectures)
+    kind = "ForConditionalGeneration" if "text_config" in raw else "ForCausalLM"
+    causal = not architectures or any(str(name).endswith(kind) for name in architectures)
     if model_type not in families() or not causal:
         raise UnsupportedError(
             f"architecture {', '.join(map(str, architectures)) or model_type} (model_type "
             f"{model_type!r}) is not supported; these causal LMs are: {', '.join(families())}"
         )
-    return model_type

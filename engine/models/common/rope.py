@@ -17,6 +17,8 @@ _TRAINED = "original_max_position_embeddings"
 def with_one_rope(raw: dict[str, Any]) -> dict[str, Any]:
     """A config.json may have both RoPE's old keys and its new one; transformers would drop some."""
     old, new = raw.get("rope_scaling") or {}, raw.get("rope_parameters") or {}
+    if "full_attention" in new or raw["model_type"].startswith("gemma"):
+        return raw  # each type of layer has its own, which the family's class sorts out
     merged: dict[str, Any] = {}
     for values in ({"rope_theta": raw.get("rope_theta")}, new, old):
         settings = Settings(values, "rope_scaling" if values is old else "rope_parameters")

@@ -21,7 +21,7 @@ PROJECTIONS = "gate_proj", "up_proj", "down_proj"
 
 
 def norm(c: Config, module: str) -> Norm:
-    return Norm(vector(f"{module}.weight", c.hidden), c.eps)
+    return Norm(vector(f"{module}.weight", c.hidden), c.eps, c.norm_offset)
 
 
 def attention(c: Config, layer: int, **differences: Any) -> Attention:
@@ -31,8 +31,8 @@ def attention(c: Config, layer: int, **differences: Any) -> Attention:
     if "window" not in differences:
         c.layer_type(layer, "full_attention")
     usual: dict[str, Any] = {
-        "norm": norm(c, f"model.layers.{layer}.input_layernorm"),
-        "at": f"model.layers.{layer}.self_attn",
+        "norm": norm(c, f"{c.layer(layer)}.input_layernorm"),
+        "at": f"{c.layer(layer)}.self_attn",
         "rotary": differences.get("rotary") or c.rotary(),
         "score_scale": c.head_dim**-0.5,
     }
@@ -46,11 +46,12 @@ def biases(c: Config) -> dict[str, bool]:
 
 
 def mlp(c: Config, layer: int, **differences: Any) -> FeedForward:
-    if (activation := c.get("hidden_act", "silu")) not in ("silu", "swish"):
+    activation = c.get("hidden_act", "silu")
+    if "activation" not in differences and activation not in ("silu", "swish"):
         raise UnsupportedError(f"hidden_act {activation!r} is not implemented")
     usual: dict[str, Any] = {
-        "norm": norm(c, f"model.layers.{layer}.post_attention_layernorm"),
-        "spellings": [separate(f"model.layers.{layer}.mlp")],
+        "norm": norm(c, f"{c.layer(layer)}.post_attention_layernorm"),
+        "spellings": [separate(f"{c.layer(layer)}.mlp")],
         "width": differences.get("width") or c.size("intermediate_size"),
     }
     return FeedForward(hidden=c.hidden, layer=layer, **usual | differences)
@@ -77,7 +78,12 @@ def decoder(c: Config, layer: Callable[[int], Iterable[Block]], **differences: A
     """`layer` gives one layer's blocks. The differences are the vocabulary's."""
     layers = c.size("num_hidden_layers")
     blocks = [block for index in range(layers) for block in layer(index)]
-    usual: dict[str, Any] = {"norm": norm(c, "model.norm"), "tied": c.flag("tie_word_embeddings")}
+    usual: dict[str, Any] = {
+        "norm": norm(c, f"{c.root}.norm"),
+        "tied": c.flag("tie_word_embeddings"),
+        "embedding_name": f"{c.root}.embed_tokens.weight",
+        "head_name": f"{c.head}.weight",
+    }
     ends: list[tuple[str | None, int]] = [(r.limited_by, r.max_positions) for r in c.ropes.values()]
     ends = ends or [(None, c.size("max_position_embeddings"))]
     limited_by, positions = min([*ends, *position_limits(c.raw, c.read)], key=lambda end: end[1])

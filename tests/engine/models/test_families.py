@@ -9,11 +9,13 @@ import re
 import pytest
 import torch
 from tiny_models import (
+    DELTA,
     EXPERTS,
     FULL,
     GPT_OSS,
     KINDS,
     MOE,
+    SHARED,
     SLIDING,
     TIERS,
     VOCAB,
@@ -67,6 +69,12 @@ MODELS = {
     "qwen2_moe-sliding": ("qwen2_moe", KINDS["shared"][1] | {"norm_topk_prob": True} | WINDOWED),
     "phi3": ("phi3", {"sliding_window": 40}),
     "phi3-partial-longrope": KINDS["partial"],
+    "gemma3": KINDS["sandwich"],
+    "glm4_moe": KINDS["grouped"],
+    "ministral3": KINDS["growing"],
+    "qwen3_5": KINDS["delta"],
+    "qwen3_5_moe": ("qwen3_5_moe_text", DELTA | SHARED | {"attention_bias": True}),
+    "qwen3_next": KINDS["delta_moe"],
     "lfm2": KINDS["conv"],
     "lfm2-as-published": (
         "lfm2",
@@ -117,8 +125,15 @@ def clearly_routed_tokens(model):
     def note(router, given):
         x = given[0].flatten(0, -2)
         logits = torch.nn.functional.linear(x, router.weight, getattr(router, "bias", None))
-        if len(given) > 1 and given[1] is not None:  # a sigmoid's slope is at most a quarter
-            logits = 4 * (logits.sigmoid() + given[1])
+        bias = given[1] if len(given) > 1 else getattr(router, "e_score_correction_bias", None)
+        if bias is not None:  # a sigmoid's slope is at most a quarter
+            logits = 4 * (logits.sigmoid() + bias)
+        if getattr(router, "num_group", 1) > 1:
+            groups = logits.unflatten(1, (router.num_group, -1))
+            sums = groups.topk(2).values.sum(-1)
+            last, next_best = sums.topk(router.topk_group + 1).values[:, -2:].unbind(-1)
+            kept = groups.where((sums >= last[:, None])[..., None], -torch.inf).flatten(1)
+            logits = kept.where((last - next_best >= 0.1)[:, None], 0)
         scores.append(logits)
 
     model = copy.deepcopy(model)

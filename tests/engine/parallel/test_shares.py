@@ -67,7 +67,20 @@ def test_the_shares_add_up(plain, name, ranks, monkeypatch):
     assert error(plain(name), ranks).max() < 1e-5  # fp32 sums in another order
 
 
-@pytest.mark.parametrize("kind", ["shared", "partial", "conv", "conv_moe"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "shared",
+        "partial",
+        "conv",
+        "conv_moe",
+        "sandwich",
+        "grouped",
+        "growing",
+        "delta",
+        "delta_moe",
+    ],
+)
 def test_the_shares_of_other_blocks_add_up(tiny, kind):
     assert error(tiny(kind), 2).max() < 1e-5
 

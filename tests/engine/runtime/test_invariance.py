@@ -21,10 +21,15 @@ QUICK = [
     ("hybrid", "bfloat16", "turboquant_3bit_nc"),
     ("gpt_oss", "bfloat16", "auto", "int4"),
     ("conv_moe", "bfloat16", "fp8"),
+    ("delta_moe", "bfloat16", "auto"),
 ]
 SLOW = [
     ("moe", "bfloat16", "auto"),
     ("conv", "float16", "turboquant_4bit_nc", "int8"),
+    ("sandwich", "bfloat16", "fp8", "int8"),
+    ("grouped", "float16", "auto"),
+    ("growing", "bfloat16", "fp8"),
+    ("delta", "float16", "turboquant_k8v4", "int4"),
     ("shared", "bfloat16", "auto", "int8"),
     ("partial", "bfloat16", "turboquant_4bit_nc"),
     ("hybrid", "bfloat16", "auto"),

@@ -5,7 +5,9 @@ import verikern as vk
 from verikern.accelerated.cpu.call import Call
 
 
-@pytest.mark.parametrize("kind", ["moe", "gpt_oss", "shared", "partial", "conv_moe"])
+@pytest.mark.parametrize(
+    "kind", ["moe", "gpt_oss", "shared", "partial", "conv_moe", "sandwich", "growing", "delta_moe"]
+)
 def test_a_decode_step_is_at_most_four_native_calls(tiny, kind, monkeypatch):
     llm, calls, call = vk.LLM(tiny(kind)), [], Call.__call__
     stream = llm.stream({"prompt_token_ids": random_ids(5)}, vk.SamplingParams(ignore_eos=True))

@@ -1,0 +1,9 @@
+"""Qwen3.5 with its vision tower, of which only the text model runs."""
+
+from .common.config import Config
+from .common.description import Description
+from .common.families import text_model
+
+
+def describe(c: Config) -> Description:
+    return text_model(c, "qwen3_5_text", "model.language_model", "lm_head")

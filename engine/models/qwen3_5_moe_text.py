@@ -1,0 +1,9 @@
+"""Qwen3.5-MoE: Qwen3.5's mixers, with Qwen2-MoE's experts in every layer."""
+
+from . import qwen2_moe, qwen3_5_text
+from .common.config import Config
+from .common.description import Description
+
+
+def describe(c: Config) -> Description:
+    return qwen3_5_text.decoder(c, lambda index: qwen2_moe.experts(c, index, renormalize=True))

@@ -1,0 +1,53 @@
+"""A multimodal checkpoint, as transformers saves it, runs as its text model."""
+
+import json
+
+import pytest
+import torch
+from tiny_models import DELTA, KINDS, SHARED, build, byte_level_tokenizer, random_ids
+from transformers import AutoConfig, AutoModelForImageTextToText
+
+import verikern as vk
+from verikern.bench.quality import logits
+
+TOKENS = random_ids(60)
+TOWER = {"hidden_size": 16, "intermediate_size": 16, "patch_size": 14}
+SIGLIP = TOWER | {"num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 28}
+QWEN = TOWER | {"depth": 1, "num_heads": 1, "out_hidden_size": 96, "num_position_embeddings": 16}
+WRAPPERS = {
+    "gemma3": ("gemma3", KINDS["sandwich"], SIGLIP),
+    "mistral3": ("mistral3", ("mistral", {}), SIGLIP | {"model_type": "pixtral"}),
+    "ministral3": ("mistral3", KINDS["growing"], SIGLIP | {"model_type": "pixtral"}),
+    "qwen3_5": ("qwen3_5", KINDS["delta"], QWEN),
+    "qwen3_5_moe": ("qwen3_5_moe", ("qwen3_5_moe_text", DELTA | SHARED), QWEN),
+}
+
+
+@pytest.mark.parametrize("name", WRAPPERS)
+def test_only_the_text_model_runs(name, tmp_path):
+    model_type, (text_type, settings), tower = WRAPPERS[name]
+    text = build(text_type, **settings)
+    config = AutoConfig.for_model(
+        model_type,
+        text_config=text.config.to_dict(),
+        vision_config=tower,
+        tie_word_embeddings=text.config.tie_word_embeddings,
+    )
+    whole = AutoModelForImageTextToText.from_config(config).eval()
+    whole.model.language_model.load_state_dict(text.model.state_dict())
+    whole.lm_head.load_state_dict(text.lm_head.state_dict())
+    whole.save_pretrained(tmp_path)
+    tokenizer = byte_level_tokenizer()
+    template, tokenizer.chat_template = tokenizer.chat_template, None
+    tokenizer.save_pretrained(tmp_path)
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": template}))
+
+    llm = vk.LLM(tmp_path, backend="reference")
+    text.save_pretrained(alone := tmp_path / "text")  # test_families holds this to transformers
+    expected = logits(vk.LLM(alone, backend="reference")._engine, TOKENS)
+    assert torch.equal(logits(llm._engine, TOKENS), expected)
+    (answer,) = llm.chat([{"role": "user", "content": "a"}], use_tqdm=False)
+    assert answer.prompt == "<s>[user]a\n[assistant]"
+    with pytest.raises(ValueError, match="'image_url'"):
+        llm.chat([{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "a"}}]}])
+    assert not vk.notices()

@@ -1,6 +1,6 @@
 """The sigmoid gate.
 
-Budget: exp may lose 3 U32, and the sum, the quotient and the product one each, so 8 U32 of the
+Budget: exp may lose 3 U32, and the sum, the quotient and the product one each, so 6 U32 of the
 result covers them. A sigmoid below fp32's least normal number may be flushed to zero. The result is
 then rounded to the dtype.
 """
@@ -66,7 +66,7 @@ class GateRecord(Record[GateCase]):
     def expected(self, case: GateCase, inputs: Tensors) -> dict[str, Expected]:
         x = inputs["x"].double()
         exact = x * inputs["gate"].double().sigmoid()
-        return {"x": rounded_once(exact, case.dtype, 8 * U32 * exact.abs() + _FLUSHED * x.abs())}
+        return {"x": rounded_once(exact, case.dtype, 6 * U32 * exact.abs() + _FLUSHED * x.abs())}
 
 
 RECORD = GateRecord()

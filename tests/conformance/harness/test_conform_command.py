@@ -161,8 +161,8 @@ def test_an_id_runs_on_the_ops_that_have_such_a_case(capsys):
         main(["conform", "reference", "--json", "--case", "dtype=bfloat16,tokens=1,width=9"]) == 0
     )
     found = json.loads(capsys.readouterr().out)
-    assert [cell["op"] for cell in found["matrix"]] == ["experts", "rms_norm"]
-    assert found["cases"]["passed"] == 2
+    assert [cell["op"] for cell in found["matrix"]] == ["experts", "rms_norm", "gate"]
+    assert found["cases"]["passed"] == 3
 
 
 @pytest.mark.parametrize(

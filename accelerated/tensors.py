@@ -9,6 +9,7 @@ from ..reference.formats.kv_layout import KvLayout
 from ..reference.formats.weight_formats import Weight, WeightFormat
 from ..reference.ops.delta_rule import DeltaRuleSpec
 from ..reference.ops.linear import LinearSpec
+from ..reference.ops.selective_scan import SelectiveScanSpec
 from ..reference.ops.short_conv import ShortConvSpec
 
 _CPU = torch.device("cpu")
@@ -156,6 +157,31 @@ def check_delta_rule(
     dense("dt_bias", dt_bias, torch.float32, heads, device=device)
     dense("weight", weight, torch.float32, spec.value_dim, device=device)
     matrices = heads, spec.key_dim, spec.value_dim
+    rows("states", states, torch.float32, len(states), *matrices, device=device)
+    _check_slots(tokens, loads, saves, query_lens, device)
+
+
+def check_selective_scan(
+    spec: SelectiveScanSpec,
+    by_token: Mapping[str, Tensor],
+    by_head: Mapping[str, Tensor],
+    weight: Tensor,
+    states: Tensor,
+    loads: Tensor,
+    saves: Tensor,
+    query_lens: Tensor,
+    device: torch.device = _CPU,
+) -> None:
+    """What every kernel of the selective scan asks of its arguments."""
+    tokens, heads = len(by_token["x"]), spec.heads
+    features, shared = (heads, spec.head_dim), (spec.groups, spec.state_dim)
+    shapes = {"b": shared, "c": shared, "dt": (heads,)}
+    for name, tensor in by_token.items():
+        rows(name, tensor, spec.dtype, tokens, *shapes.get(name, features), device=device)
+    for name, tensor in by_head.items():
+        dense(name, tensor, torch.float32, heads, device=device)
+    dense("weight", weight, torch.float32, *features, device=device)
+    matrices = heads, spec.state_dim, spec.head_dim
     rows("states", states, torch.float32, len(states), *matrices, device=device)
     _check_slots(tokens, loads, saves, query_lens, device)
 

@@ -53,3 +53,14 @@ def of_any_layer(spec: KvSpec, **sizes: Any) -> KvSpec:
 
 def small_caches(spec: KvSpec) -> list[KvSpec]:
     return [of_any_layer(spec, block_size=16, head_dim=size) for size in _HEAD_DIMS]
+
+
+def two_runs(device: torch.device, *state: int) -> dict[str, Tensor]:
+    """A decode in its own slot, and a prefill from nothing that leaves a snapshot midway."""
+    saves = torch.tensor([1, -1, 3, -1, -1, 0], device=device)
+    return {
+        "states": random(torch.float32, device, 4, *state),
+        "loads": saves.new_tensor([1, -1], dtype=torch.int32),
+        "saves": saves,
+        "query_lens": saves.new_tensor([1, len(saves) - 1], dtype=torch.int32),
+    }

@@ -49,6 +49,16 @@ DELTA = {
     "linear_key_head_dim": 24,
     "linear_value_head_dim": 20,
 }
+MAMBA = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", FULL, "linear_attention"],
+    "mamba_n_heads": 8,
+    "mamba_d_state": 20,
+    "mamba_chunk_size": 32,
+    "shared_intermediate_size": 88,
+    "attention_multiplier": 0.15,
+    "residual_multiplier": 0.4,
+}
 GROWING = {
     "rope_type": "yarn",
     "rope_theta": 1e4,
@@ -95,6 +105,7 @@ KINDS = {
     "growing": ("ministral3", {"head_dim": 32, "rope_parameters": GROWING}),
     "delta": ("qwen3_5_text", DELTA),
     "delta_moe": ("qwen3_next", DELTA | SHARED | {"mlp_only_layers": [1]}),
+    "mamba": ("granitemoehybrid", MAMBA | MOE | {"position_embedding_type": "nope"}),
     "full": ("qwen3", {"num_hidden_layers": 6}),
     "sliding": ("mistral", {"num_hidden_layers": 6, "sliding_window": 40}),
     "hybrid": (

@@ -16,6 +16,7 @@ from .linear import Linear
 from .quantize import Quantize
 from .rowwise import RmsNorm, Rope, Route
 from .sample import Sample
+from .selective_scan import SelectiveScan
 from .short_conv import ShortConv
 
 _HALF = OneOf("dtype", (torch.bfloat16, torch.float16))
@@ -38,6 +39,7 @@ _OPS: dict[str, tuple[type[Native], tuple[Limit, ...]]] = {
     "short_conv": (ShortConv, (_HALF,)),
     "gate": (Gate, (_HALF,)),
     "delta_rule": (DeltaRule, (_HALF,)),
+    "selective_scan": (SelectiveScan, (_HALF,)),
     "sample": (Sample, (_HALF_OR_SINGLE, AtMost("vocab_size", MAX_VOCAB_SIZE))),
 }
 

@@ -17,13 +17,11 @@ from triton import next_power_of_2
 from ...reference.ops.delta_rule import UNIT_EPS, DeltaRuleSpec
 from ..tensors import check_delta_rule
 from .bindable import Bindable
-from .interpreter_safe import load_fp32, loop, nan_unless, narrow, widen
+from .interpreter_safe import load_fp32, loop, narrow, widen
+from .recurrent import at, load_state, save_state, softplus, warps_for
 from .runs import run_of
 
 _UNIT_EPS = tl.constexpr(UNIT_EPS)
-#: Of a state: 64 for each thread.
-_WARP_ELEMENTS = 2048
-_SOFTPLUS_TERMS = tl.constexpr(8)
 
 
 class Tensors(NamedTuple):
@@ -76,7 +74,7 @@ class DeltaRule(Bindable):
             Tensors._make([*pairs, *weights, *indices]),
             *(loads.stride(0), len(query), len(states), spec.eps),
             *(spec.key_heads, spec.value_heads, spec.key_dim, spec.value_dim, rows, columns),
-            warps=max(1, rows * columns // _WARP_ELEMENTS),
+            warps=warps_for(rows * columns),
         )
 
 
@@ -103,63 +101,24 @@ def delta_rule(
     speed, dt_bias = tl.exp(tl.load(t.a_log + head)), tl.load(t.dt_bias + head)
 
     slot = tl.load(t.loads + seq * load_stride).to(tl.int64)
-    pointers, stored = _matrix(t, slot, slots, head, KEY_DIM, VALUE_DIM, ROWS, COLUMNS)
-    state = tl.load(pointers, mask=stored, other=0.0) + nan_unless((slot >= -1) & (slot < slots))
+    state = load_state(t.states, slot, slots, head, KEY_DIM, VALUE_DIM, ROWS, COLUMNS)
     for token in loop(start, end):
-        q = _unit(load_fp32(_at(t.query, token, keys), rows < KEY_DIM, 0.0)) * KEY_DIM**-0.5
-        k = _unit(load_fp32(_at(t.key, token, keys), rows < KEY_DIM, 0.0))[:, None]
-        v = load_fp32(_at(t.value, token, values), real, 0.0)
-        rate = tl.sigmoid(widen(tl.load(_at(t.b, token, head))))
-        state *= tl.exp(-speed * _softplus(widen(tl.load(_at(t.a, token, head))) + dt_bias))
+        q = _unit(load_fp32(at(t.query, token, keys), rows < KEY_DIM, 0.0)) * KEY_DIM**-0.5
+        k = _unit(load_fp32(at(t.key, token, keys), rows < KEY_DIM, 0.0))[:, None]
+        v = load_fp32(at(t.value, token, values), real, 0.0)
+        rate = tl.sigmoid(widen(tl.load(at(t.b, token, head))))
+        state *= tl.exp(-speed * softplus(widen(tl.load(at(t.a, token, head))) + dt_bias))
         state += k * (rate * (v - tl.sum(k * state, 0)))[None, :]
 
         read = tl.sum(q[:, None] * state, 0)
-        z = load_fp32(_at(t.z, token, values), real, 0.0)
+        z = load_fp32(at(t.z, token, values), real, 0.0)
         normed = read * tl.rsqrt(tl.sum(read * read, 0) / VALUE_DIM + eps)
         gated = narrow(normed * weight * (z * tl.sigmoid(z)), t.out[0].dtype.element_ty)
-        tl.store(_at(t.out, token, values), gated, mask=real)
+        tl.store(at(t.out, token, values), gated, mask=real)
         target = tl.load(t.saves + token)
-        if target >= 0:
-            # Another thread may have the same element to load, or to store for an earlier token.
-            tl.debug_barrier()
-            into, live = _matrix(t, target, slots, head, KEY_DIM, VALUE_DIM, ROWS, COLUMNS)
-            tl.store(into, state, mask=live)
-
-
-@triton.jit
-def _at(matrix: tl.tuple, row: tl.tensor, columns: tl.tensor) -> tl.tensor:
-    return matrix[0] + row * matrix[1] + columns
-
-
-@triton.jit
-def _matrix(
-    t: Tensors,
-    slot: tl.tensor,
-    slots: tl.tensor,
-    head: tl.tensor,
-    KEY_DIM: tl.constexpr,
-    VALUE_DIM: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """The pointers to a head's state, and a mask that is empty unless the slot exists."""
-    rows, columns = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
-    height = tl.where((slot >= 0) & (slot < slots), KEY_DIM, 0)
-    first = _at(t.states, slot, head * (KEY_DIM * VALUE_DIM))
-    return first + (rows * VALUE_DIM + columns), (rows < height) & (columns < VALUE_DIM)
+        save_state(state, t.states, target, slots, head, KEY_DIM, VALUE_DIM, ROWS, COLUMNS)
 
 
 @triton.jit
 def _unit(x: tl.tensor) -> tl.tensor:
     return x * tl.rsqrt(tl.sum(x * x, 0) + _UNIT_EPS)
-
-
-@triton.jit
-def _softplus(x: tl.tensor) -> tl.tensor:
-    """log(1 + e) would lose a small e. It is 2 atanh(s), with s = e / (2 + e) at most a third."""
-    e = tl.exp(-tl.abs(x))
-    s = e / (2 + e)
-    series = s - s
-    for term in tl.static_range(_SOFTPLUS_TERMS - 1, -1, -1):
-        series = series * (s * s) + 2 / (2 * term + 1)
-    return tl.maximum(x, 0.0) + s * series

@@ -48,6 +48,10 @@ _OPS: dict[str, tuple[str, tuple[Limit, ...]]] = {
         "delta_rule.DeltaRule",
         (_HALF, AtMost("key_dim", 128), AtMost("value_dim", 128)),
     ),
+    "selective_scan": (
+        "selective_scan.SelectiveScan",
+        (_HALF, AtMost("state_dim", 256), AtMost("head_dim", 128), AtMost("norm_width", 16384)),
+    ),
 }
 
 KERNELS = tuple(

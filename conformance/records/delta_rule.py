@@ -6,7 +6,7 @@ error, and adds what each token may lose. With s the length of the decayed colum
 
 - The decay's relative error, times s. Its exponent has the errors of exp(a_log), of a sum, of the
   softplus and of a product. A decay below 2^-100 may be taken for zero.
-- A key or query of fixed length, and a sum over one, each err by `_length_error`. Reading the
+- A key or query of fixed length, and a sum over one, each err by `length_error`. Reading the
   column with a key has one of each, and the sum counts twice since its terms need not cancel.
 - The change errs by the rate times that, and by the rate's own error. Writing it has the key's
   error again. Scaling and adding round the column twice.
@@ -22,7 +22,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu, softplus
+from torch.nn.functional import silu
 
 from ...ops.definitions import DeltaRuleKernel
 from ...ops.op import Arguments, Bound
@@ -32,15 +32,13 @@ from ..harness.budget import U32, Expected, rounded_once, underflow_error
 from ..harness.buffers import Buffers
 from ..harness.record import Case, Record, Tensors
 from .shared import recurrent
-from .shared.recurrent import USES, Use, exp_error, sigmoid_error, silu_error
+from .shared.recurrent import USES, Use, length_error, sigmoid_error, silu_error
 from .shared.values import DTYPES, LANES, activations, around, normal
 
 _BY_TOKEN = "query", "key", "value", "a", "b", "z"
 #: In C++: the tokens of a tile, and the columns that the widest tier updates and reads at once.
 _TILE, _STRIPS = 32, (32, 128)
 _SEQS_AT_ONCE = 128  # in Triton
-_SEQUENCES_APART = 3
-_LEAST_DECAY = 2.0**-100
 
 
 @dataclass(frozen=True)
@@ -111,9 +109,7 @@ class DeltaRuleRecord(Record[DeltaRuleCase]):
         keys, values = (case.key_heads, case.key_dim), (heads, case.value_dim)
         shapes = keys, keys, values, (heads,), (heads,), values
         by_token = {n: draw(*shape) for n, shape in zip(_BY_TOKEN, shapes, strict=True)}
-        # So that a token is extreme in several ways. The NaNs stay together, since one would last.
-        for shift, tensor in enumerate(by_token.values()):
-            tensor[:4] = tensor[:4].roll(shift, 0)
+        recurrent.mix_extremes(by_token)
         return {
             **by_token,
             "a_log": single(heads, std=1.5) - 2,
@@ -144,63 +140,31 @@ class DeltaRuleRecord(Record[DeltaRuleCase]):
 
     def expected(self, case: DeltaRuleCase, inputs: Tensors) -> dict[str, Expected]:
         read, error, states = _recurrence(case, inputs)
-        root = (read.square().mean(-1, keepdim=True) + case.eps).sqrt()
-        through_root = error.square().mean(-1, keepdim=True).sqrt() / root
-        error = error + read.abs() * (through_root + _length_error(case.value_dim) + 2 * U32)
+        root, error = recurrent.through_norm(read, error, case.eps)
         gain, z = inputs["weight"].double() / root, inputs["z"].double()
         error = gain.abs() * (error * silu(z).abs() + read.abs() * silu_error(z))
         return {"out": rounded_once(read * gain * silu(z), case.dtype, error), "states": states}
 
     def parts(self, case: DeltaRuleCase, inputs: Tensors) -> Iterator[tuple[Tensors, slice]]:
-        """The last sequences, each alone: whole, and cut short."""
-        for rows, slot in list(recurrent.runs(inputs))[-_SEQUENCES_APART:]:
-            for length in sorted({rows.stop - rows.start, (rows.stop - rows.start + 1) // 2}):
-                own = slice(rows.start, rows.start + length)
-                alone = {
-                    **{name: inputs[name][own] for name in _BY_TOKEN},
-                    "loads": torch.tensor([slot], dtype=torch.int32),
-                    "saves": torch.full((length,), -1),
-                    "query_lens": torch.tensor([length], dtype=torch.int32),
-                }
-                yield {**inputs, **alone}, own
-
-
-def _length_error(terms: int) -> float:
-    """Relative: half of `sum_error` for terms of one sign, and then a root, a quotient and more."""
-    return float(U32 * ((2 * terms) ** 0.5 + 6))
-
-
-def _decays(inputs: Tensors) -> tuple[Tensor, Tensor]:
-    """Each token's and head's decay, and the most that it errs by."""
-    a_log, x = inputs["a_log"].double(), inputs["a"].double() + inputs["dt_bias"].double()
-    step = softplus(x, threshold=torch.inf).where(x < 100, x)
-    # x is rounded, and so is exp(-|x|), to which the softplus is no more sensitive than to x.
-    step_error = U32 * x.abs() * x.sigmoid() + (-x.abs()).sigmoid() * exp_error(x) + 6 * U32 * step
-    exponent = a_log.exp() * step
-    relative = a_log.exp() * step_error + exponent * (exp_error(a_log) + U32) + exp_error(exponent)
-    decay = (-exponent).exp()
-    return decay, decay * relative + _LEAST_DECAY
+        return recurrent.last_runs_alone(inputs, _BY_TOKEN)
 
 
 def _recurrence(case: DeltaRuleCase, inputs: Tensors) -> tuple[Tensor, Tensor, Expected]:
-    """What each query reads, the most that this errs by, and the states. Runs go side by side."""
+    """What each query reads, the most that this errs by, and the states."""
     q, k = (inputs[name].double().repeat_interleave(case.group, 1) for name in ("query", "key"))
     q, k = (x / (x.square().sum(-1, keepdim=True) + UNIT_EPS).sqrt() for x in (q, k))
     q, v, b = q / case.key_dim**0.5, inputs["value"].double(), inputs["b"].double()[..., None]
-    decay, decay_error = (x[..., None] for x in _decays(inputs))
-    rate, rate_error, unit = b.sigmoid(), sigmoid_error(b), _length_error(case.key_dim)
+    steps = recurrent.steps(inputs["a"], inputs["dt_bias"])
+    decay, decay_error = (x[..., None] for x in recurrent.decays(inputs["a_log"], *steps))
+    rate, rate_error, unit = b.sigmoid(), sigmoid_error(b), length_error(case.key_dim)
 
     states, saves = inputs["states"].double(), inputs["saves"]
     budgets = states.new_zeros(*states.shape[:2], 1, 1)
-    lengths, order = inputs["query_lens"].long().sort(descending=True)
-    starts, loads = (inputs["query_lens"].cumsum(0) - inputs["query_lens"])[order], inputs["loads"]
-    state = states.new_zeros(len(order), *states.shape[1:])
-    state[loads[order] >= 0] = states[loads[order][loads[order] >= 0].long()]
+    state, turns = recurrent.side_by_side(states, inputs)
     size = _column_lengths(state)
     error, read, read_error = torch.zeros_like(size), torch.zeros_like(v), torch.zeros_like(v)
-    for step in range(max(case.lengths, default=0)):
-        live = int((lengths > step).sum())
-        t, state, size, error = starts[:live] + step, state[:live], size[:live], error[:live]
+    for t in turns:
+        state, size, error = state[: len(t)], size[: len(t)], error[: len(t)]
         state, decayed = decay[t, ..., None] * state, decay[t] * size
         missing = v[t] - (k[t, :, None] @ state)[:, :, 0]
         change = rate[t] * missing

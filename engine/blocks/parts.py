@@ -74,12 +74,17 @@ class Weightless(Part):
     """Loads as the kernel."""
 
     spec: Spec
+    #: The bytes that the kernel allocates for itself.
+    scratch_a_token: int = 0
 
     def specs(self, formats: Formats, dtype: torch.dtype) -> list[Spec]:
         return [self.spec]
 
     def load(self, kernels: list[Any], read: Reader) -> Any:
         return kernels[0]
+
+    def work(self, formats: Formats, dtype: torch.dtype) -> Work:
+        return Work(scratch_a_token=self.scratch_a_token)
 
 
 @dataclass(frozen=True)

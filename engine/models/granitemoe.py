@@ -1,5 +1,7 @@
 """GraniteMoE: experts, and multipliers on the embedding, scores, branches and logits."""
 
+from typing import Any
+
 from ..blocks.block import Block
 from ..blocks.feed_forward import Fused
 from .common import usual
@@ -11,14 +13,18 @@ def describe(c: Config) -> Description:
     scale, score_scale = c.positive("residual_multiplier"), c.positive("attention_multiplier")
 
     def layer(index: int) -> list[Block]:
-        at = f"{c.layer(index)}.block_sparse_moe"
-        published = Fused(f"{at}.input_linear.weight", f"{at}.output_linear.weight")
-        spellings = [published, *usual.expert_spellings(at)]
-        router = usual.router(c, [f"{at}.router.layer", f"{at}.router"], "num_local_experts")
         return [
             usual.attention(c, index, scale=scale, score_scale=score_scale, **usual.biases(c)),
-            usual.mlp(c, index, scale=scale, spellings=spellings, router=router),
+            experts(c, index, scale=scale),
         ]
 
     embedding_scale, logits_scale = c.positive("embedding_multiplier"), c.positive("logits_scaling")
     return usual.decoder(c, layer, scale=embedding_scale, logits_scale=1 / logits_scale)
+
+
+def experts(c: Config, index: int, **differences: Any) -> Block:
+    at = f"{c.layer(index)}.block_sparse_moe"
+    published = Fused(f"{at}.input_linear.weight", f"{at}.output_linear.weight")
+    spellings = [published, *usual.expert_spellings(at)]
+    router = usual.router(c, [f"{at}.router.layer", f"{at}.router"], "num_local_experts")
+    return usual.mlp(c, index, spellings=spellings, router=router, **differences)

@@ -13,6 +13,7 @@ from .rms_norm import *
 from .rope import *
 from .kv_write import *
 from .attention import *
+from .selective_scan import *
 from .short_conv import *
 from .delta_rule import *
 from .gate import *

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...reference.ops.delta_rule import DeltaRuleSpec, delta_rule
 from ..op import Arguments, Bound, Implementation, Op, Reads, Updates, Writes
-from ..small_cases import random
+from ..small_cases import random, two_runs
 
 __all__ = ["DeltaRuleKernel", "DeltaRuleSpec"]
 
@@ -53,9 +53,8 @@ class DeltaRuleOp(Op):
     def small_case(
         self, kernel: DeltaRuleKernel, spec: DeltaRuleSpec, device: torch.device
     ) -> Iterator[Arguments]:
-        """A decode in its own slot, and a prefill from nothing that leaves a snapshot midway."""
-        saves = torch.tensor([1, -1, 3, -1, -1, 0], device=device)
-        pair = partial(random, spec.dtype, device, 2, len(saves))
+        runs = two_runs(device, spec.value_heads, spec.key_dim, spec.value_dim)
+        pair = partial(random, spec.dtype, device, 2, len(runs["saves"]))
         single = partial(random, torch.float32, device)
         query, key = pair(spec.key_heads, spec.key_dim)
         value, z = 4 * pair(spec.value_heads, spec.value_dim)
@@ -71,8 +70,5 @@ class DeltaRuleOp(Op):
             "a_log": a_log,
             "dt_bias": dt_bias,
             "weight": 1 + single(spec.value_dim),
-            "states": single(4, spec.value_heads, spec.key_dim, spec.value_dim),
-            "loads": saves.new_tensor([1, -1], dtype=torch.int32),
-            "saves": saves,
-            "query_lens": saves.new_tensor([1, len(saves) - 1], dtype=torch.int32),
+            **runs,
         }

@@ -130,7 +130,7 @@ def test_explain_needs_only_the_config(run, tiny, tmp_path):
     flags = f"--backend={TIERS[0]}", "--op-backends", "experts=reference"
     data = json.loads(run("explain", "--json", *flags, folder=folder).out)
     ops = {op["op"]: op for op in data["ops"]}
-    assert set(ops) == set(OPS) - {"quantize", "short_conv", "delta_rule", "gate"}
+    assert set(ops) == set(OPS) - {"quantize", "short_conv", "delta_rule", "selective_scan", "gate"}
     assert (ops["linear"]["kernel"], ops["experts"]["kernel"]) == (TIERS[0], "reference")
     assert ops["linear"]["losers"]["reference"] == [f"not preferred: {TIERS[0]} ranks higher"]
     assert not data["batch_invariant"]

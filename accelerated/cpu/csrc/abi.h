@@ -245,6 +245,42 @@ struct DeltaRuleArgs {
   double eps;
 };
 
+struct SelectiveScanArgs {
+  const void* x;
+  const void* b;
+  const void* c;
+  const void* dt;
+  const void* z;
+  const float* a_log;
+  const float* dt_bias;
+  const float* d;
+  const float* weight;   // [heads][head_dim]
+  float* states;         // [slots][heads][state_dim][head_dim]
+  const int32_t* loads;  // [seqs]: a slot, or -1
+  const int64_t* saves;  // [tokens]: a slot, or -1
+  const int32_t* query_lens;
+  void* out;
+  int64_t tokens;
+  int64_t seqs;
+  int64_t slots;
+  int64_t heads;
+  int64_t head_dim;
+  int64_t groups;
+  int64_t state_dim;
+  int64_t x_stride;
+  int64_t b_stride;
+  int64_t c_stride;
+  int64_t dt_stride;
+  int64_t z_stride;
+  int64_t out_stride;
+  int64_t state_stride;
+  int64_t load_stride;
+  int64_t dtype;
+  double eps;
+  double min_step;
+  double max_step;
+};
+
 // The codecs of reference/formats/kv_codecs.py, beside kBf16 and kFp16.
 constexpr int64_t kE4M3 = 3;
 constexpr int64_t kE5M2 = 4;

@@ -9,6 +9,7 @@
 #include "ops/rope.h"
 #include "ops/route.h"
 #include "ops/sample.h"
+#include "ops/selective_scan.h"
 #include "ops/short_conv.h"
 
 namespace vk::VK_TIER {
@@ -35,6 +36,10 @@ VK_ENTRY(short_conv, ShortConvArgs) {
 
 VK_ENTRY(delta_rule, DeltaRuleArgs) {
   return with_half_type(a->dtype, [&](auto t) { return delta_rule<decltype(t)>(*a, threads); });
+}
+
+VK_ENTRY(selective_scan, SelectiveScanArgs) {
+  return with_half_type(a->dtype, [&](auto t) { return selective_scan<decltype(t)>(*a, threads); });
 }
 
 VK_ENTRY(sample, SampleArgs) { return Sample(*a, threads).run(); }

@@ -1,11 +1,12 @@
 """What the records of ops with a recurrent state share: its slots, and the errors of gates."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate, count, pairwise
 from typing import Literal, get_args
 
 import torch
 from torch import Tensor
+from torch.nn.functional import softplus
 
 from ....ops.op import Arguments
 from ...harness.budget import U32
@@ -19,6 +20,9 @@ Use = Literal["continues", "starts", "forks", "overwrites", "reads"]
 USES: tuple[Use, ...] = get_args(Use)
 #: An exponential below this may be taken for zero.
 _LEAST_EXP = 2.0**-125
+#: And so may a decay below this.
+_LEAST_DECAY = 2.0**-100
+_SEQUENCES_APART = 3
 
 
 def slot_inputs(
@@ -60,6 +64,67 @@ def runs(inputs: Tensors) -> Iterator[tuple[slice, int]]:
     for (start, stop), slot in zip(spans, inputs["loads"].tolist(), strict=True):
         if stop > start:
             yield slice(start, stop), slot
+
+
+def last_runs_alone(inputs: Tensors, by_token: Iterable[str]) -> Iterator[tuple[Tensors, slice]]:
+    """The last sequences, each alone: whole, and cut short."""
+    for rows, slot in list(runs(inputs))[-_SEQUENCES_APART:]:
+        for length in sorted({rows.stop - rows.start, (rows.stop - rows.start + 1) // 2}):
+            own = slice(rows.start, rows.start + length)
+            alone = {
+                **{name: inputs[name][own] for name in by_token},
+                "loads": torch.tensor([slot], dtype=torch.int32),
+                "saves": torch.full((length,), -1),
+                "query_lens": torch.tensor([length], dtype=torch.int32),
+            }
+            yield {**inputs, **alone}, own
+
+
+def side_by_side(states: Tensor, inputs: Tensors) -> tuple[Tensor, list[Tensor]]:
+    """The state that each run starts from, longest first, and the runs' tokens at each turn."""
+    lengths, order = inputs["query_lens"].long().sort(descending=True)
+    starts = (inputs["query_lens"].cumsum(0) - inputs["query_lens"])[order]
+    loads = inputs["loads"][order].long()
+    first = states.new_zeros(len(order), *states.shape[1:])
+    first[loads >= 0] = states[loads[loads >= 0]]
+    turns = range(max(lengths.tolist(), default=0))
+    return first, [starts[lengths > turn] + turn for turn in turns]
+
+
+def mix_extremes(by_token: Tensors) -> None:
+    """Makes a token extreme in several ways. The NaNs stay together, since one would last."""
+    for shift, tensor in enumerate(by_token.values()):
+        tensor[:4] = tensor[:4].roll(shift, 0)
+
+
+def steps(raw: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    """softplus(raw + bias), and the most that it errs by."""
+    x = raw.double() + bias.double()
+    step = softplus(x, threshold=torch.inf).where(x < 100, x)
+    # x is rounded, and so is exp(-|x|), to which the softplus is no more sensitive than to x.
+    error = U32 * x.abs() * x.sigmoid() + (-x.abs()).sigmoid() * exp_error(x) + 6 * U32 * step
+    return step, error + _LEAST_EXP
+
+
+def decays(a_log: Tensor, step: Tensor, step_error: Tensor) -> tuple[Tensor, Tensor]:
+    """exp(-exp(a_log) * step), and the most that it errs by."""
+    a_log = a_log.double()
+    exponent = a_log.exp() * step
+    relative = a_log.exp() * step_error + exponent * (exp_error(a_log) + U32) + exp_error(exponent)
+    decay = (-exponent).exp()
+    return decay, decay * relative + _LEAST_DECAY
+
+
+def through_norm(x: Tensor, error: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """The root that an RMS norm divides x by, and the error of its result, times that root."""
+    root = (x.square().mean(-1, keepdim=True) + eps).sqrt()
+    through_root = error.square().mean(-1, keepdim=True).sqrt() / root
+    return root, error + x.abs() * (through_root + length_error(x.shape[-1]) + 2 * U32)
+
+
+def length_error(terms: int) -> float:
+    """Relative: half of `sum_error` for terms of one sign, and then a root, a quotient and more."""
+    return float(U32 * ((2 * terms) ** 0.5 + 6))
 
 
 def exp_error(x: Tensor) -> Tensor:

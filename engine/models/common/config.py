@@ -18,7 +18,7 @@ class Config:
         from transformers import AutoConfig  # slow, so after the checks that do not need it
 
         try:
-            self._parsed = AutoConfig.for_model(**raw)
+            self._parsed = AutoConfig.for_model(**_with_floats(raw))
         except Exception as error:  # transformers reports bad fields with many types
             cause = f"{error} is missing" if isinstance(error, KeyError) else str(error)
             raise ValueError(" ".join(cause.split())) from None
@@ -94,3 +94,14 @@ class Config:
         usual = "full_attention" if self["sliding_window"] is None else "sliding_attention"
         kind = self.layer_type(layer, usual, "full_attention", "sliding_attention")
         return self.size("sliding_window") if kind == "sliding_attention" else None
+
+
+def _with_floats(value: Any) -> Any:
+    """JSON has no infinity, so transformers saves one as {"__float__": "Infinity"}."""
+    if isinstance(value, list):
+        return [_with_floats(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if value.keys() == {"__float__"}:
+        return float(value["__float__"])
+    return {key: _with_floats(item) for key, item in value.items()}

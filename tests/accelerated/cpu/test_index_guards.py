@@ -13,6 +13,7 @@ from verikern.conformance.records.delta_rule import DeltaRuleCase
 from verikern.conformance.records.experts import ExpertsCase
 from verikern.conformance.records.kv_write import KvWriteCase
 from verikern.conformance.records.rope import RopeCase
+from verikern.conformance.records.selective_scan import SelectiveScanCase
 from verikern.conformance.records.short_conv import ShortConvCase
 from verikern.ops.catalog import CPU, KERNELS
 from verikern.reference.formats.kv_layout import KvLayout
@@ -27,6 +28,7 @@ CASES = {
     "attention": AttentionCase(LAYOUT, (20, 30), (1, 2)),  # 4 blocks, 2 for each sequence
     "short_conv": ShortConvCase(BF16, (1, 2), 8),  # 4 slots
     "delta_rule": DeltaRuleCase(BF16, (1, 2), 8, 8),  # likewise
+    "selective_scan": SelectiveScanCase(BF16, (1, 2), 8, 8),
 }
 
 
@@ -53,6 +55,9 @@ def build(op, tier, spec):
         ("delta_rule", "loads", (4, -2, 2**31 - 1)),
         ("delta_rule", "saves", (4, -2, 2**32)),
         ("delta_rule", "query_lens", (1, 3, -1)),
+        ("selective_scan", "loads", (4, -2, 2**31 - 1)),
+        ("selective_scan", "saves", (4, -2, 2**32)),
+        ("selective_scan", "query_lens", (1, 3, -1)),
     ],
 )
 def test_a_bad_index_raises_before_anything_is_written(tier, op, name, bad_values):

@@ -14,6 +14,7 @@ from verikern.conformance.records.kv_write import KvWriteCase
 from verikern.conformance.records.rms_norm import RmsNormCase
 from verikern.conformance.records.rope import RopeCase
 from verikern.conformance.records.route import RouteCase
+from verikern.conformance.records.selective_scan import SelectiveScanCase
 from verikern.conformance.records.short_conv import ShortConvCase
 from verikern.ops import definitions
 from verikern.ops.catalog import KERNELS
@@ -53,6 +54,7 @@ def replaying(monkeypatch):
         ("route", RouteCase(True, 3, 8, 2, "nan")),
         ("short_conv", ShortConvCase(BF16, (1, 6, 4), 8)),
         ("delta_rule", DeltaRuleCase(BF16, (1, 3), 4, 8)),
+        ("selective_scan", SelectiveScanCase(BF16, (1, 3), 4, 8)),
     ],
     ids=lambda item: getattr(item, "id", item),
 )

@@ -281,6 +281,51 @@ def varies_with_the_tokens(right, *args):
     out[out == 0] = -0.0 if len(out) > 10 else 0.0
 
 
+@fault("selective_scan", INACCURATE)
+def swaps_b_and_c(right, x, b, c, *rest):
+    right(x, c, b, *rest)
+
+
+@fault("selective_scan", INACCURATE)
+def takes_the_groups_in_reverse(right, x, b, c, *rest):
+    right(x, b.flip(1), c.flip(1), *rest)
+
+
+@fault("selective_scan", INACCURATE)
+def rounds_the_bias_of_the_step(right, *args):
+    right(*args[:6], args[6].half().float(), *args[7:])
+
+
+@fault("selective_scan", INACCURATE)
+def forgets_d(right, *args):
+    right(*args[:7], 0 * args[7], *args[8:])
+
+
+@fault("selective_scan", INACCURATE)
+def gives_every_head_the_first_gains(right, *args):
+    right(*args[:8], args[8][:1].expand_as(args[8]).contiguous(), *args[9:])
+
+
+@fault("selective_scan", "of states is")
+def scans_in_fp16(right, *args):
+    keeps_the_matrices_in_fp16(right, *args)
+
+
+@fault("selective_scan", INACCURATE)
+def scans_from_slot_zero(right, *args):
+    starts_from_slot_zero(right, *args)
+
+
+@fault("selective_scan", "of states is")
+def scans_without_snapshots(right, *args):
+    saves_only_at_the_end_of_a_run(right, *args)
+
+
+@fault("selective_scan", "apart from the batch", invariant=True)
+def scans_differently_in_a_batch(right, *args):
+    varies_with_the_tokens(right, *args)
+
+
 def first_failure(kernel):
     """Among the cases of a default run."""
     results = (check(kernel, case) for case in sampled(RECORDS[kernel.op]))
@@ -337,7 +382,14 @@ def test_a_router_that_ignores_its_least_total_is_caught():
 
 
 @pytest.mark.parametrize(
-    ("op", "change"), [("short_conv", {"silu": False}), ("delta_rule", {"eps": 1e-6})]
+    ("op", "change"),
+    [
+        ("short_conv", {"silu": False}),
+        ("delta_rule", {"eps": 1e-6}),
+        ("selective_scan", {"eps": 1e-5}),
+        ("selective_scan", {"min_step": 0.0}),
+        ("selective_scan", {"max_step": None}),
+    ],
 )
 def test_a_recurrent_kernel_that_ignores_part_of_its_spec_is_caught(op, change):
     def factory(spec, device):

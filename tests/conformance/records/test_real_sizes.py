@@ -183,6 +183,12 @@ FAULTS = {
     ("delta_rule", "head size"): stops("key", 2, 512),
     ("delta_rule", "slot index"): wraps("loads", 2**23),
     ("delta_rule", "row offset"): loses_far_rows("out"),
+    ("selective_scan", "tokens"): stops("x", 0, 2**16),
+    ("selective_scan", "sequences"): stops("loads", 0, 1024, rest=-1),
+    ("selective_scan", "heads"): skips("states", 1, 64),
+    ("selective_scan", "head size"): stops("b", 2, 512),
+    ("selective_scan", "slot index"): wraps("loads", 2**23),
+    ("selective_scan", "row offset"): loses_far_rows("out"),
     ("sample", "vocabulary"): stops("logits", 1, 2**18, rest=-torch.inf),
     ("sample", "token id"): overrides(
         "logprobs", lambda x, ids, top: (x, [i % 2**18 for i in ids], top)

@@ -92,12 +92,16 @@ def test_states_are_within_the_budget_and_never_quantized(tiny):
     assert torch.equal(logits(dirty, random_ids(70)), logits(clean, random_ids(70)))
 
 
-def test_shadow_mode_checks_the_convolutions(tiny):
-    llm = vk.LLM(tiny("conv_moe"), debug="shadow", max_model_len=128)
+@pytest.mark.parametrize(
+    ("kind", "op", "layers"),
+    [("conv_moe", "short_conv", {0, 1, 3}), ("mamba", "selective_scan", {0, 2})],
+)
+def test_shadow_mode_checks_the_recurrent_ops(tiny, kind, op, layers):
+    llm = vk.LLM(tiny(kind), debug="shadow", max_model_len=128)
     generate(llm, [random_ids(70), random_ids(3)], max_tokens=3)
     found = llm.shadow_report()
     assert found.fault is None
-    assert {site.layer for site in found.worst if site.op == "short_conv"} == {0, 1, 3}
+    assert {site.layer for site in found.worst if site.op == op} == layers
 
 
 def test_a_long_answer_does_not_evict_its_prompts_snapshots(tiny):

@@ -14,6 +14,7 @@ from tiny_models import (
     FULL,
     GPT_OSS,
     KINDS,
+    MAMBA,
     MOE,
     SHARED,
     SLIDING,
@@ -75,6 +76,13 @@ MODELS = {
     "qwen3_5": KINDS["delta"],
     "qwen3_5_moe": ("qwen3_5_moe_text", DELTA | SHARED | {"attention_bias": True}),
     "qwen3_next": KINDS["delta_moe"],
+    "granitemoehybrid": KINDS["mamba"],
+    "granitemoehybrid-dense-rope": (
+        "granitemoehybrid",
+        {"num_local_experts": 0, "num_experts_per_tok": 0, "position_embedding_type": "rope"}
+        | {"mamba_n_groups": 2, "mamba_proj_bias": True, "mamba_conv_bias": False}
+        | {"time_step_limit": (0.3, 1.2), "attention_bias": True, **MAMBA, **MULTIPLIERS},
+    ),
     "lfm2": KINDS["conv"],
     "lfm2-as-published": (
         "lfm2",
@@ -210,6 +218,31 @@ def test_shards_in_either_spelling_read_in_small_slabs(name, tmp_path, monkeypat
         names.append(set(files))
         assert_matches(folder, model)
     assert names[0] != names[1]
+
+
+def test_granite_4_with_the_layer_types_that_it_was_published_with(tmp_path):
+    model_type, settings = KINDS["mamba"]
+    (model := build(model_type, **settings)).save_pretrained(tmp_path)
+    path = tmp_path / "config.json"
+    published = {"layer_types": ["mamba", "attention", "mamba"]}
+    path.write_text(json.dumps(json.loads(path.read_text()) | published))
+    assert_matches(tmp_path, model)
+
+
+@pytest.mark.parametrize(
+    ("setting", "error", "words"),
+    [
+        ({"mamba_n_groups": 3}, ValueError, "8 heads are not a multiple of 3 groups"),
+        ({"time_step_limit": [2.0, 1.0]}, ValueError, "between 2.0 and 1.0"),
+        ({"time_step_limit": [2.0]}, ValueError, "time_step_limit"),
+        ({"position_embedding_type": "alibi"}, vk.UnsupportedError, "'alibi' is not implemented"),
+    ],
+)
+def test_granite_4_refuses_what_it_cannot_run(tiny, tmp_path, setting, error, words):
+    config = json.loads((tiny("mamba") / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | setting))
+    with pytest.raises(error, match=words):
+        vk.LLM(tmp_path)
 
 
 @pytest.mark.parametrize("scaling", SCALINGS, ids=lambda scaling: scaling["rope_type"])

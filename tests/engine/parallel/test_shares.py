@@ -79,6 +79,7 @@ def test_the_shares_add_up(plain, name, ranks, monkeypatch):
         "growing",
         "delta",
         "delta_moe",
+        "mamba",
     ],
 )
 def test_the_shares_of_other_blocks_add_up(tiny, kind):

@@ -30,6 +30,7 @@ SLOW = [
     ("grouped", "float16", "auto"),
     ("growing", "bfloat16", "fp8"),
     ("delta", "float16", "turboquant_k8v4", "int4"),
+    ("mamba", "bfloat16", "fp8", "int4"),
     ("shared", "bfloat16", "auto", "int8"),
     ("partial", "bfloat16", "turboquant_4bit_nc"),
     ("hybrid", "bfloat16", "auto"),

@@ -6,7 +6,18 @@ from verikern.accelerated.cpu.call import Call
 
 
 @pytest.mark.parametrize(
-    "kind", ["moe", "gpt_oss", "shared", "partial", "conv_moe", "sandwich", "growing", "delta_moe"]
+    "kind",
+    [
+        "moe",
+        "gpt_oss",
+        "shared",
+        "partial",
+        "conv_moe",
+        "sandwich",
+        "growing",
+        "delta_moe",
+        "mamba",
+    ],
 )
 def test_a_decode_step_is_at_most_four_native_calls(tiny, kind, monkeypatch):
     llm, calls, call = vk.LLM(tiny(kind)), [], Call.__call__

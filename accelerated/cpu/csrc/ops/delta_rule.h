@@ -79,9 +79,7 @@ class DeltaHead {
               1.0f / __builtin_sqrtf(dim));
     to_length(at(a_.key, token * a_.key_stride + key_offset_), keys_ + t * dim, 1.0f);
     const float x = load(at(a_.a, token * a_.a_stride + head_), 1)[0] + a_.dt_bias[head_];
-    const float softplus = (x > 0 ? x : 0) + __builtin_log1pf(exp_nonpositive(-__builtin_fabsf(x)));
-    const float decay = exp_nonpositive(-__builtin_expf(a_.a_log[head_]) * softplus);
-    decays_[t] = decay < kNegligible ? 0 : decay;  // subnormal products are slow
+    decays_[t] = decay_by(__builtin_expf(a_.a_log[head_]) * softplus(splat(x)))[0];
     rates_[t] = logistic(load(at(a_.b, token * a_.b_stride + head_), 1))[0];
   }
 
@@ -138,11 +136,6 @@ class DeltaHead {
       }
       from = to;
     }
-  }
-
-  // Into the L2 cache. The address need not be valid.
-  static VK_INLINE void fetch(const void* from, int64_t bytes) {
-    __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(from) + bytes), 0, 2);
   }
 
   // A head's part of one row is too far from the next for the hardware to foresee.
@@ -214,26 +207,11 @@ class DeltaHead {
 
 template <class T>
 int64_t delta_rule(const DeltaRuleArgs& a, int threads) {
-  if (!slots_are_valid(a)) return kBadIndex;
   Scratch scratch;
-  int64_t* starts = scratch.take<int64_t>(a.seqs + 1);
-  const auto floats = scratch.take_per_thread<float>(DeltaHead<T>::scratch_floats(a), threads);
-  TaskQueue queue(scratch, threads);
-  if (!scratch.ok()) return kNoMemory;
-
-  starts[0] = 0;
-  for (int64_t s = 0; s < a.seqs; ++s) starts[s + 1] = starts[s] + a.query_lens[s];
-  // Fetching a state costs about as much as a token.
-  queue.fill(a.seqs, a.value_heads, [&](int64_t s) { return a.query_lens[s] + int64_t{1}; });
-  parallel(threads, [&](int thread) {
-    queue.drain(thread, [&](int64_t task) {
-      const int64_t s = task / a.value_heads;
-      if (a.query_lens[s])
-        DeltaHead<T>(a, task % a.value_heads, floats[thread])
-            .run(a.loads[s * a.load_stride], starts[s], starts[s + 1]);
-    });
-  });
-  return kOk;
+  const auto run = [&](int64_t head, float* floats, int64_t slot, int64_t first, int64_t end) {
+    DeltaHead<T>(a, head, floats).run(slot, first, end);
+  };
+  return for_each_head(a, a.value_heads, scratch, DeltaHead<T>::scratch_floats(a), threads, run);
 }
 
 }  // namespace vk::VK_TIER

@@ -105,12 +105,16 @@ def test_after_prefix_hits(subject):
 @pytest.mark.parametrize("prefix_caching", [False, True])
 def test_after_preemption(subject, prefix_caching):
     kv, chunk = subject.llm()._engine.plan.cache, 64
-    llm = subject.llm(
-        kv_cache_memory_bytes=kv.blocks_for(330, chunk) * kv.block_bytes,
-        max_num_batched_tokens=chunk,
-        enable_prefix_caching=prefix_caching,
-    )
-    subject.check(llm)
+    # With large states, the least pool never admits more requests than it can finish.
+    for spare in (0, 5):
+        llm = subject.llm(
+            kv_cache_memory_bytes=(kv.blocks_for(330, chunk) + spare) * kv.block_bytes,
+            max_num_batched_tokens=chunk,
+            enable_prefix_caching=prefix_caching,
+        )
+        subject.check(llm)
+        if llm._engine.scheduler.preemptions:
+            break
     assert llm._engine.scheduler.preemptions
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from .retention import BLOCK_SIZE, Retention
 from .states import State
 
-_MOST_GROUPS_OF_A_KIND = 8  # each costs the scheduler a block table for every sequence
+_TYPICAL_LENGTH = 8192
 
 
 @dataclass(frozen=True)
@@ -45,11 +45,15 @@ def lay_out(states: Sequence[State]) -> CacheLayout:
     # Groups of equal bytes waste nothing, so try each way of cutting one kind's states evenly.
     capacities = {
         _block_bytes(states, _deal(states, members, parts))
-        for members in kinds.values()
-        for parts in range(1, _MOST_GROUPS_OF_A_KIND + 1)
+        for retention, members in kinds.items()
+        for parts in range(1, retention.most_groups + 1)
     }
     layouts = (_within(tuple(states), kinds, capacity) for capacity in capacities)
-    return min(layouts, key=lambda one: (len(one.groups) * one.block_bytes, len(one.groups)))
+    return min(layouts, key=lambda one: (_bytes_of_a_prompt(one), len(one.groups)))
+
+
+def _bytes_of_a_prompt(layout: CacheLayout) -> int:
+    return layout.blocks_for(_TYPICAL_LENGTH, _TYPICAL_LENGTH) * layout.block_bytes
 
 
 def _within(
@@ -57,7 +61,7 @@ def _within(
 ) -> CacheLayout:
     groups = []
     for retention, members in kinds.items():
-        for parts in range(1, _MOST_GROUPS_OF_A_KIND + 1):
+        for parts in range(1, retention.most_groups + 1):
             dealt = _deal(states, members, parts)
             if _block_bytes(states, dealt) <= capacity:
                 break

@@ -5,7 +5,7 @@ Entry i of a table is about the tokens of block i, which are `size` in a row.
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 BLOCK_SIZE = 32
 NO_BLOCK = -1
@@ -13,6 +13,9 @@ MOST_RESUMABLE = 4  # blocks in one step
 
 
 class Retention(Protocol):
+    #: Each group costs the scheduler a block table for every sequence.
+    most_groups: ClassVar[int]
+
     def first_needed(self, position: int, size: int) -> int:
         """The first entry that the token at `position` reads. Those before it are let go."""
 
@@ -30,6 +33,7 @@ class Retention(Protocol):
 class Pages:
     """Something of every token that is within the window, or of all."""
 
+    most_groups: ClassVar[int] = 8
     window: int | None = None
 
     def first_needed(self, position: int, size: int) -> int:
@@ -53,6 +57,9 @@ class Snapshots:
     A full block's entry never changes again, so other sequences can go on from it. A step reads
     the entry before its first token, and writes only the last and the resumable ones.
     """
+
+    #: A state can be larger than all layers' pages of a block, so each may need a group of its own.
+    most_groups: ClassVar[int] = 64
 
     def first_needed(self, position: int, size: int) -> int:
         return max(0, position - 1) // size

@@ -9,10 +9,14 @@ from tiny_models import TIERS, assert_idle, generate, random_ids
 
 import verikern as vk
 from verikern.bench.quality import logits
+from verikern.engine.cache.layout import lay_out
 from verikern.engine.cache.retention import BLOCK_SIZE, NO_BLOCK, Pages, Snapshots
 from verikern.engine.cache.sequences import Cache, Sequence
+from verikern.engine.cache.states import KvState, RecurrentState
 from verikern.engine.planning import report
 from verikern.engine.runtime.scheduler import Scheduler
+from verikern.reference.formats.kv_formats import AUTO
+from verikern.reference.formats.kv_layout import KvLayout
 
 PARAMS = {"temperature": 0.8, "seed": 7, "max_tokens": 45, "ignore_eos": True, "logprobs": 3}
 
@@ -108,3 +112,9 @@ def test_a_long_answer_does_not_evict_its_prompts_snapshots(tiny):
     llm, prompt = vk.LLM(tiny("conv"), max_num_seqs=1), random_ids(130)
     generate(llm, [prompt], max_tokens=380, ignore_eos=True)
     assert generate(llm, [prompt + random_ids(50, 1)])[0].num_cached_tokens == 128
+
+
+def test_large_states_make_a_block_no_larger_than_one_of_them():
+    state = RecurrentState((48, 64, 128))
+    attention = KvState(KvLayout(BLOCK_SIZE, 4, 128, torch.bfloat16, AUTO), None, 12, "")
+    assert lay_out([state] * 36 + [attention] * 4).block_bytes == state.page_bytes

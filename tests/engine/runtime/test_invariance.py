@@ -106,7 +106,7 @@ def test_after_prefix_hits(subject):
 def test_after_preemption(subject, prefix_caching):
     kv, chunk = subject.llm()._engine.plan.cache, 64
     # With large states, the least pool never admits more requests than it can finish.
-    for spare in (0, 5):
+    for spare in range(0, 40, 4):
         llm = subject.llm(
             kv_cache_memory_bytes=(kv.blocks_for(330, chunk) + spare) * kv.block_bytes,
             max_num_batched_tokens=chunk,

@@ -125,6 +125,8 @@ def test_the_self_check_passes_it_and_fails_a_careless_one(op, case):
         def bind(self, first, *rest):
             if op == "kv_write":  # keys for values
                 return self._kernel.bind(first, first, *rest[1:])
+            if op == "gate":  # the values gate the gate
+                return self._kernel.bind(rest[0], first, *rest[1:])
             if case is FIRST["route"]:  # the worst experts
                 return self._kernel.bind(-first, *rest)
             return self._kernel.bind(first, *rest[:2])  # no residual, affine or bias

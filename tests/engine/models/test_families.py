@@ -5,6 +5,7 @@ import json
 import math
 import random
 import re
+from inspect import signature
 
 import pytest
 import torch
@@ -25,6 +26,9 @@ from tiny_models import (
     edit_tensors,
     random_ids,
 )
+from transformers.models.granitemoehybrid.modeling_granitemoehybrid import (
+    GraniteMoeHybridRMSNormGated,
+)
 
 import verikern as vk
 from verikern.bench.quality import logits
@@ -41,6 +45,8 @@ MULTIPLIERS = {
     "logits_scaling": 0.5,
 }
 GRANITE = MULTIPLIERS | MOE
+# The oldest transformers that we allow takes Mamba's gated norm over all groups at once.
+MAMBA_GROUPS = 2 if "group_size" in signature(GraniteMoeHybridRMSNormGated).parameters else 1
 MODELS = {
     "llama": ("llama", {"rms_norm_eps": 1e-3}),
     "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
@@ -80,7 +86,7 @@ MODELS = {
     "granitemoehybrid-dense-rope": (
         "granitemoehybrid",
         {"num_local_experts": 0, "num_experts_per_tok": 0, "position_embedding_type": "rope"}
-        | {"mamba_n_groups": 2, "mamba_proj_bias": True, "mamba_conv_bias": False}
+        | {"mamba_n_groups": MAMBA_GROUPS, "mamba_proj_bias": True, "mamba_conv_bias": False}
         | {"time_step_limit": (0.3, 1.2), "attention_bias": True, **MAMBA, **MULTIPLIERS},
     ),
     "lfm2": KINDS["conv"],

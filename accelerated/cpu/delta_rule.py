@@ -5,6 +5,7 @@ from torch import Tensor
 from ...reference.ops.delta_rule import DeltaRuleSpec
 from ..tensors import check_delta_rule
 from .call import Call, Native
+from .recurrent import run_fields
 
 
 class DeltaRule(Native):
@@ -36,14 +37,7 @@ class DeltaRule(Native):
             a_log=a_log,
             dt_bias=dt_bias,
             weight=weight,
-            states=states,
-            loads=loads,
-            saves=saves,
-            query_lens=query_lens,
             tokens=len(query),
-            seqs=len(loads),
-            slots=len(states),
-            state_stride=states.stride(0),
-            load_stride=loads.stride(0),
+            **run_fields(states, loads, saves, query_lens),
             **vars(self.spec),
         )

@@ -5,6 +5,7 @@ from torch import Tensor
 from ...reference.ops.selective_scan import SelectiveScanSpec
 from ..tensors import check_selective_scan
 from .call import Call, Native
+from .recurrent import run_fields
 
 
 class SelectiveScan(Native):
@@ -35,14 +36,7 @@ class SelectiveScan(Native):
             **by_token,
             **by_head,
             weight=weight,
-            states=states,
-            loads=loads,
-            saves=saves,
-            query_lens=query_lens,
             tokens=len(x),
-            seqs=len(loads),
-            slots=len(states),
-            state_stride=states.stride(0),
-            load_stride=loads.stride(0),
+            **run_fields(states, loads, saves, query_lens),
             **vars(self.spec) | {"max_step": self.spec.step_limits[1]},
         )

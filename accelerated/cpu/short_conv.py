@@ -5,6 +5,7 @@ from torch import Tensor
 from ...reference.ops.short_conv import ShortConvSpec
 from ..tensors import check_short_conv
 from .call import Call, Native
+from .recurrent import run_fields
 
 
 class ShortConv(Native):
@@ -31,14 +32,7 @@ class ShortConv(Native):
             **{f"{name}_stride": 0 if t is None else t.stride(0) for name, t in by_token.items()},
             weight=weight,
             bias=bias,
-            states=states,
-            loads=loads,
-            saves=saves,
-            query_lens=query_lens,
             tokens=len(x),
-            seqs=len(loads),
-            slots=len(states),
-            state_stride=states.stride(0),
-            load_stride=loads.stride(0),
+            **run_fields(states, loads, saves, query_lens),
             **vars(self.spec),
         )

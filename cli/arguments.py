@@ -1,5 +1,6 @@
 """The commands and their flags. Each command is run by the module of its name."""
 
+import json
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, BooleanOptionalAction
 from importlib.metadata import version
 
@@ -66,6 +67,14 @@ def _server_flags(sub: ArgumentParser) -> None:
         metavar="KEY",
         help="what /v1 asks of clients; may be repeated; default: the lines of $VERIKERN_API_KEY",
     )
+    flag(
+        "--allowed-origins",
+        action="extend",
+        type=_origins,
+        default=[],
+        metavar="ORIGINS",
+        help="web pages that may call it: origins with commas between, or a JSON list; * is any",
+    )
     flag("--served-model-name", metavar="NAME", help="what clients call it; default: as --model")
     flag(
         "--max-queued-requests",
@@ -86,6 +95,16 @@ def _server_flags(sub: ArgumentParser) -> None:
         help=f"default {Settings.log_stats_interval:g}",
     )
     flag("--enable-vllm-metric-names", action="store_true", help="export vLLM's beside our own")
+
+
+def _origins(text: str) -> list[str]:
+    try:
+        origins = json.loads(text) if text.lstrip().startswith("[") else text.split(",")
+    except ValueError:
+        origins = [None]
+    if not all(isinstance(origin, str) and origin.strip() for origin in origins):
+        raise ArgumentTypeError(f"{text!r} is not a list of origins, such as http://localhost:3000")
+    return [origin.strip() for origin in origins]
 
 
 def _image_flags(sub: ArgumentParser) -> None:

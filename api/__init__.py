@@ -20,6 +20,9 @@ if TYPE_CHECKING:
     from .reference.ops.activation import ClampedSwiGLU as ClampedSwiGLU
     from .reference.ops.sample import Logprob as Logprob
     from .reference.sampling.sampling_params import SamplingParams as SamplingParams
+    from .reference.sampling.structured_outputs import (
+        StructuredOutputsParams as StructuredOutputsParams,
+    )
     from .registry import AtMost as AtMost
     from .registry import Kernel as Kernel
     from .registry import MultipleOf as MultipleOf
@@ -42,6 +45,7 @@ _HOMES = {
     "PagedKVCache": ".ops.layers.kv_cache",
     "RequestOutput": ".engine.runtime.outputs",
     "SamplingParams": ".reference.sampling.sampling_params",
+    "StructuredOutputsParams": ".reference.sampling.structured_outputs",
     "UnsupportedError": ".registry",
     "grouped_topk": ".ops.layers.route",
     "notices": ".registry",

@@ -5,6 +5,9 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
+import torch
+
+from ...reference.sampling.processors import masked
 from ...reference.sampling.sampling_params import SamplingParams
 from ...registry.forks import fork_safe_lock
 from ..cache.retention import BLOCK_SIZE
@@ -144,12 +147,17 @@ class Engine:
         if not ready:
             return
         logits = self.runner.logits(list(ready.values()))
+        for seq in ready:  # a GPU is still computing the logits
+            seq.row.mask = seq.matcher.mask() if seq.matcher else None
+        if any(seq.row.mask for seq in ready):
+            logits = torch.stack([masked(x, seq.row) for x, seq in zip(logits, ready, strict=True)])
         drawn = self.decoder.sampler.sample(logits, [seq.row for seq in ready])
         tokens = drawn.token_ids.tolist()  # a GPU's step is waited for here, and nowhere else
         self.runner.check()
         for seq, token, logprobs in zip(ready, tokens, drawn.logprobs, strict=True):
             seq.accept(token, logprobs)
             if seq.finish_reason:
+                seq.matcher = seq.row.mask = None  # they are large, and the request may live on
                 self.scheduler.remove(seq)
                 if seq.request.finished:
                     self._live.discard(seq.request)

@@ -10,6 +10,7 @@ from ...reference.sampling.sample_row import SampleRow
 from ...reference.sampling.sampling_params import SamplingParams
 from ..cache.sequences import Sequence
 from ..text.detokenizer import Detokenizer
+from ..text.matcher import Matcher
 from ..text.prompts import EncodedPrompt, PromptEncoder
 from ..text.stops import StoppingText, Stops
 from .outputs import CompletionOutput, RequestMetrics, RequestOutput
@@ -41,6 +42,10 @@ class Request:
         self.stop_token_ids = frozenset(params.stop_token_ids or ())
         bad_word_ids = [ids for word in params.bad_words or () for ids in tokenizer.spellings(word)]
         eos_token_ids = tuple(encoder.generation.eos_token_ids)
+        #: The tokens that end a completion. A grammar allows them wherever it may end.
+        self.ends = self.stop_token_ids.union(() if params.ignore_eos else eos_token_ids)
+        constraint = params.structured_outputs
+        self.grammar = encoder.grammars.of(constraint, cache_scope) if constraint else None
         # A row needs the prompt only as the set of tokens that the penalty applies to.
         repeated = tuple(set(prompt.token_ids)) if params.repetition_penalty != 1 else ()
         self.completions: list[Completion] = []
@@ -84,6 +89,8 @@ class Completion(Sequence):
         super().__init__(request.prompt.token_ids, request.cache_scope)
         params, max_model_len = request.params, encoder.max_model_len
         self.request, self.index, self.params, self.row = request, index, params, row
+        #: While it is set, the engine masks each draw with it.
+        self.matcher = Matcher(request.grammar, request.ends) if request.grammar else None
         self.cached_tokens: int | None = None
         self.finish_reason: str | None = None
         self.stop_reason: str | int | None = None
@@ -122,8 +129,7 @@ class Completion(Sequence):
     def accept(self, token: int, logprobs: dict[int, Logprob] | None) -> None:
         params, metrics = self.params, self.request.metrics
         if token < 0:
-            _logger.warning("A request failed: its logits were NaN, or every token was ruled out.")
-            self._finish("error")
+            self._end_without_a_token()
             return
         self.last_token_time = metrics.last_token_time = now = time.monotonic()
         self.first_token_time = self.first_token_time or now
@@ -140,8 +146,12 @@ class Completion(Sequence):
             if stop := self.text.append(self._detokenizer.push(token), token, may_stop=may_stop):
                 self.stop_reason, self.finish_reason = stop, "stop"
                 return
+        if self.matcher and not is_stop:
+            self.matcher.advance(token)
         if is_stop:
             self.stop_reason = None if is_eos else token
+            self._finish("stop")
+        elif self.matcher and self.matcher.finished:
             self._finish("stop")
         elif len(self.tokens) >= self.max_length:
             self._finish("length")
@@ -163,7 +173,18 @@ class Completion(Sequence):
     def _detokenizer(self) -> Detokenizer:
         skip = self.params.skip_special_tokens
         prompt = self.request.prompt
-        return Detokenizer(self._tokenizer, prompt.token_ids if prompt.continued else (), skip)
+        before = prompt.token_ids if prompt.continued else ()
+        return Detokenizer(self._tokenizer, before, skip, exact=self.matcher is not None)
+
+    def _end_without_a_token(self) -> None:
+        if self.matcher and self.matcher.finished:
+            self._finish("stop")
+            return
+        why = self.matcher and self.matcher.error
+        _logger.warning(
+            "A request failed: %s.", why or "its logits were NaN, or every token was ruled out"
+        )
+        self._finish("error")
 
     def _finish(self, reason: str) -> None:
         if self.params.detokenize:

@@ -9,15 +9,20 @@ _UNFINISHED_BYTES = 3  # a character has at most four
 
 
 class Detokenizer:
-    """Gives each token's text, as soon as its characters are whole. It continues `before`."""
+    """Gives each token's text, as soon as its characters are whole. It continues `before`.
 
-    def __init__(self, tokenizer: Tokenizer, before: Sequence[int], skip_special: bool) -> None:
+    An `exact` text keeps a leading space, as a grammar counts it.
+    """
+
+    def __init__(
+        self, tokenizer: Tokenizer, before: Sequence[int], skip_special: bool, exact: bool = False
+    ) -> None:
         self._tokenizer = tokenizer
         self._skipped = tokenizer.special_ids if skip_special else frozenset()
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         shown = (token for token in reversed(before) if token not in self._skipped)
         last = [token for _, token in zip(range(_UNFINISHED_BYTES), shown, strict=False)]
-        self._opening = not last
+        self._opening = not (last or exact)
         self._utf8.decode(b"".join(map(tokenizer.token_bytes, reversed(last))))
 
     def push(self, token: int) -> str:

@@ -3,12 +3,13 @@
 import reprlib
 from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from ...reference.sampling import sampling_params
 from .chat import ChatTemplate, Message, characters_in, unquoted
 from .generation import Generation
+from .matcher import Grammars
 from .tokenizer import Tokenizer
 
 Prompt = str | Mapping[str, Any]
@@ -34,6 +35,10 @@ class PromptEncoder:
     generation: Generation
     vocab_size: int
     max_model_len: int
+
+    @cached_property
+    def grammars(self) -> Grammars:
+        return Grammars(self.tokenizer, self.vocab_size, self.generation.eos_token_ids)
 
     def prompt(self, prompt: Prompt) -> EncodedPrompt:
         if isinstance(prompt, Mapping) and set(prompt) == {"prompt_token_ids"}:

@@ -85,6 +85,9 @@ def sample(
     check_backend_name(backend)
     sampler = _sampler(vocab_size, logits.dtype, logits.device, backend, default_backend())
     histories = positions, prompt_token_ids, output_token_ids
+    each = params if isinstance(params, Sequence) else [params]
+    if any(getattr(p, "structured_outputs", None) for p in each):
+        raise ValueError("structured_outputs needs a tokenizer; use LLM")
     if not isinstance(params, SamplingParams):
         params = _per_row("params", params, count)
     elif count and all(history is None for history in histories):

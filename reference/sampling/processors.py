@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -56,6 +57,14 @@ def _marked(x: Tensor, tokens: Collection[int]) -> Tensor:
 
 def _ban(x: Tensor, tokens: Collection[int]) -> Tensor:
     return x.masked_fill(_marked(x, tokens), -math.inf)
+
+
+def masked(x: Tensor, row: SampleRow) -> Tensor:
+    """A copy, with -inf for the tokens that the row's mask rules out."""
+    if row.mask is None:
+        return x
+    bits = np.unpackbits(np.frombuffer(row.mask, np.uint8), count=len(x), bitorder="little")
+    return x.where(torch.from_numpy(bits).to(x.device, torch.bool), -math.inf)
 
 
 def _allowed(x: Tensor, row: SampleRow) -> Tensor:
@@ -120,6 +129,7 @@ def _temperature(x: Tensor, row: SampleRow) -> Tensor:
 #: Temperature scales last, but min-p and top-p allow for it, so it is as if it came before them.
 #: The three filters cannot change a greedy row's token.
 PROCESSORS = (
+    Processor(("structured_outputs",), lambda row: row.mask, masked),
     Processor(("allowed_token_ids",), lambda row: row.allowed, _allowed),
     Processor(("bad_words",), lambda row: row.bad_words, _bad_words),
     Processor(("min_tokens",), _too_short, _min_tokens),

@@ -22,7 +22,7 @@ class SampleRow:
     drawn from torch's generator. `bad_word_ids` is `params.bad_words`, tokenized.
 
     The reference works from the history. The fused kernels read `edits`, which `append` keeps up
-    to date, and which is None if no parameter singles out tokens.
+    to date, and which is None if no parameter singles out tokens. All of them read `mask`.
     """
 
     def __init__(
@@ -48,6 +48,9 @@ class SampleRow:
         #: Selects the noise of the next draw. `append` advances it.
         self.position = 0
         self.output: list[int] = []
+        #: If set, the next draw may give token t only if bit t % 8 of byte t // 8 is 1. It has
+        #: ceil(vocab_size / 8) bytes. Whoever follows the grammar sets it before each draw.
+        self.mask: bytes | None = None
 
         self.prompt = self._ids("prompt_token_ids", prompt_token_ids)
         self.allowed = self._ids("allowed_token_ids", params.allowed_token_ids)

@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 
+from .structured_outputs import StructuredOutputsParams, constraint
+
 MAX_N = 16384
 MAX_STRINGS = 16384
 MAX_TOKEN_IDS = 1 << 22
@@ -36,6 +38,7 @@ class SamplingParams:
     logit_bias: Mapping[int, float] | None = None
     allowed_token_ids: Sequence[int] | None = None
     bad_words: Sequence[str] | None = None
+    structured_outputs: StructuredOutputsParams | None = None
     min_tokens: int = 0
     max_tokens: int | None = 16
     seed: int | None = None
@@ -88,7 +91,9 @@ class SamplingParams:
 
 def as_data(params: SamplingParams) -> dict[str, Any]:
     """The fields, for JSON."""
-    return {field.name: getattr(params, field.name) for field in fields(SamplingParams)}
+    values = {field.name: getattr(params, field.name) for field in fields(SamplingParams)}
+    structured = params.structured_outputs
+    return values | {"structured_outputs": structured and structured.as_data()}
 
 
 def from_data(values: Mapping[str, Any]) -> SamplingParams:
@@ -205,6 +210,7 @@ _CHECKS: dict[str, Check] = {
     "logit_bias": _optional(_biases),
     "allowed_token_ids": _optional(_allowed),
     "bad_words": _optional(_strings, ()),
+    "structured_outputs": _optional(constraint),
     "min_tokens": _integer(0),
     "max_tokens": _optional(_integer(1)),
     "seed": _optional(_integer(-(2**63), 2**64 - 1)),

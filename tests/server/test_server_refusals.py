@@ -41,7 +41,7 @@ ON_BOTH = [
     ({"tool_choice": "required"}, "tool_choice"),
     ({"response_format": {"type": "json_object"}}, "response_format"),
     ({"guided_regex": "a+"}, "guided_regex"),
-    ({"structured_outputs": {"choice": ["a"]}}, "structured_outputs"),
+    ({"structured_outputs": {"choice": []}}, "structured_outputs"),
     ({"detokenize": False}, "detokenize"),
     ({"temprature": 0}, "temprature"),
 ]

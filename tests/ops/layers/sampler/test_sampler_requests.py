@@ -56,6 +56,7 @@ INERT_FIELDS = (
 ACTIVE = {
     "allowed_token_ids": [1],
     "bad_words": ["tokenized below"],
+    "structured_outputs": {"regex": "masked below"},
     "min_tokens": 9,
     "logit_bias": {1: 1.0},
     "repetition_penalty": 1.5,
@@ -100,6 +101,7 @@ def test_an_id_outside_the_vocabulary_is_refused_by_name(settings):
         ("params", {"params": [SamplingParams()]}),
         ("params", {"params": [None, None]}),
         ("bad_words", {"params": SamplingParams(bad_words=["a"])}),
+        ("structured_outputs", {"params": SamplingParams(structured_outputs={"regex": "a"})}),
         ("positions", {"positions": [0, -1]}),
         ("positions", {"positions": [0]}),
         ("prompt_token_ids", {"prompt_token_ids": [[4], []]}),
@@ -192,6 +194,7 @@ def test_each_field_makes_its_processor_active(field):
     params = SamplingParams(**{field: ACTIVE[field]})
     row = SampleRow(params, 3, eos_token_ids=[0], bad_word_ids=[[2]] if params.bad_words else ())
     row.append(1)
+    row.mask = b"\x05" if params.structured_outputs else None
     assert [field in p.fields for p in PROCESSORS] == [bool(p.active(row)) for p in PROCESSORS]
     logits = torch.tensor([1.0, 2.0, 3.0])
     processed = process(logits, row).double()

@@ -12,7 +12,9 @@ from ..cache.sequences import Sequence
 from ..text.detokenizer import Detokenizer
 from ..text.matcher import Matcher
 from ..text.prompts import EncodedPrompt, PromptEncoder
-from ..text.stops import StoppingText, Stops
+from ..text.reply.events import calls_in, reasoning_in
+from ..text.reply.reply import ParsedReply, Reply
+from ..text.stops import Stops
 from .outputs import CompletionOutput, RequestMetrics, RequestOutput
 
 _logger = logging.getLogger("verikern")
@@ -98,7 +100,9 @@ class Completion(Sequence):
         self.start_time: float | None = None
         self.first_token_time: float | None = None
         self.last_token_time: float | None = None
-        self.text = StoppingText(request.stops, params.include_stop_str_in_output)
+        self.reply = _reply(request)
+        #: The answer, and the reply's events. Any thread may read those that are already there.
+        self.text, self.events = self.reply.answer, self.reply.events
         #: The first completion gathers them for the request.
         self.prompt_logprobs: list[dict[int, Logprob] | None] | None = None
         if index == 0 and params.prompt_logprobs is not None:
@@ -110,6 +114,10 @@ class Completion(Sequence):
         self.max_length = min(
             max_model_len, len(self.tokens) + (params.max_tokens or max_model_len)
         )
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return self.reply.reasoning_tokens
 
     @property
     def unscored(self) -> range:
@@ -143,8 +151,8 @@ class Completion(Sequence):
         is_stop = is_eos or token in self.request.stop_token_ids
         if params.detokenize and (params.include_stop_str_in_output or not is_stop):
             may_stop = len(self.tokens) - self.prompt_length > params.min_tokens
-            if stop := self.text.append(self._detokenizer.push(token), token, may_stop=may_stop):
-                self.stop_reason, self.finish_reason = stop, "stop"
+            if stop := self.reply.push(token, self._detokenizer.push(token), may_stop):
+                self.stop_reason, self.finish_reason = stop, self.reply.finish_reason("stop")
                 return
         if self.matcher and not is_stop:
             self.matcher.advance(token)
@@ -167,6 +175,8 @@ class Completion(Sequence):
             cumulative_logprob=float(total) if asked else None,
             finish_reason=self.finish_reason,
             stop_reason=self.stop_reason,
+            reasoning=reasoning_in(self.events),
+            tool_calls=calls_in(self.events),
         )
 
     @functools.cached_property
@@ -188,11 +198,24 @@ class Completion(Sequence):
 
     def _finish(self, reason: str) -> None:
         if self.params.detokenize:
-            self.text.append(self._detokenizer.flush(), may_stop=False)
-        self.finish_reason = reason
+            self.reply.finish(self._detokenizer.flush())
+        self.finish_reason = self.reply.finish_reason(reason)
 
     def _with_text(self, entry: dict[int, Logprob]) -> dict[int, Logprob]:
         if self.params.detokenize and self._tokenizer.exists:
             for token, logprob in entry.items():
                 logprob.decoded_token = self._tokenizer.token_text(token)
         return entry
+
+
+def _reply(request: Request) -> Reply:
+    params, form = request.params, request.prompt.form
+    if form is None:
+        return Reply(request.stops, params.include_stop_str_in_output)
+    return ParsedReply(
+        request.stops,
+        params.include_stop_str_in_output,
+        form,
+        skip_special=params.skip_special_tokens,
+        constrained=params.structured_outputs is not None,
+    )

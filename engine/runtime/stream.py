@@ -1,7 +1,8 @@
-"""One completion's text, piece by piece."""
+"""One completion's reply, piece by piece."""
 
 from collections.abc import Generator, Iterator
 
+from ..text.reply.events import AnswerText, ReplyEvent
 from .engine import Engine
 from .outputs import RequestOutput
 from .request import Request
@@ -14,13 +15,17 @@ class Stream(Iterator[str]):
         if len(request.completions) > 1:
             raise ValueError(f"n must be 1 in a stream, not {len(request.completions)}")
         self._request = request
-        self._pieces = _pieces(engine, request)
+        self._events = _events(engine, request)
 
     def __next__(self) -> str:
-        return next(self._pieces)
+        return next(event.text for event in self._events if isinstance(event, AnswerText))
+
+    def events(self) -> Iterator[ReplyEvent]:
+        """Iterate over this instead, to get the reasoning and the tool calls as well."""
+        return self._events
 
     def close(self) -> None:
-        self._pieces.close()
+        self._events.close()
 
     @property
     def output(self) -> RequestOutput:
@@ -34,17 +39,15 @@ def step_for(engine: Engine, request: Request) -> None:
         raise RuntimeError("this request was dropped when another call on the LLM was cut short")
 
 
-def _pieces(engine: Engine, request: Request) -> Generator[str, None, None]:
+def _events(engine: Engine, request: Request) -> Generator[ReplyEvent, None, None]:
     completion, given, finished = request.completions[0], 0, False
     try:
         engine.add([request])
         while not finished:
             step_for(engine, request)
             with engine.paused():
-                finished, text = request.finished, completion.text.text
-                end = len(text) if finished else completion.text.settled()
-            if end > given:
-                yield text[given:end]
-                given = end
+                finished, events = request.finished, completion.events[given:]
+            yield from events
+            given += len(events)
     finally:
         engine.abort([request])

@@ -14,7 +14,8 @@ from .tokenizer import Tokenizer, encoding
 Message = Mapping[str, Any]
 
 #: Clients cannot know these. They are digits, which pass through any filter or normalizer.
-_QUOTE, _ALIAS = (f"{secrets.randbelow(10**20):020}" for _ in range(2))
+_QUOTE, _ALIAS, _OWN = (f"{secrets.randbelow(10**20):020}" for _ in range(3))
+_OWNED = re.compile(_OWN + r"([0-9]{7})")
 _QUOTED = re.compile(_QUOTE + r"([0-9]{7})")
 _ALIASED = re.compile(f"<{_ALIAS}([0-9]+)>")
 _EXCHANGES = "user assistant user", "system user", "user assistant tool"
@@ -39,14 +40,12 @@ class ChatTemplate:
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         """The prompt that asks for the assistant's turn, with the clients' spellings quoted."""
-        variables = dict(variables)
-        template = variables.pop("chat_template", None) or self._template(variables)
-        if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
-            raise ValueError("messages must be a non-empty list of {'role': ..., 'content': ...}")
+        template = self.source(variables)
+        variables = {name: one for name, one in variables.items() if name != "chat_template"}
         controls, specials, in_answers = self._controls, self._specials, self._in_answers
         conversation = [
             _each_string(one, (in_answers if one["role"] == "assistant" else controls).quote)
-            for one in map(_plain_message, messages)
+            for one in plain_messages(messages)
         ]
         variables = _each_string(variables, controls.quote)
         rendered = self._run(template, conversation, variables)
@@ -54,7 +53,18 @@ class ChatTemplate:
         same = blunt == [conversation, variables]
         if not same and specials.count(rendered) > specials.count(self._run(template, *blunt)):
             raise ValueError("the chat template would join this text into a special token")
-        return rendered
+        return _OWNED.sub(lambda found: chr(int(found[1])), rendered)
+
+    def own(self, text: str) -> str:
+        """Our text, to add to a message. Its control tokens count as the template's."""
+        return self._controls.quote(text, _OWN)
+
+    def source(self, variables: Mapping[str, Any]) -> str:
+        """The template that `render` runs."""
+        source = variables.get("chat_template") or self._template(variables)
+        if not isinstance(source, str):
+            raise ValueError(f"chat_template must be a string, not {type(source).__name__}")
+        return source
 
     def encode(self, rendered: str) -> list[int]:
         aliased = self._controls.pattern.sub(lambda found: self._alias(found[0]), rendered)
@@ -163,10 +173,10 @@ class _Spellings:
         self._starts = re.compile(f"(?={self.pattern.pattern}).", re.DOTALL)
         self._brackets = {one[0] for one in ids if _is_a_mark(one)}
 
-    def quote(self, text: str) -> str:
+    def quote(self, text: str, prefix: str = _QUOTE) -> str:
         if not self.pattern.search(text):  # which is far quicker
             return text
-        return self._starts.sub(lambda found: f"{_QUOTE}{ord(found[0]):07}", text)
+        return self._starts.sub(lambda found: f"{prefix}{ord(found[0]):07}", text)
 
     def blunt(self, text: str) -> str:
         """Without the brackets that begin them, whatever a template does can spell none."""
@@ -217,6 +227,13 @@ def _each_string(value: Any, change: Callable[[str], str]) -> Any:
     return value
 
 
+def plain_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
+    """Copies, each with a role and with a string for its content."""
+    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
+        raise ValueError("messages must be a non-empty list of {'role': ..., 'content': ...}")
+    return list(map(_plain_message, messages))
+
+
 def _plain_message(message: object) -> dict[str, Any]:
     if not isinstance(message, Mapping) or not isinstance(role := message.get("role"), str):
         raise ValueError("each message must be a dict with a 'role' and a 'content'")
@@ -226,7 +243,7 @@ def _plain_message(message: object) -> dict[str, Any]:
             raise ValueError(f"only text parts are implemented, not a message's {kind!r:.40}")
     if isinstance(content, list) and all(map(_is_text_part, content)):
         content = "\n".join(part["text"] for part in content)
-    if not isinstance(content, str) and not (content is None and message.get("tool_calls")):
+    if not isinstance(content, str) and not (content is None and role in ("assistant", "tool")):
         raise ValueError("a message's 'content' must be a string, or a list of text parts")
     if not re.fullmatch(r"[\w -]+", role):  # a template may write it between brackets
         raise ValueError(f"a message's role must be a word, not {role!r:.40}")

@@ -8,9 +8,12 @@ from typing import Any
 
 from ...reference.sampling import sampling_params
 from .chat import ChatTemplate, Message, characters_in, unquoted
+from .conversation import Conversations
 from .generation import Generation
 from .matcher import Grammars
+from .reply.form import ReplyForm
 from .tokenizer import Tokenizer
+from .tools import ToolChoice, read_tools
 
 Prompt = str | Mapping[str, Any]
 
@@ -26,6 +29,8 @@ class EncodedPrompt:
     token_ids: list[int]
     #: Whether the output carries this text on. The answer in a chat is a text of its own.
     continued: bool = True
+    #: Set if the reply may hold reasoning or tool calls.
+    form: ReplyForm | None = None
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,10 @@ class PromptEncoder:
     @cached_property
     def grammars(self) -> Grammars:
         return Grammars(self.tokenizer, self.vocab_size, self.generation.eos_token_ids)
+
+    @cached_property
+    def _conversations(self) -> Conversations:
+        return Conversations(self.template, self.tokenizer)
 
     def prompt(self, prompt: Prompt) -> EncodedPrompt:
         if isinstance(prompt, Mapping) and set(prompt) == {"prompt_token_ids"}:
@@ -57,14 +66,23 @@ class PromptEncoder:
         return EncodedPrompt(text, self._encoded(text, encode))
 
     def chat(
-        self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None
+        self,
+        messages: Sequence[Message],
+        variables: Mapping[str, Any] | None = None,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: ToolChoice = None,
+        parallel_tool_calls: bool | None = None,
+        reasoning_effort: str | None = None,
     ) -> EncodedPrompt:
+        """All but the template's `variables` are as in OpenAI's chat completions."""
         variables = variables or {}
-        self._check_characters(characters_in([messages, variables]))
-        rendered = self.template.render(messages, variables)
+        self._check_characters(characters_in([messages, variables, tools]))
+        offered = read_tools(tools, tool_choice, parallel_tool_calls)
+        rendered, form = self._conversations.render(messages, variables, offered, reasoning_effort)
         text = unquoted(rendered)
         ids = self._encoded(text, partial(self.template.encode, rendered))
-        return EncodedPrompt(text, ids, not variables.get("add_generation_prompt", True))
+        return EncodedPrompt(text, ids, not variables.get("add_generation_prompt", True), form)
 
     def check_length(self, ids: Sized) -> None:
         if not len(ids):

@@ -25,6 +25,7 @@ class Tokenizer:
         self.exists = files is not None
         #: The tokens that are matched whole, before the rest of a text is split.
         self.added = files.backend.get_added_tokens_decoder() if files else {}
+        self.added_ids = {one.content: id for id, one in self.added.items()}
         special = files.special if files else ()
         #: Those of them that are no part of any text, by their spellings.
         self.specials = {

@@ -1,17 +1,18 @@
 """The commands and their flags. Each command is run by the module of its name."""
 
-import json
-from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, BooleanOptionalAction
+from argparse import SUPPRESS, ArgumentParser, BooleanOptionalAction
 from importlib.metadata import version
 
 from ..engine.planning.defaults import DEFAULT_BATCHED_TOKENS, DEFAULT_MODEL, DEFAULT_SEQS
 from ..server.settings import Settings
+from . import flag_values
+from .vllm_flags import Parser, add_vllm_flags
 
 DEFAULT_MAX_TOKENS = 512
 
 
 def parser() -> ArgumentParser:
-    root = ArgumentParser(prog="verikern", description="LLM inference on verified kernels.")
+    root = Parser(prog="verikern", description="LLM inference on verified kernels.")
     root.add_argument("--version", action="version", version=f"verikern {version('verikern')}")
     commands = root.add_subparsers(dest="command", required=True)
 
@@ -34,6 +35,9 @@ def parser() -> ArgumentParser:
     _server_flags(serve)
     _image_flags(command("image", "make an image with a diffusers DiT, Flux or QwenImage pipeline"))
     explain = command("explain", "show a model's kernels and memory, without loading its weights")
+    explain.add_argument(
+        "-v", "--verbose", action="store_true", help="also say why every other kernel lost"
+    )
     command("info", "show this machine's features and the kernels it can run")
     _conform_flags(command("conform", "check this machine's kernels against their references"))
     bench = command("bench", "measure speed beside this machine's ceilings, or a format's quality")
@@ -51,13 +55,22 @@ def parser() -> ArgumentParser:
     bench.add_argument("--text", help="quality: a UTF-8 file to measure on, in place of ours")
     for sub in (generate, chat, serve, explain, bench):
         _model_flags(sub)
+    for sub in (chat, serve, explain):
+        sub.add_argument(
+            "model_tag", nargs="?", default=SUPPRESS, metavar="MODEL", help="the same as --model"
+        )
+    for sub in (serve, explain, bench):  # elsewhere it is a sampling flag
+        sub.add_argument(
+            "--seed", type=int, default=SUPPRESS, metavar="N", help="for requests that have none"
+        )
+    for sub in (generate, chat, serve, explain):
+        add_vllm_flags(sub)
     serve.set_defaults(disable_log_stats=False)
     return root
 
 
 def _server_flags(sub: ArgumentParser) -> None:
     flag = sub.add_argument_group("server", argument_default=SUPPRESS).add_argument
-    flag("model_tag", nargs="?", metavar="MODEL", help="the same as --model")
     flag("--host", help=f"default {Settings.host}")
     flag("--port", type=int, help=f"default {Settings.port}; 0 takes a free one")
     flag(
@@ -70,7 +83,7 @@ def _server_flags(sub: ArgumentParser) -> None:
     flag(
         "--allowed-origins",
         action="extend",
-        type=_origins,
+        type=flag_values.origins,
         default=[],
         metavar="ORIGINS",
         help="web pages that may call it: origins with commas between, or a JSON list; * is any",
@@ -95,16 +108,6 @@ def _server_flags(sub: ArgumentParser) -> None:
         help=f"default {Settings.log_stats_interval:g}",
     )
     flag("--enable-vllm-metric-names", action="store_true", help="export vLLM's beside our own")
-
-
-def _origins(text: str) -> list[str]:
-    try:
-        origins = json.loads(text) if text.lstrip().startswith("[") else text.split(",")
-    except ValueError:
-        origins = [None]
-    if not all(isinstance(origin, str) and origin.strip() for origin in origins):
-        raise ArgumentTypeError(f"{text!r} is not a list of origins, such as http://localhost:3000")
-    return [origin.strip() for origin in origins]
 
 
 def _image_flags(sub: ArgumentParser) -> None:
@@ -146,7 +149,13 @@ def _conform_flags(sub: ArgumentParser) -> None:
     which("--regular", action="store_true", help="every case but the long tail and real sizes")
     which("--case", default="*", metavar="ID", help="one case, or those that match a pattern")
     which("--replay", metavar="FILE", help="rerun a call that --debug shadow saved")
-    flag("--shard", type=_shard, default=(1, 1), metavar="I/N", help="one of N parts of the cases")
+    flag(
+        "--shard",
+        type=flag_values.shard,
+        default=(1, 1),
+        metavar="I/N",
+        help="one of N parts of the cases",
+    )
     flag("--no-guards", action="store_true", help="leave guarding to a sanitizer")
     flag("--junit", metavar="FILE", help="also write the results as JUnit XML")
     flag(
@@ -156,13 +165,6 @@ def _conform_flags(sub: ArgumentParser) -> None:
         metavar="BACKEND",
         help="fail unless it ran on hardware; may be repeated",
     )
-
-
-def _shard(text: str) -> tuple[int, int]:
-    place, _, count = text.partition("/")
-    if not (place.isdecimal() and count.isdecimal() and 1 <= int(place) <= int(count)):
-        raise ArgumentTypeError(f"{text!r} is not I/N with I from 1 to N, such as 2/8")
-    return int(place), int(count)
 
 
 def _sampling_flags(sub: ArgumentParser) -> None:
@@ -181,9 +183,18 @@ def _sampling_flags(sub: ArgumentParser) -> None:
 def _model_flags(sub: ArgumentParser) -> None:
     flag = sub.add_argument_group("model", argument_default=SUPPRESS).add_argument
     flag("--model", default=DEFAULT_MODEL, help="a Hub name or a folder; default %(default)s")
+    flag("--revision", metavar="NAME", help="a branch, tag or commit on the Hub")
+    flag("--tokenizer", metavar="MODEL", help="a Hub name or a folder; default: the model's own")
+    flag("--tokenizer-revision", metavar="NAME")
+    flag("--chat-template", metavar="FILE", help="a Jinja template, in place of the model's")
     flag("--device", help="auto, cpu, cuda or cuda:N")
     flag("--dtype", help="auto (the checkpoint's), bfloat16, float16 or float32")
-    flag("--quantization", metavar="FORMAT", help="convert the weights: int8, fp8, mxfp4 or int4")
+    flag(
+        "--quantization",
+        "-q",
+        metavar="FORMAT",
+        help="convert the weights: int8, fp8, mxfp4 or int4",
+    )
     flag("--backend", help="the best tier to use: auto, amx, avx512, avx2, portable or reference")
     flag("--op-backends", action="append", metavar="OP=BACKEND", help="may be repeated")
     flag(
@@ -198,11 +209,28 @@ def _model_flags(sub: ArgumentParser) -> None:
         help="indices, sliding_window or full_attention; with none, every layer is quantized",
     )
     flag(
-        "--kv-cache-memory-bytes", type=int, metavar="N", help="default: a quarter of what is free"
+        "--kv-cache-memory-bytes",
+        type=flag_values.count,
+        metavar="N",
+        help="such as 2G; default: a quarter of what is free",
     )
-    flag("--max-model-len", type=int, metavar="N", help="the most tokens of prompt and output")
     flag(
-        "--max-num-batched-tokens", type=int, metavar="N", help=f"default {DEFAULT_BATCHED_TOKENS}"
+        "--gpu-memory-utilization",
+        type=float,
+        metavar="X",
+        help="the share of the device's memory for the model and its KV cache",
+    )
+    flag(
+        "--max-model-len",
+        type=flag_values.length,
+        metavar="N",
+        help="the most tokens of prompt and output; 4k is 4,000 and 4K is 4,096",
+    )
+    flag(
+        "--max-num-batched-tokens",
+        type=flag_values.count,
+        metavar="N",
+        help=f"default {DEFAULT_BATCHED_TOKENS}",
     )
     flag("--max-num-seqs", type=int, metavar="N", help=f"default {DEFAULT_SEQS}")
     flag(
@@ -211,6 +239,7 @@ def _model_flags(sub: ArgumentParser) -> None:
         help="sampling defaults: auto (the model's), vllm (none), or a folder",
     )
     flag("--enable-prefix-caching", action=BooleanOptionalAction, help="default: on")
+    flag("--enforce-eager", action=BooleanOptionalAction, help="on a GPU, use no CUDA graphs")
     flag("--debug", metavar="shadow", help="check every accelerated call against the reference")
     flag(
         "--disable-log-stats",
@@ -221,6 +250,7 @@ def _model_flags(sub: ArgumentParser) -> None:
     flag("--enable-mfu-metrics", action="store_true", help="log FLOPs and bytes a second")
     flag(
         "--tensor-parallel-size",
+        "-tp",
         type=int,
         metavar="N",
         help="split the model over that many processes",

@@ -9,6 +9,7 @@ from ..ops.checks import usable_device
 from ..registry import warn_once
 from . import shared
 from .arguments import parser
+from .vllm_flags import as_flag
 
 _OF_A_MODEL = {"model", *(field.name for field in fields(Options))}
 #: The flags that each benchmark reads.
@@ -28,6 +29,8 @@ def run(args: Namespace) -> None:
         result = speed.run(args.model, shared.options(args), args.repeats)
         text = speed.format(result)
     elif args.what == "quality":
+        if args.baseline and "revision" in args:
+            raise ValueError("--revision cannot name a revision of both the model and --baseline")
         source = Path(args.text or quality.TEXT)
         result = quality.run(args.model, shared.options(args), source, args.baseline)
         text = quality.format(result)
@@ -53,4 +56,4 @@ def _warn_of_unread_flags(args: Namespace) -> None:
     defaults = vars(parser().parse_args(["bench", args.what]))
     for name, value in vars(args).items():
         if name not in {"json", *_READ[args.what]} and value != defaults.get(name):
-            warn_once(f"--{name.replace('_', '-')} has no effect on `bench {args.what}`.")
+            warn_once(f"{as_flag(name)} has no effect on `bench {args.what}`.")

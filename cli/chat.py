@@ -8,7 +8,7 @@ from .terminal import complain
 
 
 def run(args: Namespace) -> None:
-    model = Model(args.model, shared.options(args))
+    model = Model(shared.model_name(args), shared.options(args))
     params = shared.sampling_params(args, model.prompts().generation)
     model.prompts().chat([*shared.opening(args), {"role": "user", "content": "?"}])
     engine = model.load()

@@ -6,8 +6,8 @@ from . import shared
 
 
 def run(args: Namespace) -> None:
-    plan = Model(args.model, shared.options(args)).plan
+    plan = Model(shared.model_name(args), shared.options(args)).plan
     if args.json:
         shared.print_json(report.as_data(plan))
     else:
-        print(report.as_text(plan))
+        print(report.as_text(plan, args.verbose))

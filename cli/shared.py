@@ -7,16 +7,27 @@ from collections.abc import Iterator
 from dataclasses import fields
 from typing import Any
 
-from ..engine.planning.options import Options
+from ..engine.planning.defaults import DEFAULT_MODEL
+from ..engine.planning.options import Options, check_others
 from ..engine.runtime.outputs import RequestOutput
 from ..engine.runtime.stream import Stream
 from ..engine.text.generation import Generation
 from ..reference.sampling.sampling_params import SamplingParams
+from ..registry import warn_once
 from .arguments import DEFAULT_MAX_TOKENS
 from .terminal import harmless
+from .vllm_flags import as_flag, vllm_flags
+
+
+def model_name(args: Namespace) -> str:
+    name: str = getattr(args, "model_tag", args.model)
+    if args.model not in (name, DEFAULT_MODEL):
+        warn_once(f"--model {args.model} has no effect, as {name} was named too.")
+    return name
 
 
 def options(args: Namespace) -> Options:
+    check_others(vllm_flags(args), (), as_flag)
     chosen = given(args, Options)
     if pairs := chosen.get("op_backends"):
         if not all("=" in pair for pair in pairs):

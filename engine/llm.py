@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from inspect import signature
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,7 +13,7 @@ from .loading.model import Model
 from .metrics.progress import Progress
 from .planning import report
 from .planning.defaults import DEFAULT_BATCHED_TOKENS, DEFAULT_MODEL, DEFAULT_SEQS
-from .planning.options import Options, SkipLayers
+from .planning.options import Options, SkipLayers, check_others
 from .runtime.outputs import RequestOutput
 from .runtime.stream import Stream, step_for
 from .text.chat import Message
@@ -48,9 +50,20 @@ class LLM:
         disable_log_stats: bool = True,
         enable_logging_iteration_details: bool = False,
         enable_mfu_metrics: bool = False,
+        seed: int | None = None,
+        revision: str | None = None,
+        tokenizer: str | os.PathLike[str] | None = None,
+        tokenizer_revision: str | None = None,
+        chat_template: str | os.PathLike[str] | None = None,
+        enforce_eager: bool = False,
+        gpu_memory_utilization: float | None = None,
+        **others: Any,
     ) -> None:
-        options = dict(locals())  # but for these two, each argument is a field of Options
-        del options["self"], options["model"]
+        given = locals()
+        check_others(others, signature(LLM).parameters)
+        # As in vLLM, None stands for the default.
+        options = {one.name: given[one.name] for one in fields(Options)}
+        options = {name: value for name, value in options.items() if value is not None}
         self._engine = Model(model, Options(**options)).load()
 
     def generate(
@@ -58,11 +71,13 @@ class LLM:
         prompts: Prompt | Sequence[Prompt],
         sampling_params: Params = None,
         use_tqdm: bool = True,
+        **others: Any,
     ) -> list[RequestOutput]:
         """Continues each prompt: a string, or {"prompt_token_ids": [...]}.
 
         `sampling_params` is one for all prompts, or one for each. All are checked before any runs.
         """
+        check_others(others, signature(self.generate).parameters)
         alone = isinstance(prompts, str | Mapping) or not isinstance(prompts, Sequence)
         each: Sequence[Any] = [prompts] if alone else prompts  # type: ignore[assignment]
         return self._run(list(map(self._engine.prompts.prompt, each)), sampling_params, use_tqdm)
@@ -73,12 +88,20 @@ class LLM:
         sampling_params: Params = None,
         use_tqdm: bool = True,
         *,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        **others: Any,
     ) -> list[RequestOutput]:
         """Answers one conversation, or each of a list, through the model's chat template."""
+        check_others(others, signature(self.chat).parameters)
+        variables = _variables(
+            chat_template, add_generation_prompt, continue_final_message, chat_template_kwargs
+        )
         several = isinstance(messages, list | tuple) and messages and not _is_chat(messages)
         each: Sequence[Any] = messages if several else [messages]
-        prompts = [self._engine.prompts.chat(one, chat_template_kwargs) for one in each]
+        prompts = [self._engine.prompts.chat(one, variables) for one in each]
         return self._run(prompts, sampling_params, use_tqdm)
 
     def stream(
@@ -89,9 +112,9 @@ class LLM:
         encoded = encoder.chat(prompt) if _is_chat(prompt) else encoder.prompt(prompt)  # type: ignore[arg-type]
         return Stream(self._engine, self._engine.request(encoded, sampling_params))
 
-    def explain(self) -> str:
-        """The kernel that each op runs on, why each other one lost, and the memory planned."""
-        return report.as_text(self._engine.plan)
+    def explain(self, verbose: bool = False) -> str:
+        """Each op's kernel and the memory planned; if verbose, why every other kernel lost."""
+        return report.as_text(self._engine.plan, verbose)
 
     def shadow_report(self) -> "Report":
         """With debug="shadow": the worst error of each op and layer so far, and the first fault."""
@@ -127,6 +150,18 @@ class LLM:
         finally:
             engine.abort(requests)
         return [request.output() for request in requests]
+
+
+def _variables(
+    template: str | None, opens_a_turn: bool, continues: bool, given: Mapping[str, Any] | None
+) -> dict[str, Any]:
+    if template is not None and not (isinstance(template, str) and "{" in template):
+        raise ValueError("chat_template must be a Jinja template's text; LLM also takes a file")
+    if not isinstance(given, Mapping | None):
+        raise ValueError("chat_template_kwargs must be a dict")
+    variables: dict[str, Any] = {"chat_template": template} if template else {}
+    variables |= {"add_generation_prompt": opens_a_turn, "continue_final_message": continues}
+    return {**variables, **(given or {})}
 
 
 def _is_chat(value: object) -> bool:

@@ -20,8 +20,10 @@ def test_type_checkers_see_each_public_name_as_it_is():
 
 
 def test_llm_takes_each_option_with_its_default():
+    skip = "model", "others"
+
     def described(kind):
         parameters = inspect.signature(kind).parameters.values()
-        return {p.name: (p.annotation, p.default) for p in parameters if p.name != "model"}
+        return {p.name: (p.annotation, p.default) for p in parameters if p.name not in skip}
 
     assert described(vk.LLM) == described(Options)

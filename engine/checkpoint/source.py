@@ -10,7 +10,10 @@ from huggingface_hub import errors
 
 
 class Source:
-    def __init__(self, model: str | os.PathLike[str]) -> None:
+    def __init__(
+        self, model: str | os.PathLike[str], revision: str | None = None, first: str = "config.json"
+    ) -> None:
+        """`first` is a file that it must have, and whose download settles the revision."""
         if not isinstance(model, str | os.PathLike) or not os.fspath(model):
             raise ValueError(f"model must be a Hub name or a folder, not {model!r}")
         self.name = os.fspath(model)
@@ -18,10 +21,12 @@ class Source:
         self._revision: str | None = None
         self._unreached: set[str] = set()
         if self.folder.is_file():
-            raise ValueError(f"{self.name} is a file; give the folder that holds config.json")
+            raise ValueError(f"{self.name} is a file; give the folder that holds {first}")
         if not self.folder.is_dir():
-            self.folder = download_first(self.name, "config.json").parent
+            self.folder = download_first(self.name, first, revision).parent
             self._revision = self.folder.name
+        elif revision not in (None, "main"):
+            raise ValueError(f"{self.name} is a folder, and so has no revision {revision!r}")
 
     def find(self, name: str) -> Path | None:
         """The file, downloaded if need be; None if the model does not have it."""
@@ -65,15 +70,15 @@ class Source:
         return read_json(self.require(name), f"{name} of {self.name}")
 
 
-def download_first(model: str, name: str) -> Path:
+def download_first(model: str, name: str, revision: str | None = None) -> Path:
     """The file that shows `model`, which is no folder, to be on the Hub."""
     try:
-        return Path(hub.hf_hub_download(model, name))
+        return Path(hub.hf_hub_download(model, name, revision=revision))
     except errors.HFValidationError:
-        raise FileNotFoundError(f"model {model!r} is not a folder or a Hub name") from None
+        raise FileNotFoundError(f"{model!r} is not a folder or a Hub name") from None
     except Exception as error:
         raise FileNotFoundError(
-            f"model {model!r} is not a folder, and its {name} could not be fetched "
+            f"{model!r} is not a folder, and its {name} could not be fetched "
             f"from the Hub: {_headline(error)}"
         ) from None
 

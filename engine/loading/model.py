@@ -3,6 +3,7 @@
 import functools
 import os
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
@@ -43,7 +44,7 @@ class Model:
         kernels, self._engine_class = _classes(options.debug)
         device = device_for(options.device, self._place)
         self._kernels = kernels(options.backend, options.op_backends, device)
-        self._source = source = Source(model)
+        self._source = source = Source(model, options.revision)
         refuse_adapter(source)
         config = source.read_json("config.json")
         self._quantization = stored = read_quantization(config, read_side_files(source, config))
@@ -56,11 +57,11 @@ class Model:
 
     def load(self) -> Engine:
         """On a rank other than 0 this does not return: it serves rank 0, and then exits."""
-        self.plan.check_memory()
+        self._check_memory()
         prompts, kernels = self._prompts, self._kernels
         if not self._checkpoint.files:
             self._checkpoint, self.plan = self._planned(with_files=True)
-            self.plan.check_memory()
+            self._check_memory()
         # torch counts the machine's cores, and its idle threads would spend a container's quota.
         if thread_count() < torch.get_num_threads():
             torch.set_num_threads(thread_count())
@@ -78,6 +79,11 @@ class Model:
             decoder = calibrated(decoder, plan, kernels, prompts.tokenizer)
             return self._engine_class(plan, decoder, kernels, self.prompts())
 
+    def _check_memory(self) -> None:
+        self.plan.check_memory()
+        if why := report.over_its_share(self.plan):
+            raise MemoryError(f"too little memory for {self.plan.model}: {why}")
+
     def _planned(self, *, with_files: bool) -> tuple[Checkpoint, Plan]:
         source, description = self._source, self._description
         files = TensorFiles(source) if with_files else None
@@ -88,10 +94,33 @@ class Model:
     @functools.cached_property
     def _prompts(self) -> PromptEncoder:
         source, vocab_size = self._source, self.plan.vocab_size
-        tokenizer = Tokenizer(source, read_tokenizer(source))
+        tokenizer = _tokenizer(source, self._options)
         generation = read_generation(source, tokenizer, vocab_size, self._options.generation_config)
         template = ChatTemplate(tokenizer)
         return PromptEncoder(tokenizer, template, generation, vocab_size, self.plan.max_model_len)
+
+
+def _tokenizer(model: Source, options: Options) -> Tokenizer:
+    source, name = model, os.fspath(options.tokenizer or model.name)
+    if name != model.name or options.tokenizer_revision:
+        source = Source(name, options.tokenizer_revision, first="tokenizer_config.json")
+    files = read_tokenizer(source)
+    if not files and (options.tokenizer or options.chat_template):
+        raise FileNotFoundError(source.missing("tokenizer.json"))
+    if files and options.chat_template:
+        files = replace(files, templates={"default": _template_text(options.chat_template)})
+    return Tokenizer(source, files)
+
+
+def _template_text(given: str | os.PathLike[str]) -> str:
+    if isinstance(given, str) and ("{{" in given or "{%" in given):
+        return given
+    try:
+        return Path(given).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise ValueError(
+            f"chat_template must be a Jinja template, or a UTF-8 file that holds one: {error}"
+        ) from None
 
 
 def _classes(debug: str | None) -> tuple[type[Kernels], type[Engine]]:

@@ -1,19 +1,23 @@
 """The arguments of `LLM`, checked before any file is read."""
 
+import difflib
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields
+from numbers import Real
 from typing import Any
 
 import torch
 
 from ...ops import checks
 from ...reference.formats.kv_formats import kv_format
-from ...registry import UnsupportedError
+from ...reference.sampling.sampling_params import integer
+from ...registry import UnsupportedError, warn_once
 from ..checkpoint.quantization import METHODS
 from .defaults import DEFAULT_BATCHED_TOKENS, DEFAULT_SEQS
+from .vllm_arguments import HARMLESS, LACKING
 
 SkipLayers = Iterable[int | str] | int | str | None
 
@@ -50,6 +54,13 @@ class Options:
     disable_log_stats: bool = True
     enable_logging_iteration_details: bool = False
     enable_mfu_metrics: bool = False
+    seed: int | None = None
+    revision: str | None = None
+    tokenizer: str | os.PathLike[str] | None = None
+    tokenizer_revision: str | None = None
+    chat_template: str | os.PathLike[str] | None = None
+    enforce_eager: bool = False
+    gpu_memory_utilization: float | None = None
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"auto|cpu(:0)?|cuda(:(0|[1-9][0-9]?))?", str(self.device)):
@@ -64,6 +75,21 @@ class Options:
             object.__setattr__(
                 self, "kv_cache_dtype_skip_layers", list(self.kv_cache_dtype_skip_layers)
             )
+        for name in ("max_model_len", "seed"):
+            if getattr(self, name) == -1:
+                object.__setattr__(self, name, None)
+        if self.seed is not None:
+            object.__setattr__(self, "seed", integer("seed", self.seed, -(2**63), 2**64 - 1))
+        for name in ("revision", "tokenizer", "tokenizer_revision", "chat_template"):
+            kind = str if name.endswith("revision") else str | os.PathLike
+            if (value := getattr(self, name)) is not None and not (
+                isinstance(value, kind) and value
+            ):
+                raise ValueError(f"{name} must be a string that is not empty, not {value!r:.40}")
+        if (share := self.gpu_memory_utilization) is not None and (
+            isinstance(share, bool) or not isinstance(share, Real) or not 0 < share <= 1
+        ):
+            raise ValueError(f"gpu_memory_utilization must be above 0 and at most 1, not {share!r}")
         for name in ("kv_cache_memory_bytes", "max_model_len"):
             if getattr(self, name) is not None:
                 checks.positive_int(name, getattr(self, name))
@@ -88,8 +114,7 @@ class Options:
 
     def as_data(self) -> dict[str, Any]:
         """The arguments that make an equal object, in JSON's types."""
-        named = "device", "dtype", "generation_config"
-        data = vars(self) | {name: str(getattr(self, name)) for name in named}
+        data = vars(self) | {"device": str(self.device), "dtype": str(self.dtype)}
         plain: dict[str, Any] = json.loads(json.dumps(data, default=_plain))
         return plain
 
@@ -110,7 +135,27 @@ class Options:
         return dtype
 
 
+def check_others(
+    others: Mapping[str, Any], taken: Iterable[str], spelled: Callable[[str], str] = str
+) -> None:
+    """Refuses each argument that is not among those `taken`, unless it is harmless."""
+    for name, value in others.items():
+        unset = value is None or value is False or (isinstance(value, Mapping | list) and not value)
+        if name in HARMLESS:
+            if not unset:
+                warn_once(f"{spelled(name)} has no effect: {HARMLESS[name]}.")
+        elif name not in LACKING:
+            near = difflib.get_close_matches(name, [*taken], n=1, cutoff=0.8)
+            hint = f"did you mean {near[0]}?" if near else "docs/python.md lists those that exist"
+            raise ValueError(f"verikern has no argument {name}; {hint}")
+        elif not unset and str(value) not in LACKING[name].neutral:
+            advice = LACKING[name].advice or "leave it out"
+            raise UnsupportedError(f"vLLM's {spelled(name)} is not implemented; {advice}")
+
+
 def _plain(value: Any) -> object:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
     if hasattr(value, "tolist"):  # NumPy's integers and arrays
         return value.tolist()
     return dict(value) if isinstance(value, Mapping) else list(value)

@@ -25,11 +25,9 @@ from ..parallel.place import Place
 from .kernels import Kernels
 from .kv_formats import kv_formats
 from .options import Options
-from .placement import free_memory
+from .placement import cache_memory, free_memory
 from .weights import WeightPlan, plan_weights
 
-#: Of the memory that the weights leave, unless the user asks for more. Other programs need a CPU's.
-_KV_SHARES = {"cpu": 0.25, "cuda": 0.5}
 _LEAST_DEFAULT_LENGTH = 512
 
 
@@ -128,7 +126,8 @@ def make_plan(
     working = _working_bytes(blocks, description.vocabulary, dtype, options)
     working += weight_bytes if options.debug else 0  # shadow mode keeps the weights as they came
     available = free_memory(kernels.device, place)
-    spare = int((available - weight_bytes - working) * _KV_SHARES[kernels.device.type])
+    taken = weight_bytes + working
+    spare = cache_memory(kernels.device, available, taken, options.gpu_memory_utilization)
     num_blocks, max_model_len = _size_cache(description, options, cache, spare)
     specs = [
         *(spec for one in (*blocks[1:], blocks[0]) for own in one.specs.values() for spec in own),

@@ -8,12 +8,15 @@ from typing import Any
 
 import torch
 
+from ...accelerated.triton.kernels import INTERPRETER
 from ...ops.catalog import describe, plugins
 from ...reference.formats.kv_layout import KvLayout
 from ...reference.ops.activation import SILU
 from ...registry import Selection, Spec, thread_count
 from ...registry.device import device_label
 from ...registry.kernel import show
+from ...registry.selection import rank
+from .placement import allowed_memory
 from .plan import Plan, size
 
 _logger = logging.getLogger("verikern")
@@ -66,29 +69,81 @@ def as_data(plan: Plan) -> dict[str, Any]:
     }
 
 
-def as_text(plan: Plan) -> str:
+def as_text(plan: Plan, verbose: bool = False) -> str:
     data = as_data(plan)
-    lines = [
+    heading = [
         f"{plan.model} ({data['model_type']}, {_precision(plan)})",
         f"{data['device']}, {data['threads']} threads",
     ]
     if (place := plan.place).ranks > 1:
-        lines.append(f"The share of rank {place.rank}, of {place.ranks} ranks")
-    lines.append("")
-    ops: list[dict[str, Any]] = data["ops"]
-    for verdict, calls in groupby(ops, key=lambda op: dict(op, call=None)):
-        invariance = "batch-invariant" if verdict["batch_invariant"] else "not batch-invariant"
-        lines.append(f"{verdict['op']}: {verdict['kernel']} ({verdict['evidence']}, {invariance})")
-        lines += [f"  for {op['call']}" for op in calls]
-        lines += [f"  not {name}: {'; '.join(why)}" for name, why in verdict["losers"].items()]
-    lines += [f"plug-in {name}: unavailable: {why}" for name, why in data["broken_plugins"].items()]
+        heading.append(f"The share of rank {place.rank}, of {place.ranks} ranks")
     fits = "" if plan.needed_bytes <= plan.available_bytes else ": it does not fit"
+    if not fits and (why := over_its_share(plan)):
+        fits = f": {why}"
     memory = (
         f"Memory: weights {size(plan.weight_bytes)} + KV cache {size(plan.kv_bytes)} + working "
         f"{size(plan.working_bytes)} = {size(plan.needed_bytes)}, "
         f"of {size(plan.available_bytes)} free{fits}"
     )
-    return "\n".join([*lines, "", memory, *_cache_lines(plan)])
+    sections = (
+        heading,
+        _winners(data["ops"]),
+        [memory, *_cache_lines(plan)],
+        _every_verdict(data["ops"]) if verbose else _passed_over(plan),
+        [f"plug-in {name}: unavailable: {why}" for name, why in data["broken_plugins"].items()],
+    )
+    return "\n\n".join("\n".join(lines) for lines in sections if lines)
+
+
+def over_its_share(plan: Plan) -> str | None:
+    """Why gpu_memory_utilization is too small, if it is. A cache size in bytes overrides it."""
+    share = plan.options.gpu_memory_utilization
+    if share is None or plan.options.kv_cache_memory_bytes:
+        return None
+    if plan.needed_bytes <= (allowed := allowed_memory(plan.device, plan.available_bytes, share)):
+        return None
+    return (
+        f"gpu_memory_utilization={share:g} allows {size(allowed)}, and it needs "
+        f"{size(plan.needed_bytes)}"
+    )
+
+
+def _winners(ops: list[dict[str, Any]]) -> list[str]:
+    """A line for each op, or for each of its calls where they have different kernels."""
+    lines = []
+    for name, group in groupby(ops, key=lambda op: op["op"]):
+        calls = list(group)
+        alike = len({op["kernel"] for op in calls}) == 1
+        for op in calls[:1] if alike else calls:
+            invariance = "batch-invariant" if op["batch_invariant"] else "not batch-invariant"
+            which = "" if alike else f" for {op['call']}"
+            lines.append(f"{name}: {op['kernel']} ({op['evidence']}, {invariance}){which}")
+    return lines
+
+
+def _passed_over(plan: Plan) -> list[str]:
+    """Why kernels lost that rank above the winner, and whose hardware is here."""
+    device = describe(plan.device)
+    present = device.features | (device.blocked.keys() - {INTERPRETER})
+    ops: dict[tuple[str, str], dict[str, None]] = {}
+    for selection in plan.selections:
+        for loser in selection.losers:
+            kernel = loser.kernel
+            here = kernel.device_type in (None, device.type) and present >= {*kernel.features}
+            if here and rank(kernel) < rank(selection.require()):
+                why = "; ".join(reason.text for reason in loser.reasons)
+                ops.setdefault((kernel.name, why), {})[kernel.op] = None
+    lines = [f"  {name}, for {', '.join(ops[name, why])}: {why}" for name, why in ops]
+    return ["Passed over:", *lines] if lines else []
+
+
+def _every_verdict(ops: list[dict[str, Any]]) -> list[str]:
+    lines = []
+    for verdict, calls in groupby(ops, key=lambda op: dict(op, call=None)):
+        lines.append(f"{verdict['op']}: {verdict['kernel']}")
+        lines += [f"  for {op['call']}" for op in calls]
+        lines += [f"  not {name}: {'; '.join(why)}" for name, why in verdict["losers"].items()]
+    return lines
 
 
 def _weight_formats(plan: Plan) -> list[str]:

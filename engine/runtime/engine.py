@@ -4,9 +4,11 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 
 import torch
 
+from ...reference.sampling.noise import derive
 from ...reference.sampling.processors import masked
 from ...reference.sampling.sampling_params import SamplingParams
 from ...registry.forks import fork_safe_lock
@@ -42,7 +44,7 @@ def start_runner(plan: Plan, decoder: Decoder, kernels: Kernels) -> Runner:
     )
     if decoder.ranks:
         decoder.ranks.wait_for_all()
-    if capturer := capturer_for(plan.device, plan.selections):
+    if not plan.options.enforce_eager and (capturer := capturer_for(plan.device, plan.selections)):
         runner.capture(capturer)
     if isinstance(runner, LockstepRunner):
         runner.take_part()
@@ -81,7 +83,10 @@ class Engine:
         prompts = self.prompts
         params = prompts.generation.params({}) if params is None else params
         prompts.check_length(prompt.token_ids)  # it may have been encoded under an earlier plan
-        return Request(prompt, params, prompts, next(self._numbers), cache_scope)
+        number, seed = next(self._numbers), self.plan.options.seed
+        if seed is not None and isinstance(params, SamplingParams) and params.seed is None:
+            params = replace(params, seed=derive(seed, number))
+        return Request(prompt, params, prompts, number, cache_scope)
 
     def add(self, requests: list[Request], client: Hashable = None) -> None:
         """Queues one call's requests. Calls share the steps, as do the clients that made them."""

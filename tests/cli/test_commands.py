@@ -9,7 +9,7 @@ import re
 import signal
 import subprocess
 import sys
-from dataclasses import fields
+from dataclasses import fields, replace
 from inspect import signature
 
 import pytest
@@ -19,9 +19,10 @@ import verikern as vk
 from verikern.cli.arguments import parser
 from verikern.cli.main import main
 from verikern.engine.loading import model
+from verikern.engine.planning import report
 from verikern.engine.planning.options import Options
 from verikern.engine.runtime.engine import Engine
-from verikern.ops.catalog import OPS
+from verikern.ops.catalog import OPS, kernels
 
 COMMAND = [sys.executable, "-c", "import sys, verikern.cli.main as m; sys.exit(m.main())"]
 SHORT = "--max-tokens", 8, "--ignore-eos"
@@ -146,6 +147,34 @@ def test_the_llm_explains_itself_as_the_command_does(run, llm):
     assert "attention:" in kernels and llm.explain().startswith(kernels)
 
 
+def test_explain_leads_with_the_winners_and_keeps_absent_hardware_for_verbose(run, llm):
+    brief, verbose = (run("explain", "--backend=reference", *more).out for more in ([], ["-v"]))
+    _, winners, memory, passed_over = brief.split("\n\n")
+    assert all(re.match(r"\w+: reference \(", line) for line in winners.splitlines())
+    assert memory.startswith("Memory:")
+    assert re.search(f"{TIERS[0]}, for linear, .*: backend 'reference' was asked for", passed_over)
+    assert not re.search("cublas|triton|lacks it", brief)
+    assert "not cublas: unavailable: it runs on cuda" in verbose
+    assert "cublas" in llm.explain(verbose=True)
+
+
+def test_explain_says_why_hardware_that_is_here_is_not_used(run, monkeypatch):
+    needed = next(kernel for kernel in kernels() if kernel.name == "amx").features
+    denied = replace(report.describe(), features=frozenset(), blocked=dict.fromkeys(needed, "no"))
+    absent = replace(denied, blocked={})
+    for device, shown in ((denied, True), (absent, False)):
+        monkeypatch.setattr(report, "describe", lambda _, device=device: device)
+        assert ("amx, for linear" in run("explain", "--backend=reference").out) == shown
+
+
+@pytest.mark.parametrize("command", ["chat", "explain"])
+def test_the_model_is_named_as_for_serve(tiny, capsys, monkeypatch, command):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO()))
+    assert main([command, "--trust-remote-code", str(tiny("moe"))]) == 0
+    out, err = capsys.readouterr()
+    assert str(tiny("moe")) in out + err and "--trust-remote-code has no effect" in err
+
+
 def test_info(run):
     kernels = json.loads(run("info", "--json").out)["kernels"]
     usable = {row["backend"] for row in kernels if not row["unavailable"]}
@@ -168,6 +197,11 @@ def test_info(run):
         (["chat", "--kv-cache-dtype", "int2"], "choose from auto, fp8"),
         (["explain", "--kv-cache-dtype-skip-layers", 0, -1], "layers 0 to 1"),
         (["explain", "--op-backends", "experts"], "OP=BACKEND"),
+        (["explain", "-pp", 2], "vLLM's --pipeline-parallel-size is not implemented; tensor_"),
+        (["chat", "--enable-lora"], "merge the adapter"),
+        (["chat", "--chat-template", "absent.jinja"], "absent.jinja"),
+        (["chat", "--gpu-memory-utilization", 1e-9], "gpu_memory_utilization=1e-09 allows"),
+        (["bench", "quality", "--baseline=a", "--revision=b"], "--revision cannot"),
         (["bench", "--repeats", 0], "repeats"),
         (["bench", "kv", "--device", "meta"], "unknown device"),
         (["bench", "quality", "--text", "absent.txt"], "absent.txt"),
@@ -200,7 +234,7 @@ def test_nan_logits_are_a_failure(run, tiny, tmp_path, command):
 
 def test_every_llm_argument_has_a_flag():
     names = [field.name for field in fields(Options)]
-    assert ["model", *names] == list(signature(vk.LLM).parameters)
+    assert ["model", *names, "others"] == list(signature(vk.LLM).parameters)
     for name in names:
         args, _ = parser().parse_known_args(["explain", f"--{name.replace('_', '-')}", "1"])
         assert name in args

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..reference.ops.sample import NO_TOKEN, Logprob, SampleOutput, SampleSpec
 from ..reference.sampling.alike_rows import AlikeRows
+from ..reference.sampling.noise import BLOCK
 from ..reference.sampling.sample_row import SampleRow
 from ..reference.sampling.sampling_params import SamplingParams, normal_fp32
 from .tensors import upload
@@ -29,14 +30,21 @@ _SETTINGS = {
     "processed": "q",
     "top": "q",
 }
-_STEP = {"key": "Q", "given": "q", "first_edit": "q", "edit_count": "q", "first_top": "q"}
+_STEP = {
+    "key": "Q",
+    "given": "q",
+    "first_edit": "q",
+    "edit_count": "q",
+    "first_top": "q",
+    "first_mask_word": "q",
+}
 PLAN_FIELDS = (*_SETTINGS, *_STEP)
 #: A row's logprob report, in fp64. `SampleReport` in the same header describes it.
 REPORT_FIELDS = ("logit", "rank", "peak", "mass", "top_count")
 
 _pack_settings = struct.Struct("=" + "".join(_SETTINGS.values())).pack
 _pack_step = struct.Struct("=" + "".join(_STEP.values())).pack
-_KEY, _NO_REPORT = PLAN_FIELDS.index("key"), -1
+_KEY, _NO_REPORT, _NO_MASK = PLAN_FIELDS.index("key"), -1, -1
 
 
 class _Request(NamedTuple):
@@ -56,9 +64,14 @@ class Plan:
         self.edit_ids = bytearray()
         self.edit_terms = bytearray()
         self.edit_count = 0
+        self.masks = bytearray()
         self.requests: list[_Request] = []
         #: Room for every row's top tokens.
         self.top_count = 0
+
+    @property
+    def mask_words(self) -> int:
+        return len(self.masks) // 4
 
     def add_draws(self, rows: Sequence[SampleRow]) -> None:
         if (
@@ -77,7 +90,8 @@ class Plan:
             edits = 0 if row.edits is None else len(row.edits.ids)
             key = 0 if greedy else row.key
             self.records += settings
-            self.records += _pack_step(key, NO_TOKEN, self.edit_count, edits, self.top_count)
+            mask = _NO_MASK if row.mask is None else self._add_mask(row.mask)
+            self.records += _pack_step(key, NO_TOKEN, self.edit_count, edits, self.top_count, mask)
             if row.edits is not None:
                 self.edit_ids += row.edits.ids
                 self.edit_terms += row.edits.terms
@@ -90,7 +104,7 @@ class Plan:
         top = self._top(top)
         settings = self._settings(SamplingParams(), top)
         for index, token in enumerate(tokens):
-            self.records += settings + _pack_step(0, token, 0, 0, self.top_count)
+            self.records += settings + _pack_step(0, token, 0, 0, self.top_count, _NO_MASK)
             self._request(index, 1.0, top)
 
     def _add_alike(self, rows: AlikeRows) -> None:
@@ -98,6 +112,13 @@ class Plan:
         self.records *= len(rows)
         if (keys := rows.keys()) is not None:
             np.frombuffer(self.records, np.uint64)[_KEY :: len(PLAN_FIELDS)] = keys
+
+    def _add_mask(self, mask: bytes) -> int:
+        """Pads it to whole blocks, and returns the index of its first word."""
+        first = self.mask_words
+        self.masks += mask
+        self.masks += bytes(-len(mask) % (BLOCK // 8))
+        return first
 
     def _request(self, row: int, scale: float, top: int) -> None:
         self.requests.append(_Request(row, scale, self.top_count))
@@ -128,6 +149,7 @@ class Buffers(NamedTuple):
     plans: Tensor
     edit_ids: Tensor | None
     edit_terms: Tensor | None
+    masks: Tensor | None
     tokens: Tensor
     reports: Tensor | None
     top_ids: Tensor | None
@@ -165,6 +187,7 @@ class FusedSampler:
             _upload(plan.records, torch.int64, device),
             _upload(plan.edit_ids, torch.int32, device) if plan.edit_count else None,
             _upload(plan.edit_terms, torch.float32, device) if plan.edit_count else None,
+            _upload(plan.masks, torch.int32, device) if plan.masks else None,
             output.token_ids,
             room(torch.float64, rows, len(REPORT_FIELDS)),
             room(torch.int32, plan.top_count),

@@ -17,6 +17,7 @@ from ..registry import why_unavailable as _why_unavailable
 from ..registry.selection import check_backend_name
 from . import selfcheck
 from .definitions import DEFINITIONS, REFERENCE
+from .plugin_samplers import with_masks
 
 #: Ours; `kernels` adds the plug-ins'.
 KERNELS = (*accelerated.KERNELS, *REFERENCE.values())
@@ -28,7 +29,8 @@ CPU = torch.device("cpu")
 @functools.cache
 def plugins() -> _plugins.Plugins:
     """Loaded on first use and not on import, as a plug-in may import any of verikern."""
-    return _plugins.load(KERNELS)
+    loaded = _plugins.load(KERNELS)
+    return replace(loaded, kernels=tuple(map(with_masks, loaded.kernels)))
 
 
 def kernels() -> tuple[Kernel, ...]:

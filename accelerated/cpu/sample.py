@@ -18,6 +18,7 @@ class Sample(Native, FusedSampler):
             rows=count,
             vocab_size=spec.vocab_size,
             edit_count=plan.edit_count,
+            mask_words=plan.mask_words,
             top_count=plan.top_count,
             dtype=spec.dtype,
         )()

@@ -21,6 +21,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -70,6 +71,8 @@ class SampleCase(Case):
     top_k: int | None = None
     #: Draws that each row has made before the three in its history.
     generated: int | None = None
+    #: Gives most rows a mask, as `_mask` describes.
+    masked: bool = False
 
 
 class SampleRecord(Record[SampleCase]):
@@ -84,11 +87,15 @@ class SampleRecord(Record[SampleCase]):
         yield SampleCase(torch.float16, 4, 300, "tied")
         yield SampleCase(torch.float32, 5, 300, "invalid")
         yield SampleCase(torch.float32, 5, 300, "invalid", given=True)
+        yield SampleCase(torch.float32, 10, 5 * BLOCK + 3, strided=True, masked=True)
+        yield SampleCase(torch.bfloat16, 5, 4 * BLOCK, "invalid", masked=True)
+        yield SampleCase(torch.float16, 4, BLOCK - 1, "tied", masked=True)
 
     def large_cases(self) -> dict[str, SampleCase]:
         case = partial(SampleCase, torch.bfloat16)
         return {
             "vocabulary": case(4, real.VOCABULARY, "last"),
+            "mask": case(2, real.VOCABULARY, "last", masked=True),
             "token id": case(2, real.VOCABULARY, given=True),
             "sequences": case(real.SEQUENCES, 64),
             "top-k": case(4, 20000, top_k=real.SAMPLED_TOP_K),
@@ -222,7 +229,29 @@ def _rows(case: SampleCase, inputs: Tensors) -> list[SampleRow]:
         for token in (0, case.vocab_size - 1, 0):
             row.append(token)
         row.position += case.generated or 0
+        row.mask = _mask(case.vocab_size, number) if case.masked else None
     return rows
+
+
+def _mask(vocab_size: int, number: int) -> bytes | None:
+    """Blocks that are random, full, full but for one token, and empty take turns.
+
+    The last token is banned, and the spare bits after it are set. Of ten rows, one has no mask,
+    one allows two tokens, and one none.
+    """
+    if number % 10 == 5:
+        return None
+    rng = np.random.default_rng(number)
+    bits = rng.random((-(-vocab_size // BLOCK), BLOCK)) < 0.5
+    kinds = (np.arange(len(bits)) + number % 2) % 4
+    bits[kinds > 0] = (kinds[kinds > 0] < 3)[:, None]
+    bits[kinds == 2, rng.integers(BLOCK)] = False
+    bits = bits.ravel()
+    if number % 10 > 7:
+        bits[:] = False
+        bits[rng.integers(vocab_size, size=2)] = number % 10 == 8
+    bits[vocab_size - 1], bits[vocab_size:] = False, True
+    return np.packbits(bits, bitorder="little")[: -(-vocab_size // 8)].tobytes()
 
 
 def tabulate(

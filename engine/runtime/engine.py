@@ -6,10 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 
-import torch
-
 from ...reference.sampling.noise import derive
-from ...reference.sampling.processors import masked
 from ...reference.sampling.sampling_params import SamplingParams
 from ...registry.forks import fork_safe_lock
 from ..cache.retention import BLOCK_SIZE
@@ -154,8 +151,6 @@ class Engine:
         logits = self.runner.logits(list(ready.values()))
         for seq in ready:  # a GPU is still computing the logits
             seq.row.mask = seq.matcher.mask() if seq.matcher else None
-        if any(seq.row.mask for seq in ready):
-            logits = torch.stack([masked(x, seq.row) for x, seq in zip(logits, ready, strict=True)])
         drawn = self.decoder.sampler.sample(logits, [seq.row for seq in ready])
         tokens = drawn.token_ids.tolist()  # a GPU's step is waited for here, and nowhere else
         self.runner.check()

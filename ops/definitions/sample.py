@@ -47,8 +47,10 @@ class SampleOp(Op):
             SamplingParams(temperature=0, logit_bias={size - 1: 9.0}, logprobs=1),
             SamplingParams(),
             replace(cuts, logprobs=3, logprobs_mode="processed_logprobs"),
+            SamplingParams(logprobs=1, logprobs_mode="processed_logprobs"),
         )
         rows = [SampleRow(params, size, range(0, size, 2), seed=1) for params in requests]
+        rows[-1].mask = bytes(37 * i % 256 | 1 for i in range(-(-size // 8)))
         yield {"logits": random(spec.dtype, device, len(rows), size), "rows": rows}
 
     def run(

@@ -48,9 +48,7 @@ class SampleRow:
         #: Selects the noise of the next draw. `append` advances it.
         self.position = 0
         self.output: list[int] = []
-        #: If set, the next draw may give token t only if bit t % 8 of byte t // 8 is 1. It has
-        #: ceil(vocab_size / 8) bytes. Whoever follows the grammar sets it before each draw.
-        self.mask: bytes | None = None
+        self._mask: bytes | None = None
 
         self.prompt = self._ids("prompt_token_ids", prompt_token_ids)
         self.allowed = self._ids("allowed_token_ids", params.allowed_token_ids)
@@ -74,6 +72,21 @@ class SampleRow:
     def key(self) -> int:
         """The 64-bit key of the next draw's noise."""
         return noise.derive(self._completion_key, self.position)
+
+    @property
+    def mask(self) -> bytes | None:
+        """If set, the next draw may give token t only if bit t % 8 of byte t // 8 is 1.
+
+        Whoever follows the grammar sets it before each draw. Bits past the vocabulary mean nothing.
+        """
+        return self._mask
+
+    @mask.setter
+    def mask(self, mask: bytes | None) -> None:
+        size = -(-self.vocab_size // 8)
+        if mask is not None and (type(mask) is not bytes or len(mask) != size):
+            raise ValueError(f"a mask must be {size} bytes, with a bit for each token")
+        self._mask = mask
 
     def append(self, token_id: int) -> None:
         """Records the completion's next token."""

@@ -350,6 +350,7 @@ struct SamplePlan {
   int64_t first_edit;
   int64_t edit_count;
   int64_t first_top;
+  int64_t first_mask_word;  // -1: the row has no mask
 };
 
 // A token's logprob is (logit - peak) * scale - ln(mass).
@@ -366,6 +367,7 @@ struct SampleArgs {
   const SamplePlan* plans;
   const int32_t* edit_ids;  // ascending within a row
   const float* edit_terms;  // [edit_count][3]: bias, repetition, penalty
+  const uint32_t* masks;    // bit t % 32 of a row's word t / 32 allows token t; in whole blocks
   int64_t* tokens;
   SampleReport* reports;  // null if no row asks
   int32_t* top_ids;       // each row's best tokens, in no particular order
@@ -374,6 +376,7 @@ struct SampleArgs {
   int64_t vocab_size;
   int64_t logits_stride;
   int64_t edit_count;
+  int64_t mask_words;
   int64_t top_count;
   int64_t dtype;
 };

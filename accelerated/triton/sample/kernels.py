@@ -51,11 +51,11 @@ def _load_double(field: tl.tensor) -> tl.tensor:
 def find_maxima(batch: Batch, edited: tl.constexpr) -> None:
     """A program for each tile of each row.
 
-    Edits take many registers, so the rows that have them get a launch of their own.
+    Edits take many registers, so the rows that have them or a mask get a launch of their own.
     """
     tiles = (batch.vocab_size + TILE * BLOCK - 1) // (TILE * BLOCK)
     row = open_row(batch, (tl.program_id(0) // tiles).to(tl.int64), edited)
-    if edited and row.edit_count == 0:
+    if edited and (row.edit_count == 0) & ~row.masked:
         return
     blocks = tl.program_id(0) % tiles * TILE + tl.arange(0, TILE)
     x, _tokens = read_blocks(row, blocks)

@@ -40,6 +40,7 @@ class Sample(FusedSampler):
             buffers.plans,
             buffers.edit_ids if plan.edit_count else self._no_ids,
             buffers.edit_terms if plan.edit_count else self._no_floats,
+            buffers.masks if plan.masks else self._no_ids,
             logits.new_empty(rows, 2, blocks, dtype=torch.float32),
             logits.new_empty(rows, blocks, dtype=torch.int32),
         )
@@ -47,7 +48,7 @@ class Sample(FusedSampler):
         tiles = rows * -(-blocks // TILE.value)
         with launching_on(logits.device):
             find_maxima[(tiles,)](batch, False, **OPTIONS)
-            if plan.edit_count:
+            if plan.edit_count or plan.masks:
                 find_maxima[(tiles,)](batch, True, **OPTIONS)
             draw[(rows,)](batch, buffers.tokens, cuts, **self._row_options)
             if not plan.requests:

@@ -1,4 +1,4 @@
-"""One row of logits as the sampler sees it: a tile of blocks at a time, widened and edited.
+"""One row of logits as the sampler sees it: a tile of blocks at a time, widened, masked, edited.
 
 A token's place in the order (highest logit first, then lowest id) is one int64, which is larger
 for earlier places. Every filter keeps a prefix of that order, so a kept set is its last place: a
@@ -27,6 +27,7 @@ PLAN_SIZE = tl.constexpr(len(PLAN_FIELDS))
 _ONLY_EDITED = tl.constexpr(PLAN_FIELDS.index("only_edited"))
 _FIRST_EDIT = tl.constexpr(PLAN_FIELDS.index("first_edit"))
 _EDIT_COUNT = tl.constexpr(PLAN_FIELDS.index("edit_count"))
+_FIRST_MASK_WORD = tl.constexpr(PLAN_FIELDS.index("first_mask_word"))
 
 
 class Row(NamedTuple):
@@ -38,6 +39,9 @@ class Row(NamedTuple):
     edit_terms: tl.tensor
     edit_count: tl.tensor
     only_edited: tl.tensor
+    #: Bit t % 32 of word t // 32 allows token t, if the row is `masked`.
+    mask: tl.tensor
+    masked: tl.tensor
     blocks: tl.tensor
     #: The highest logit of each block, by which later passes skip most blocks.
     maxima: tl.tensor
@@ -54,19 +58,22 @@ class Batch(NamedTuple):
     plans: tl.tensor
     edit_ids: tl.tensor
     edit_terms: tl.tensor
-    #: [rows, 2, blocks]: of the raw logits, then of the edited ones.
+    masks: tl.tensor
+    #: [rows, 2, blocks]: of the raw logits, then of the masked and edited ones.
     maxima: tl.tensor
     listed: tl.tensor
 
 
 @triton.jit
 def open_row(batch: Batch, index: tl.tensor, edited: tl.tensor) -> Row:
-    """Row `index` (int64): with its edits, or if `edited` is false as it came."""
+    """Row `index` (int64): with its mask and edits, or if `edited` is false as it came."""
     plan = batch.plans + index * PLAN_SIZE
     first = tl.load(plan + _FIRST_EDIT)
     vocab_size = batch.vocab_size + tl.zeros((), tl.int32)  # Triton makes a constant of a 1
     blocks = (vocab_size + BLOCK - 1) // BLOCK
     edit_count = tl.where(edited, tl.load(plan + _EDIT_COUNT), 0).to(tl.int32)
+    first_word = tl.load(plan + _FIRST_MASK_WORD)
+    masked = tl.where(edited, first_word, -1) >= 0
     return Row(
         batch.logits + index * batch.logits_stride,
         vocab_size,
@@ -74,8 +81,10 @@ def open_row(batch: Batch, index: tl.tensor, edited: tl.tensor) -> Row:
         batch.edit_terms + 3 * first,
         edit_count,
         tl.load(plan + _ONLY_EDITED) != 0,
+        batch.masks + first_word,
+        masked,
         blocks,
-        batch.maxima + (2 * index + (edit_count > 0).to(tl.int64)) * blocks,
+        batch.maxima + (2 * index + (masked | (edit_count > 0)).to(tl.int64)) * blocks,
         batch.listed + index * blocks,
     )
 
@@ -138,6 +147,9 @@ def read_blocks(row: Row, blocks: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The logits and ids [n, BLOCK] of `blocks` [n]. Past the vocabulary, logits are -inf."""
     tokens = blocks[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
     x = _sanitize(load_fp32(row.logits + tokens, tokens < row.vocab_size, NEVER))
+    if row.masked:
+        words = tl.load(row.mask + (tokens >> 5), mask=tokens < row.vocab_size, other=0)
+        x = tl.where(((words >> (tokens & 31)) & 1) != 0, x, NEVER)
     if row.edit_count > 0:
         x = _edit(row, x, blocks, tokens)
     return x, tokens

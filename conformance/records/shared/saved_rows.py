@@ -14,12 +14,13 @@ from ....reference.sampling.sampling_params import as_data, from_data, integer
 def rows_as_bytes(rows: Sequence[SampleRow]) -> Tensor:
     states = [
         {
-            "params": as_data(row.params),
+            "params": as_data(row.params) | {"structured_outputs": None},  # the mask stands for it
             "prompt": sorted(row.prompt),
             "output": row.output,
             "stop_ids": sorted(row.stop_ids),
             "bad_words": row.bad_words,
             "key": row.key,
+            "mask": row.mask and row.mask.hex(),
         }
         for row in rows
     ]
@@ -44,6 +45,8 @@ class _SavedRow(SampleRow):
         )
         for token in state["output"]:
             self.append(token)
+        if mask := state.get("mask"):
+            self.mask = bytes.fromhex(mask)
         self._key = integer("key", state["key"], 0, 2**64 - 1)
 
     @property

@@ -119,6 +119,9 @@ class Sample {
         plan.first_edit + plan.edit_count > a_.edit_count || plan.first_top < 0 ||
         plan.first_top + plan.top > a_.top_count)
       return false;
+    const int64_t mask_words = ceil_div(a_.vocab_size, kSampleBlock) * TokenMask::kBlockWords;
+    if (plan.first_mask_word >= 0 && plan.first_mask_word > a_.mask_words - mask_words)
+      return false;
     const int32_t* ids = a_.edit_ids + plan.first_edit;
     int32_t disorder = 0;
     for (int64_t e = 1; e < plan.edit_count; ++e) disorder |= ids[e - 1] >= ids[e];
@@ -139,7 +142,8 @@ class Sample {
     const SamplePlan& plan = a_.plans[index];
     const Edits edits = {a_.edit_ids + plan.first_edit, a_.edit_terms + 3 * plan.first_edit,
                          plan.edit_count, plan.only_edited != 0};
-    const LogitRow row(a_, index, edits, maxima_[thread], first_edits_[thread]);
+    const TokenMask mask = {plan.first_mask_word < 0 ? nullptr : a_.masks + plan.first_mask_word};
+    const LogitRow row(a_, index, mask, edits, maxima_[thread], first_edits_[thread]);
     if (plan.given >= 0) return report_raw(index, row, a_.tokens[index] = plan.given);
     if (row.peak() == -kInfinity) {
       a_.tokens[index] = -1;
@@ -165,8 +169,8 @@ class Sample {
       if (plan.top_p < 1) cut = cut_by_mass(row, masses, cut, plan.top_p);
       // That search sums in another order than the draw did, so at a near-tie it may stop short.
       report(index, row, masses, cut.keeps(winner.logit, winner.id) ? cut : winner, winner);
-    } else if (edits.count) {
-      report_raw(index, LogitRow(a_, index, Edits{}, maxima_[thread], nullptr), winner.id);
+    } else if (edits.count || mask.words) {
+      report_raw(index, LogitRow(a_, index, {}, {}, maxima_[thread], nullptr), winner.id);
     } else {
       report_raw(index, row, winner.id);
     }

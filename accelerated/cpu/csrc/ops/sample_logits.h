@@ -1,5 +1,5 @@
-// One row of logits as the sampler sees it: a block at a time, widened and edited on the way, with
-// each block's maximum kept so that later passes can skip most blocks.
+// One row of logits as the sampler sees it: a block at a time, widened, masked and edited on the
+// way, with each block's maximum kept so that later passes can skip most blocks.
 #pragma once
 
 #include "core/vec.h"
@@ -68,13 +68,40 @@ struct alignas(64) LogitBlock {
   float x[kSampleBlock];
 };
 
+// A row's bit for each token that a grammar allows. Without words it allows them all.
+struct TokenMask {
+  static constexpr int kWordBits = 32, kBlockWords = kSampleBlock / kWordBits;
+  const uint32_t* words = nullptr;
+
+  VK_INLINE bool allows_all(int32_t block) const { return !words || each_word_is(block, ~0u); }
+  VK_INLINE bool allows_none(int32_t block) const { return words && each_word_is(block, 0); }
+
+  VK_INLINE void apply(int32_t block, LogitBlock& logits) const {
+    const u32v lane_bits = splat_bits(1) << (u32v)lane_indices();
+    VK_UNROLL
+    for (int i = 0; i < kSampleBlock; i += kLanes) {
+      const u32v bits = splat_bits(words[block * kBlockWords + i / kWordBits] >> i % kWordBits);
+      store(logits.x + i, (bits & lane_bits) == 0 ? splat(-kInfinity) : load(logits.x + i));
+    }
+  }
+
+ private:
+  VK_INLINE bool each_word_is(int32_t block, uint32_t value) const {
+    uint32_t differs = 0;
+    for (int i = 0; i < kBlockWords; ++i) differs |= words[block * kBlockWords + i] ^ value;
+    return !differs;
+  }
+};
+
 class LogitRow {
  public:
   // `maxima` holds the blocks, rounded up to whole vectors; `first_edits` holds one more than them.
-  LogitRow(const SampleArgs& a, int64_t row, Edits edits, float* maxima, int32_t* first_edits)
+  LogitRow(const SampleArgs& a, int64_t row, TokenMask mask, Edits edits, float* maxima,
+           int32_t* first_edits)
       : a_(a),
         start_(row * a.logits_stride),
         blocks_(ceil_div(a.vocab_size, kSampleBlock)),
+        mask_(mask),
         edits_(edits),
         maxima_(maxima),
         first_edits_(first_edits) {
@@ -105,6 +132,7 @@ class LogitRow {
         store(out.x + i, sanitize(load(logits + first + i, count - i)));
       for (int64_t i = count; i < kSampleBlock; ++i) out.x[i] = -kInfinity;
     });
+    if (!mask_.allows_all(block)) mask_.apply(block, out);
     if (is_edited(block)) edit(block, out);
   }
 
@@ -213,12 +241,12 @@ class LogitRow {
   void find_maxima(const T* logits) {
     const int32_t whole_blocks = a_.vocab_size / kSampleBlock;
     for (int32_t block = 0; block < blocks_; ++block, logits += kSampleBlock) {
-      if (edits_.ban_the_rest && !has_edits(block)) {
+      if (mask_.allows_none(block) || (edits_.ban_the_rest && !has_edits(block))) {
         maxima_[block] = -kInfinity;
         continue;
       }
       prefetch_past(logits);
-      if (block < whole_blocks && !has_edits(block)) {
+      if (block < whole_blocks && !has_edits(block) && mask_.allows_all(block)) {
         maxima_[block] = highest_lane<kLanes>(lane_maxima(logits));
       } else {
         LogitBlock edited;
@@ -239,6 +267,7 @@ class LogitRow {
   const SampleArgs& a_;
   const int64_t start_;
   const int32_t blocks_;
+  const TokenMask mask_;
   const Edits edits_;
   float* const maxima_;
   int32_t* const first_edits_;

@@ -4,6 +4,7 @@ import math
 import random
 from array import array
 
+import numpy as np
 import pytest
 import torch
 
@@ -58,7 +59,15 @@ def random_row(rng, vocab_size):
     row = SampleRow(params, vocab_size, ids(300), index=rng.randrange(3), bad_word_ids=words)
     for token in output:
         row.append(token)
+    if rng.random() < 0.4:
+        row.mask = random_mask(rng, vocab_size)
     return row
+
+
+def random_mask(rng, vocab_size):
+    size, share = -(-vocab_size // 8), rng.choice([0, 0.01, 0.5, 0.99, 1])
+    bits = np.random.default_rng(rng.getrandbits(32)).random(8 * size) < share
+    return np.packbits(bits).tobytes()
 
 
 def assert_same_reports(actual, expected, context):
@@ -139,3 +148,20 @@ def test_native_code_checks_the_edit_table(tier, ids):
     row.edits.ids = array("i", ids)
     with pytest.raises(ValueError, match="out of range"):
         tier.run(torch.zeros(1, 10), [row])
+
+
+def test_each_bit_of_a_mask_is_its_own_tokens(costly_backend):
+    tokens = [0, 7, 8, 31, 32, 127, 128, 258] if costly_backend.name == "triton" else range(259)
+    rows = [SampleRow(SamplingParams(seed=1), 259) for _ in tokens]
+    for row, token in zip(rows, tokens, strict=True):
+        row.mask = (1 << token).to_bytes(33, "little")
+    assert costly_backend.run(torch.zeros(len(rows), 259), rows).token_ids.tolist() == list(tokens)
+
+
+def test_a_mask_of_the_wrong_size_reaches_no_kernel(tier):
+    row = SampleRow(SamplingParams(), 200)
+    with pytest.raises(ValueError, match="25 bytes"):
+        row.mask = bytes(24)
+    row._mask = bytes(16)
+    with pytest.raises(ValueError, match="out of range"):
+        tier.run(torch.zeros(1, 200), [row])

@@ -62,7 +62,7 @@ def test_it_compiles_without_spills(target, logits, size):
 
     package = "verikern.accelerated.triton"
     i32, i64, fp32, fp64 = (f"*{kind}:16" for kind in ("i32", "i64", "fp32", "fp64"))
-    batch = f"{package}.sample.logits:Batch", [logits, size, size, i64, i32, fp32, fp32, i32]
+    batch = f"{package}.sample.logits:Batch", [logits, size, size, i64, i32, fp32, i32, fp32, i32]
     for_rows = row_options(amd=target == "gfx942")
     launches = [
         ("find_maxima", [batch, False], OPTIONS),

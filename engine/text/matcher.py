@@ -2,7 +2,9 @@
 
 import functools
 import re
+import time
 from collections.abc import Collection
+from types import SimpleNamespace
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
@@ -10,13 +12,20 @@ from ...reference.sampling.structured_outputs import StructuredOutputsParams
 from ...registry import UnsupportedError
 from ...registry.forks import fork_safe_lock
 from .grammar import expression
+from .grammar_trial import try_compiling
 from .tokenizer import Tokenizer
 
 _REMEMBERED_GRAMMARS = 16
 _MESSAGE_LENGTH = 400
 _UNSUPPORTED = re.compile(
-    "Unimplemented|not supported|only supported|Unknown format|too (big|many)"
+    r"Unimplemented|(not|only) supported|Unknown format|too (big|large|many|deep)|limit|retriev"
 )
+#: The usual row is too short for an object with 500 optional keys. A step's work has its own limit.
+_LIMITS = LLParserLimits(max_items_in_row=20_000, verbose_errors=False)
+#: Forcing looks ahead through all the text that must follow, at a cost that nothing limits.
+_NO_FORCING = '%llguidance {"no_forcing": true}\n'
+#: Of CPU time. Within llguidance's limits, an ambiguous grammar's masks get ever slower.
+MASK_SECONDS = 0.25
 
 
 class Grammars:
@@ -36,8 +45,7 @@ class Grammars:
         """The first call indexes the tokens, which takes a second or so."""
         with self._lock:
             if self._vocabulary is None:
-                tokens = _Tokens(self._tokenizer, self._vocab_size, self._eos)
-                self._vocabulary = LLTokenizer(TokenizerWrapper(tokens))
+                self._vocabulary = _vocabulary(self._tokenizer, self._vocab_size, self._eos)
             return self._vocabulary
 
     def compile(self, lark: str, name: str, scope: bytes = b"") -> "Grammar":
@@ -60,7 +68,7 @@ class Matcher:
     """One completion's place in a grammar. `ends` are allowed wherever the grammar may end."""
 
     def __init__(self, grammar: Grammar, ends: Collection[int]) -> None:
-        self._grammar, self._ends = grammar, ends
+        self._grammar, self._ends, self._too_slow = grammar, ends, False
 
     @functools.cached_property
     def _state(self) -> LLMatcher:
@@ -69,8 +77,10 @@ class Matcher:
 
     def mask(self) -> bytes:
         """For `SampleRow.mask`. After an `error` it allows nothing."""
-        size, bits = self._grammar.vocab_size, self._state.compute_bitmask()
-        if self._state.is_error():
+        size, state, start = self._grammar.vocab_size, self._state, time.thread_time()
+        bits = state.compute_bitmask()
+        self._too_slow |= time.thread_time() - start > MASK_SECONDS
+        if self._too_slow or state.is_error():
             return bytes(-(-size // 8))
         mask = bytearray(bits[: -(-size // 8)])
         if bits[size // 8] >> size % 8 & 1:
@@ -90,62 +100,43 @@ class Matcher:
     @property
     def error(self) -> str:
         """Why it cannot go on, such as a step that passed its limit of work; else empty."""
+        if self._too_slow:
+            return f"its grammar took more than {MASK_SECONDS} seconds for one token"
         return _brief(self._state.get_error())
 
 
 def _compile(vocabulary: LLTokenizer, lark: str, name: str, _scope: bytes) -> Grammar:
-    start = LLMatcher(vocabulary, lark, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    try_compiling(lark := _NO_FORCING + lark, name)
+    start = LLMatcher(vocabulary, lark, log_level=0, limits=_LIMITS)
     start.compute_bitmask()  # the first is the slowest, and some faults show only here
     if problem := start.get_error() or "; ".join(start.get_grammar_warnings()):
         kind = UnsupportedError if _UNSUPPORTED.search(_brief(problem)) else ValueError
-        raise kind(f"{name}: {_brief(problem)}")
+        line = re.search(r"\n +\d+ \| (?!start: [%/])(.{0,80}).*\n +\^", problem)
+        raise kind(f"{name}: {_brief(problem)}" + (f", in `{line[1].strip()}`" if line else ""))
     return Grammar(start, vocabulary.vocab_size - 1)
 
 
 def _brief(error: str) -> str:
-    """Without the place in our Lark and the excerpt of it, which the user did not write."""
+    """Without the line numbers and the excerpt, which are of our Lark and not the user's."""
     error = re.split(r"\n +\d+ \| |\n<non-verbose", error)[0]
     error = re.sub(
-        r"at \d+\(\d+\): |failed to compile JSON schema: |\. Enable 'coerce.*", "", error
+        r"(at )?\d+\(\d+\): |failed to compile JSON schema: |\. Enable 'coerce.*", "", error
     )
     return error.strip()[:_MESSAGE_LENGTH]
 
 
-class _Tokens:
-    """The vocabulary as llguidance takes it, with the bytes that our detokenizer gives.
+def _vocabulary(tokenizer: Tokenizer, size: int, eos: Collection[int]) -> LLTokenizer:
+    """With the bytes that our detokenizer gives, so that a grammar sees the reply's own text.
 
     Its end token is one past the model's last, as the tokens that end a reply vary by request.
+    Nothing is forced, so it never has to tokenize.
     """
-
-    bos_token_id = None
-
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos: Collection[int]) -> None:
-        tokenizer.require()
-        self._tokenizer, self.eos_token_id = tokenizer, vocab_size
-        self.tokens = [*map(tokenizer.token_bytes, range(vocab_size)), b"<verikern:end>"]
-        tags = (id for id, one in tokenizer.added.items() if re.fullmatch("<.+>", one.content))
-        special = {*tokenizer.special_ids, *tags, *eos, vocab_size}
-        self.special_token_ids = sorted(id for id in special if id <= vocab_size)
-        self._plain = {id: one for id, one in enumerate(self.tokens) if one and id not in special}
-        self._ids = {one: id for id, one in self._plain.items()}
-        self._longest = max(map(len, self._ids))
-
-    def __call__(self, data: bytes) -> list[int]:
-        """The tokens of text that a grammar forces: the usual ones, if they spell exactly it."""
-        for before in (b"", b"\n"):  # SentencePiece adds a space to the start of a text
-            ids = self._tokenizer.encode((before + data).decode(), add_special_tokens=False)
-            pieces = [self._plain.get(id, b"\xff") for id in ids]
-            for skipped in range(3 if before else 1):
-                if b"".join(pieces[skipped:]) == data:
-                    return ids[skipped:]
-        return self._longest_first(data)
-
-    def _longest_first(self, data: bytes) -> list[int]:
-        ids, at = [], 0
-        while at < len(data):
-            starts = (data[at : at + length] for length in range(self._longest, 0, -1))
-            if (piece := next(filter(self._ids.__contains__, starts), None)) is None:
-                break
-            ids.append(self._ids[piece])
-            at += len(piece)
-        return ids
+    tokenizer.require()
+    tags = (id for id, one in tokenizer.added.items() if re.fullmatch("<.+>", one.content))
+    tokens = SimpleNamespace(
+        tokens=[*map(tokenizer.token_bytes, range(size)), b"<verikern:end>"],
+        special_token_ids=[id for id in {*tokenizer.special_ids, *tags, *eos, size} if id <= size],
+        bos_token_id=None,
+        eos_token_id=size,
+    )
+    return LLTokenizer(TokenizerWrapper(tokens))

@@ -88,7 +88,7 @@ class SampleRecord(Record[SampleCase]):
         yield SampleCase(torch.float32, 5, 300, "invalid")
         yield SampleCase(torch.float32, 5, 300, "invalid", given=True)
         yield SampleCase(torch.float32, 10, 5 * BLOCK + 3, strided=True, masked=True)
-        yield SampleCase(torch.bfloat16, 5, 4 * BLOCK, "invalid", masked=True)
+        yield SampleCase(torch.bfloat16, 10, 4 * BLOCK, "invalid", masked=True)
         yield SampleCase(torch.float16, 4, BLOCK - 1, "tied", masked=True)
 
     def large_cases(self) -> dict[str, SampleCase]:

@@ -50,7 +50,7 @@ class SampleOp(Op):
             SamplingParams(logprobs=1, logprobs_mode="processed_logprobs"),
         )
         rows = [SampleRow(params, size, range(0, size, 2), seed=1) for params in requests]
-        rows[-1].mask = bytes(37 * i % 256 | 1 for i in range(-(-size // 8)))
+        rows[-1].mask = sum(1 << t for t in range(0, size, 331)).to_bytes(-(-size // 8), "little")
         yield {"logits": random(spec.dtype, device, len(rows), size), "rows": rows}
 
     def run(

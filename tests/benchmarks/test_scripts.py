@@ -62,6 +62,7 @@ def test_a_plain_cache_is_rounded(model):
 @pytest.mark.parametrize(
     ("command", "rows"),
     [
+        ("constrained.py --steps=8 --repeats=1", {"1", "16"}),
         ("kv_speed.py fp8", {"auto", "fp8"}),
         ("scale.py --prompt-tokens=2000", {"200", "2,000", "2,030"}),
     ],

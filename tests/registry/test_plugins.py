@@ -51,6 +51,21 @@ class Rope(RopeKernel):
 KERNELS = [vk.Kernel("rope", "short", "short", Rope, evidence="hardware")]
 """
 
+# It knows nothing of masks.
+SAMPLER = """
+import copy, verikern as vk
+from verikern.plugin import SampleKernel
+
+class Sampler(SampleKernel):
+    def sample(self, logits, rows):
+        rows = [copy.copy(row) for row in rows]
+        for row in rows:
+            row.mask = None
+        return super().sample(logits, rows)
+
+KERNELS = [vk.Kernel("sample", "plain", "plain", Sampler, evidence="hardware")]
+"""
+
 
 def write_package(folder, name, source):
     """As an installer leaves it."""
@@ -95,6 +110,21 @@ def test_a_plugin_is_selected_explained_and_checked(install, tiny, capsys):
     assert "rms_norm: numpy" in llm.explain() and llm.shadow_report().fault is None
     assert {s.op for s in llm.shadow_report().worst if s.kernel == "numpy"} == {"rms_norm"}
     assert vk.notices() == []
+
+
+def test_a_sampler_that_knows_no_masks_conforms_and_follows_a_constraint(install, tiny):
+    install(SAMPLER, "plain")
+    assert main(["conform", "plain", "--require", "plain"]) == 0
+    llm = vk.LLM(tiny("dense"), debug="shadow", max_model_len=64)
+    [output] = generate(llm, ["a"], logprobs=1, structured_outputs={"regex": "[0-9]{4}"})
+    assert re.fullmatch("[0-9]{4}", output.outputs[0].text)
+    assert "sample: plain" in llm.explain() and llm.shadow_report().fault is None
+
+
+def test_a_sampler_that_only_claims_to_read_masks_is_not_used(install):
+    install(SAMPLER + "Sampler.reads_masks = True", "plain")
+    assert catalog.select(vk.plugin.SampleSpec(300, torch.float32)).winner.name != "plain"
+    assert "plain kernel for sample is not used" in vk.notices()[0]
 
 
 def test_the_walk_through_gives_a_plugin_that_conforms_and_is_used(install):

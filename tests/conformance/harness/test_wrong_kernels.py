@@ -1,8 +1,10 @@
 """The checks can fail: each kernel here is the reference with one fault."""
 
+import re
 from dataclasses import replace
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
@@ -17,6 +19,7 @@ from verikern.reference.formats.turboquant import rotation
 from verikern.reference.formats.weight_formats import QuantizedWeight, WeightFormat
 from verikern.reference.ops.activation import ClampedSwiGLU
 from verikern.reference.ops.quantize import CANDIDATES
+from verikern.reference.sampling.processors import masked
 from verikern.registry import Kernel, OneOf, thread_count
 
 INACCURATE = "error budget|is wrong"
@@ -499,6 +502,64 @@ def test_a_sampler_that_reuses_the_last_noise_is_caught():
             return super().sample(logits, rows)
 
     assert "choices is wrong" in first_failure(replace(REFERENCE["sample"], factory=Stale)).reason
+
+
+def _rebits(change):
+    """A fault in how each mask's bits are read."""
+
+    def changed(mask):
+        bits = np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little")
+        return np.packbits(change(bits), bitorder="little").tobytes()
+
+    return lambda masks: [mask and changed(mask) for mask in masks]
+
+
+def _spread(bits, size, combine):
+    """Each run of `size` bits gets one value."""
+    return np.concatenate(
+        [np.full_like(run, combine(run)) for run in np.split(bits, range(size, len(bits), size))]
+    )
+
+
+MASK_FAULTS = {
+    "ignores masks": lambda masks: [None] * len(masks),
+    "uses the first row's": lambda masks: masks[:1] * len(masks),
+    "keeps the last row's for a row with none": lambda masks: [
+        mask or masks[i - 1] for i, mask in enumerate(masks)
+    ],
+    "takes an empty mask for none": lambda masks: [m if m and any(m) else None for m in masks],
+    "reads bytes from the top": _rebits(lambda bits: bits.reshape(-1, 8)[:, ::-1].ravel()),
+    "is off by one": _rebits(lambda bits: np.roll(bits, 1)),
+    "loses a word's sign bit": _rebits(lambda bits: bits & (np.arange(len(bits)) % 32 != 31)),
+    "allows the last, partial block": _rebits(
+        lambda bits: bits | (np.arange(len(bits)) >= len(bits) // 128 * 128)
+    ),
+    "judges a block by its first word": _rebits(
+        lambda bits: bits | _spread(bits, 128, lambda run: run[:32].all())
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MASK_FAULTS)
+def test_a_sampler_that_misreads_masks_is_caught(name):
+    class Misreads(definitions.SampleKernel):
+        def sample(self, logits, rows):
+            for row, mask in zip(rows, MASK_FAULTS[name]([r.mask for r in rows]), strict=True):
+                row.mask = mask
+            return super().sample(logits, rows)
+
+    failure = first_failure(replace(REFERENCE["sample"], factory=Misreads))
+    assert failure.case.masked and re.search(INACCURATE, failure.reason)
+
+
+def test_a_sampler_whose_raw_logprobs_see_the_mask_is_caught():
+    class MasksFirst(definitions.SampleKernel):
+        def sample(self, logits, rows):
+            return super().sample(
+                torch.stack([*map(masked, logits, rows)]) if rows else logits, rows
+            )
+
+    assert first_failure(replace(REFERENCE["sample"], factory=MasksFirst)).case.masked
 
 
 def test_experts_that_leave_out_gelus_cubic_term():

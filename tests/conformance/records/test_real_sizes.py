@@ -190,6 +190,7 @@ FAULTS = {
     ("selective_scan", "slot index"): wraps("loads", 2**23),
     ("selective_scan", "row offset"): loses_far_rows("out"),
     ("sample", "vocabulary"): stops("logits", 1, 2**18, rest=-torch.inf),
+    ("sample", "mask"): each_row(_mask=lambda m: m and m[: 2**15].ljust(len(m), b"\xff")),
     ("sample", "token id"): overrides(
         "logprobs", lambda x, ids, top: (x, [i % 2**18 for i in ids], top)
     ),

@@ -166,6 +166,25 @@ def test_a_wrong_token_is_named_and_replayed(tiny, monkeypatch):
     assert main(["conform", "--replay", str(fault.file), "portable"]) == 0
 
 
+def test_a_mask_is_checked_saved_and_replayed(tiny, monkeypatch):
+    class Unmasked(definitions.SampleKernel):
+        def sample(self, logits, rows):
+            return super().sample(logits, [SampleRow(row.params, row.vocab_size) for row in rows])
+
+    params = {"max_tokens": 3, "logprobs": 2, "structured_outputs": {"regex": "[0-9]+"}}
+    llm = shadowed(tiny("dense"))
+    assert generate(llm, [PROMPT], **params)[0].outputs[0].text.isdigit()
+    assert llm.shadow_report().fault is None
+
+    plant(monkeypatch, "sample", Unmasked)
+    llm = shadowed(tiny("dense"))
+    generate(llm, [PROMPT], **params)
+    fault = llm.shadow_report().fault
+    assert fault.site.op == "sample"
+    assert main(["conform", "--replay", str(fault.file)]) == 1
+    assert main(["conform", "--replay", str(fault.file), "portable"]) == 0
+
+
 @pytest.fixture
 def saved(tiny, monkeypatch):
     """A fault in the first decode step."""

@@ -1,6 +1,5 @@
 """What each kind of constraint allows, token by token, and which are refused."""
 
-
 import pytest
 from tiny_models import byte_level_tokenizer
 

@@ -28,8 +28,19 @@ def parser() -> ArgumentParser:
         "--raw", action="store_true", help="continue the text, with no chat template"
     )
     chat = command("chat", "hold a conversation", json=False)
+    chat.add_argument(
+        "--history",
+        action=BooleanOptionalAction,
+        default=True,
+        help="keep what you type in a private file, for the arrow keys; default: on",
+    )
     for sub in (generate, chat):
         sub.add_argument("--system", help="a system message")
+        sub.add_argument(
+            "--reasoning-effort",
+            metavar="LEVEL",
+            help="for a model that thinks before it answers: none, low, medium or high",
+        )
         _sampling_flags(sub)
     serve = command("serve", "serve OpenAI's HTTP API", json=False)
     _server_flags(serve)
@@ -170,7 +181,7 @@ def _conform_flags(sub: ArgumentParser) -> None:
 def _sampling_flags(sub: ArgumentParser) -> None:
     about = "The model's generation_config.json comes before these defaults."
     flag = sub.add_argument_group("sampling", about, argument_default=SUPPRESS).add_argument
-    flag("--max-tokens", type=int, help=f"default {DEFAULT_MAX_TOKENS}")
+    flag("--max-tokens", type=int, help=f"default {DEFAULT_MAX_TOKENS}; no limit in a typed chat")
     flag("--temperature", type=float, help="default 0, or 1 if a filter or a seed is given")
     for name in ("top-k", "min-tokens", "seed"):
         flag(f"--{name}", type=int, metavar="N")

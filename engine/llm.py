@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
+from functools import partial
 from inspect import signature
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +19,7 @@ from .runtime.outputs import RequestOutput
 from .runtime.stream import Stream, step_for
 from .text.chat import Message
 from .text.prompts import EncodedPrompt, Prompt
+from .text.tools import ToolChoice
 
 if TYPE_CHECKING:
     from ..conformance.shadow import Report
@@ -88,6 +90,10 @@ class LLM:
         sampling_params: Params = None,
         use_tqdm: bool = True,
         *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: ToolChoice = None,
+        parallel_tool_calls: bool | None = None,
+        reasoning_effort: str | None = None,
         chat_template: str | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
@@ -101,15 +107,42 @@ class LLM:
         )
         several = isinstance(messages, list | tuple) and messages and not _is_chat(messages)
         each: Sequence[Any] = messages if several else [messages]
-        prompts = [self._engine.prompts.chat(one, variables) for one in each]
-        return self._run(prompts, sampling_params, use_tqdm)
+        encode = partial(
+            self._engine.prompts.chat,
+            variables=variables,
+            tools=tools,
+            tool_choice=tool_choice,
+            parallel_tool_calls=parallel_tool_calls,
+            reasoning_effort=reasoning_effort,
+        )
+        return self._run(list(map(encode, each)), sampling_params, use_tqdm)
 
     def stream(
-        self, prompt: Prompt | Sequence[Message], sampling_params: SamplingParams | None = None
+        self,
+        prompt: Prompt | Sequence[Message],
+        sampling_params: SamplingParams | None = None,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: ToolChoice = None,
+        parallel_tool_calls: bool | None = None,
+        reasoning_effort: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Stream:
         """The text that answers one prompt or conversation, piece by piece."""
         encoder = self._engine.prompts
-        encoded = encoder.chat(prompt) if _is_chat(prompt) else encoder.prompt(prompt)  # type: ignore[arg-type]
+        for_a_chat: dict[str, Any] = {
+            "variables": _variables(None, True, False, chat_template_kwargs),
+            "tools": tools,
+            "tool_choice": tool_choice,
+            "parallel_tool_calls": parallel_tool_calls,
+            "reasoning_effort": reasoning_effort,
+        }
+        if _is_chat(prompt):
+            encoded = encoder.chat(prompt, **for_a_chat)  # type: ignore[arg-type]
+        elif tools or tool_choice or reasoning_effort or chat_template_kwargs:
+            raise ValueError("tools and the template's settings need a list of messages")
+        else:
+            encoded = encoder.prompt(prompt)  # type: ignore[arg-type]
         return Stream(self._engine, self._engine.request(encoded, sampling_params))
 
     def explain(self, verbose: bool = False) -> str:

@@ -123,7 +123,7 @@ def test_ctrl_c_in_chat_stops_only_that_answer(run, llm, monkeypatch):
 
     monkeypatch.setattr(Engine, "_sample", interrupt_once)
     out, _ = run("chat", *SHORT, stdin=b"one\ntwo\n")
-    assert out == f"\n{answer(llm, 'one', '', 'two')}\n"
+    assert out == f"\n{answer(llm, 'two')}\n"
 
 
 def test_explain_needs_only_the_config(run, tiny, tmp_path):
@@ -190,6 +190,8 @@ def test_info(run):
         (["generate", "z" * 600], "the prompt is too long"),
         (["generate", "-"], "standard input is not UTF-8"),
         (["generate", "hi", "--raw", "--system", "x"], "--system needs the chat template"),
+        (["generate", "hi", "--raw", "--reasoning-effort=low"], "needs the chat template"),
+        (["chat", "--reasoning-effort=some"], "reasoning_effort must be one of"),
         (["generate", "hi", "--temperature", "nan"], "temperature"),
         (["generate", "hi", "--kv-cache-memory-bytes", 2**50], "too little memory"),
         (["generate", "hi", "--device", "xpu"], "does not run on xpu"),

@@ -6,6 +6,7 @@ import huggingface_hub as hub
 import pytest
 import torch
 from huggingface_hub import errors
+from scripted_models import CLOCK, FAMILIES, save_scripted, script
 from tiny_models import byte_fallback_tokenizer, copy, generate
 
 import verikern as vk
@@ -160,3 +161,29 @@ def test_refused_arguments_of_a_call(llm):
 def test_paths_reach_the_other_ranks(tmp_path):
     data = json.loads(json.dumps(Options(tokenizer=tmp_path, chat_template=tmp_path).as_data()))
     assert data["tokenizer"] == data["chat_template"] == str(tmp_path)
+
+
+def test_tools_and_reasoning_in_a_chat_and_in_a_stream(tmp_path):
+    save_scripted("Hermes", tmp_path)
+    llm, params = vk.LLM(tmp_path), vk.SamplingParams(temperature=0, max_tokens=400)
+    script(llm._engine, FAMILIES["Hermes"].reply("Wait.", "Hm.", [("clock", {})] * 2))
+
+    def streamed(*arguments, **keywords):
+        pieces = list(stream := llm.stream(*arguments, **keywords))
+        assert "".join(pieces) == stream.output.outputs[0].text
+        return [stream.output]
+
+    for ask in (llm.chat, streamed):
+        reply = ask(HI, params, tools=[CLOCK])[0].outputs[0]
+        assert (reply.reasoning, reply.text) == ("Hm.", "Wait.")
+        assert [call.name for call in reply.tool_calls] == ["clock"] * 2
+        for name in ("parallel_tool_calls", "tool_choice"):
+            with pytest.raises(ValueError, match=f"{name} must"):
+                ask(HI, params, tools=[CLOCK], **{name: 2})
+        for off in (
+            {"reasoning_effort": "none"},
+            {"chat_template_kwargs": {"enable_thinking": False}},
+        ):
+            assert ask(HI, ONE, **off)[0].prompt.endswith("</think>\n\n")
+    with pytest.raises(ValueError, match="need a list of messages"):
+        llm.stream("hi", tools=[CLOCK])

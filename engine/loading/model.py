@@ -97,6 +97,8 @@ class Model:
         tokenizer = _tokenizer(source, self._options)
         generation = read_generation(source, tokenizer, vocab_size, self._options.generation_config)
         template = ChatTemplate(tokenizer)
+        if self._options.chat_template:  # a server would otherwise start, and refuse every chat
+            template.render([{"role": "user", "content": "?"}], {})
         return PromptEncoder(tokenizer, template, generation, vocab_size, self.plan.max_model_len)
 
 

@@ -141,6 +141,7 @@ def test_values_that_ask_for_nothing_pass_in_silence(tiny):
         ({"revision": "v2"}, ValueError, "is a folder, and so has no revision 'v2'"),
         ({"tokenizer": object()}, ValueError, "tokenizer must be a string"),
         ({"chat_template": ""}, ValueError, "chat_template must be a string"),
+        ({"chat_template": "{% for %}"}, ValueError, "the chat template refused"),
         ({"seed": 1.5}, ValueError, "seed must be an integer"),
         *(({"gpu_memory_utilization": x}, ValueError, "at most 1") for x in (0, 90, "1", True)),
     ],

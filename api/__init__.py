@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from . import diffusion as diffusion
+    from . import events as events
     from . import plugin as plugin
     from .engine.llm import LLM as LLM
     from .engine.runtime.outputs import CompletionOutput as CompletionOutput
@@ -54,7 +55,7 @@ _HOMES = {
     "sample": ".ops.layers.sample",
     "use_experts": ".integrations.transformers",
 }
-_MODULES = "diffusion", "plugin"
+_MODULES = "diffusion", "events", "plugin"
 
 if not TYPE_CHECKING:  # a type checker cannot compute it, and goes by the imports above
     __all__ = [*_HOMES, *_MODULES]

@@ -25,7 +25,7 @@ MAY_IMPORT = {
     "bench": ENGINE,
     "server": ENGINE,
     "cli": EVERYTHING,
-    "api": EVERYTHING | {"plugin"},
+    "api": EVERYTHING | {"events", "plugin"},
 }
 
 

@@ -186,5 +186,7 @@ def test_tools_and_reasoning_in_a_chat_and_in_a_stream(tmp_path):
             {"chat_template_kwargs": {"enable_thinking": False}},
         ):
             assert ask(HI, ONE, **off)[0].prompt.endswith("</think>\n\n")
+    events = list(llm.stream(HI, params, tools=[CLOCK]).events())
+    assert (events[0], events[-1]) == (vk.events.ReasoningText("H"), vk.events.CallClosed(1))
     with pytest.raises(ValueError, match="need a list of messages"):
         llm.stream("hi", tools=[CLOCK])

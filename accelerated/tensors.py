@@ -6,8 +6,11 @@ import torch
 from torch import Tensor
 
 from ..reference.formats.kv_layout import KvLayout
+from ..reference.formats.latent_layout import LatentLayout, Layout
 from ..reference.formats.weight_formats import Weight, WeightFormat
+from ..reference.ops.add import AddSpec
 from ..reference.ops.delta_rule import DeltaRuleSpec
+from ..reference.ops.head_linear import HeadLinearSpec
 from ..reference.ops.linear import LinearSpec
 from ..reference.ops.selective_scan import SelectiveScanSpec
 from ..reference.ops.short_conv import ShortConvSpec
@@ -69,6 +72,39 @@ def check_linear(spec: LinearSpec, x: Tensor, out: Tensor, device: torch.device)
     rows("out", out, out_dtype, len(x), spec.out_features, device=device)
 
 
+def check_head_linear(spec: HeadLinearSpec, x: Tensor, out: Tensor, device: torch.device) -> None:
+    for name, tensor, width in (("x", x, spec.in_features), ("out", out, spec.out_features)):
+        rows(name, tensor, spec.dtype, len(x), spec.heads, width, device=device)
+
+
+def check_add(
+    spec: AddSpec, x: Tensor, total: Tensor, out: Tensor | None, device: torch.device
+) -> None:
+    wide = torch.float32 if total.dtype == torch.float32 else spec.dtype
+    for name, tensor, dtype in (
+        ("x", x, spec.dtype),
+        ("total", total, wide),
+        ("out", out, spec.dtype),
+    ):
+        if tensor is not None:
+            rows(name, tensor, dtype, len(x), spec.width, device=device)
+
+
+def check_reweight(
+    experts: int, ids: Tensor, weights: Tensor, gains: Tensor, device: torch.device
+) -> None:
+    dense("ids", ids, torch.int32, *weights.shape, device=device)
+    dense("weights", weights, torch.float32, *weights.shape, device=device)
+    dense("gains", gains, torch.float32, experts, device=device)
+
+
+def check_latents(
+    layout: LatentLayout, latent: Tensor, slots: Tensor, device: torch.device
+) -> None:
+    rows("latent", latent, layout.dtype, len(latent), layout.head_dim, device=device)
+    dense("slots", slots, torch.int64, len(latent), device=device)
+
+
 def check_vectors(
     layout: KvLayout, key: Tensor, value: Tensor, slots: Tensor, device: torch.device
 ) -> None:
@@ -78,15 +114,16 @@ def check_vectors(
     dense("slots", slots, torch.int64, len(key), device=device)
 
 
-def check_gpu_pages(layout: KvLayout, pages: Tensor, device: torch.device) -> None:
+def check_gpu_pages(layout: Layout, pages: Tensor, device: torch.device) -> None:
     rows("pages", pages, torch.uint8, len(pages), layout.page_bytes, device=device)
     if not layout.format.quantized and (pages.data_ptr() | pages.stride(0)) % 2:
         raise ValueError("pages must be aligned to the elements that they hold")
 
 
 def check_attention(
-    layout: KvLayout,
+    layout: Layout,
     query: Tensor,
+    rope_query: Tensor | None,
     block_tables: Tensor,
     seq_lens: Tensor,
     query_lens: Tensor,
@@ -102,8 +139,11 @@ def check_attention(
         raise ValueError(f"{heads} heads are not a multiple of {layout.kv_heads} KV heads")
     if window is not None and window < 1:
         raise ValueError(f"window must be at least 1, not {window}")
-    rows("query", query, layout.dtype, tokens, heads, layout.head_dim, device=device)
-    rows("out", out, layout.dtype, tokens, heads, layout.head_dim, device=device)
+    rows("query", query, layout.dtype, tokens, heads, layout.value_dim, device=device)
+    rows("out", out, layout.dtype, tokens, heads, layout.value_dim, device=device)
+    if isinstance(layout, LatentLayout):
+        assert rope_query is not None
+        rows("rope_query", rope_query, layout.dtype, tokens, heads, layout.rope_dim, device=device)
     dense("block_tables", block_tables, torch.int32, seqs, table_width, device=device)
     dense("seq_lens", seq_lens, torch.int32, seqs, device=device)
     dense("query_lens", query_lens, torch.int32, seqs, device=device)

@@ -6,6 +6,7 @@ from .ops.definitions import *
 from .ops.op import Bound
 from .reference.formats.kv_formats import KvFormat
 from .reference.formats.kv_layout import KvLayout
+from .reference.formats.latent_layout import LatentLayout
 from .reference.formats.weight_formats import QuantizedWeight, Weight, WeightFormat, values_of
 from .reference.ops.activation import ClampedSwiGLU
 from .reference.ops.route import Grouping
@@ -18,6 +19,7 @@ __all__ = [
     "Grouping",
     "KvFormat",
     "KvLayout",
+    "LatentLayout",
     "Logprob",
     "QuantizedWeight",
     "SampleOutput",

@@ -21,6 +21,7 @@ PLUGINS = PAGE.with_name("plugins.md")
 #: What a plug-in may use of these classes, beside their fields.
 _MEMBERS = {
     "KvLayout": ("slot_bytes", "page_bytes", "write", "read"),
+    "LatentLayout": ("head_dim", "page_bytes", "write", "read"),
     "QuantizedWeight": ("shape", "parts", "dequantize"),
     "WeightFormat": ("name", "activations"),
 }
@@ -72,6 +73,7 @@ def _of_op(op: Op) -> Iterator[str]:
     derived = inspect.getmembers(op.spec, lambda member: isinstance(member, property))
     yield from _of_type(op.spec, [name for name, _ in derived])
     yield f"class {op.reference.__name__}:"
+    yield from (f"    # {line}" for line in (op.reference.__doc__ or "").splitlines())
     for name, method in vars(op.reference).items():
         if inspect.isfunction(method) and not name.startswith("_"):
             yield from _of_method(method, op.operands if name == op.method else {})

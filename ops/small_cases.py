@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..reference.formats.kv_layout import KvLayout
+from ..reference.formats.latent_layout import LatentLayout
 from ..reference.formats.weight_formats import Weight
 from ..reference.ops.attention import KvSpec
 from .random_weights import random_weight
@@ -16,6 +17,8 @@ TOKENS = 5
 BATCHES = 1, 39, 100
 #: A run, and then scattered ones.
 SLOTS = *range(16, 48), 3, -1, 60, 0, 9
+#: A prefill, and a decode that is long enough to be split.
+LENGTHS, QUERIES = (21, 300), (5, 1)
 _LEAST_BLOCKS, _LEAST_SLOTS = 4, 64
 _HEAD_DIMS = 64, 20  # one that fills whole words, and one that does not
 
@@ -43,6 +46,26 @@ def full_pages(layout: KvLayout, device: torch.device, tokens: int = _LEAST_SLOT
     pages = torch.zeros(blocks, layout.page_bytes, dtype=torch.uint8, device=device)
     layout.write(pages, key, value, slots)
     return pages
+
+
+def full_latent_pages(
+    layout: LatentLayout, device: torch.device, tokens: int = _LEAST_SLOTS
+) -> Tensor:
+    blocks = -(-tokens // layout.block_size)
+    slots = torch.arange(blocks * layout.block_size, device=device)
+    pages = torch.zeros(blocks, layout.page_bytes, dtype=torch.uint8, device=device)
+    layout.write(pages, random(layout.dtype, device, len(slots), layout.head_dim), slots)
+    return pages
+
+
+def two_sequences(pages: Tensor) -> dict[str, Any]:
+    blocks = torch.arange(len(pages), dtype=torch.int32, device=pages.device)
+    return {
+        "pages": pages,
+        "block_tables": torch.stack([blocks, blocks.flip(0)]),
+        "seq_lens": blocks.new_tensor(LENGTHS),
+        "query_lens": blocks.new_tensor(QUERIES),
+    }
 
 
 def of_any_layer(spec: KvSpec, **sizes: Any) -> KvSpec:

@@ -73,6 +73,41 @@ LONGROPE = {
     "short_factor": [1 + pair / 8 for pair in range(9)],
     "long_factor": [2.0 + pair for pair in range(9)],
 }
+ROUTED = {
+    "n_routed_experts": 6,
+    "num_experts_per_tok": 2,
+    "n_group": 3,
+    "topk_group": 2,
+    "moe_intermediate_size": 40,
+    "routed_scaling_factor": 1.5,
+}
+LATENT = ROUTED | {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 40,
+    "q_lora_rank": 56,
+    "qk_nope_head_dim": 20,
+    "qk_rope_head_dim": 12,
+    "v_head_dim": 28,
+}
+GEMMA_4 = {
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "sliding_window": 40,
+    "final_logit_softcapping": 2.0,
+    "hidden_size_per_layer_input": 0,
+    "layer_types": [SLIDING, FULL],
+}
+NEMOTRON = ROUTED | {
+    "num_hidden_layers": 5,
+    "hybrid_override_pattern": "M-*EM",
+    "head_dim": 32,
+    "mamba_num_heads": 8,
+    "mamba_head_dim": 12,
+    "n_groups": 2,
+    "ssm_state_size": 20,
+    "chunk_size": 32,
+    "moe_shared_expert_intermediate_size": 88,
+}
 #: One model of each kind that the engine treats differently.
 KINDS = {
     "dense": ("llama", {}),
@@ -98,9 +133,26 @@ KINDS = {
     ),
     "grouped": (
         "glm4_moe",
-        {"n_routed_experts": 6, "num_experts_per_tok": 2, "n_group": 3, "topk_group": 2}
-        | {"moe_intermediate_size": 40, "n_shared_experts": 2, "routed_scaling_factor": 1.5}
-        | {"use_qk_norm": True, "attention_bias": True, "head_dim": 32},
+        ROUTED
+        | {"n_shared_experts": 2, "use_qk_norm": True, "attention_bias": True, "head_dim": 32},
+    ),
+    "latent": ("glm4_moe_lite", LATENT | {"attention_bias": True}),
+    "borrowing": (
+        "gemma4_text",
+        GEMMA_4
+        | {"num_hidden_layers": 5, "layer_types": [FULL, SLIDING, FULL, SLIDING, FULL]}
+        | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+        | {"hidden_size_per_layer_input": 12, "vocab_size_per_layer_input": VOCAB},
+    ),
+    "side_by_side": (
+        "gemma4_text",
+        GEMMA_4
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "enable_moe_block": True}
+        | {"num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 40},
+    ),
+    "ungated": (
+        "nemotron_h",
+        NEMOTRON | {"moe_latent_size": 48, "mlp_bias": True, "use_bias": True},
     ),
     "growing": ("ministral3", {"head_dim": 32, "rope_parameters": GROWING}),
     "delta": ("qwen3_5_text", DELTA),
@@ -138,7 +190,7 @@ def build(model_type, **settings):
     generator = torch.Generator().manual_seed(0)
     for name, weight in model.named_parameters():
         values = torch.randn(weight.shape, generator=generator)
-        if "norm" in name:
+        if "norm" in name or name.endswith("scale"):
             values = 1 + 0.3 * values
         else:
             values *= 0.5 if weight.ndim == 1 else weight.shape[-1] ** -0.5
@@ -146,6 +198,8 @@ def build(model_type, **settings):
     for name, buffer in model.named_buffers():
         if name.endswith(("expert_bias", "correction_bias")):
             buffer.copy_(0.2 * torch.randn(buffer.shape, generator=generator).bfloat16())
+        elif name.endswith("layer_scalar"):
+            buffer.copy_((0.5 + torch.rand(1, generator=generator)).bfloat16())
     for module in model.modules():
         if hasattr(module, "limit"):  # older releases of transformers fix gpt-oss's at 7
             module.limit = config.swiglu_limit

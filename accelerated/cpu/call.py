@@ -51,11 +51,14 @@ def joined(calls: Iterable[Any]) -> list[Callable[[], object]]:
 
 
 class Native:
-    """The base of every C++ kernel. A subclass binds `vk_<tier>_<op>`."""
+    """The base of every C++ kernel. A subclass binds `vk_<tier>_<entry>`."""
+
+    #: By default, the op's name.
+    entry = ""
 
     def __init__(self, spec: Any, device: torch.device, tier: str) -> None:
         self.spec = spec
         self.tier = tier
 
     def call(self, struct: str, **fields: Any) -> Call:
-        return Call(f"vk_{self.tier}_{self.spec.op}", struct, **fields)
+        return Call(f"vk_{self.tier}_{self.entry or self.spec.op}", struct, **fields)

@@ -4,21 +4,23 @@ import torch
 from torch import Tensor
 
 from ...reference.formats.weight_formats import Weight
+from ...reference.ops.activation import SILU
 from ...reference.ops.experts import ExpertsSpec
 from ..tensors import dense, rows
 from .call import Call, Native
 from .panels import WIDTH, Panels, round_up
 
-_GATE_WIDTH = WIDTH // 2  # a panel has this many gate features, then their up features
-
 
 class Experts(Native):
     spec: ExpertsSpec
+    entry = "experts"
 
     def __init__(self, spec: ExpertsSpec, device: torch.device, tier: str) -> None:
         super().__init__(spec, device, tier)
-        padded = round_up(spec.intermediate, _GATE_WIDTH)
-        self._gate_up = Panels(spec.experts, 2 * padded, spec.hidden, spec.dtype, spec.weights)
+        self._parts = spec.activation.inputs
+        self._run = WIDTH // len(self._parts)  # a panel has this many features of each in turn
+        padded = len(self._parts) * round_up(spec.intermediate, self._run)
+        self._gate_up = Panels(spec.experts, padded, spec.hidden, spec.dtype, spec.weights)
         self._down = Panels(spec.experts, spec.hidden, spec.intermediate, spec.dtype, spec.weights)
         self._gate_up_bias: Tensor | None = None
         self._down_bias: Tensor | None = None
@@ -27,7 +29,7 @@ class Experts(Native):
         if part == "down":
             self._down.write(expert, weight, 0)
         else:
-            self._gate_up.write(expert, weight, {"gate": 0, "up": _GATE_WIDTH}[part], _GATE_WIDTH)
+            self._gate_up.write(expert, weight, self._parts.index(part) * self._run, self._run)
 
     def load_bias(self, gate_up: Tensor | None, down: Tensor | None) -> None:
         zeros = partial(torch.zeros, self.spec.experts, dtype=torch.float32, device="cpu")
@@ -64,15 +66,14 @@ class Experts(Native):
             intermediate=spec.intermediate,
             gate_up_panel_bytes=self._gate_up.panel_bytes,
             down_panel_bytes=self._down.panel_bytes,
-            x_stride=x.stride(0),
-            out_stride=out.stride(0),
             dtype=spec.dtype,
-            **vars(spec.activation),
+            gated="gate" in self._parts,
+            **vars(SILU) | vars(spec.activation),
             **self._down.fields,
         )
 
     def _gate_up_features(self) -> Tensor:
         """The packed feature of each gate row, then of each up row."""
         row = torch.arange(self.spec.intermediate, device="cpu")
-        gate = row // _GATE_WIDTH * WIDTH + row % _GATE_WIDTH
-        return torch.cat([gate, gate + _GATE_WIDTH])
+        first = row // self._run * WIDTH + row % self._run
+        return torch.cat([first + start for start in range(0, WIDTH, self._run)])

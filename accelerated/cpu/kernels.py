@@ -7,12 +7,12 @@ import torch
 from ...registry import AtMost, Evidence, Kernel, Limit, MultipleOf, OneOf
 from ..native.build import TIERS
 from ..sampling import MAX_VOCAB_SIZE
-from .attention import Attention, KvWrite
+from .attention import Attention, KvWrite, LatentAttention, LatentWrite
 from .call import Native
 from .delta_rule import DeltaRule
 from .experts import Experts
-from .gate import Gate
-from .linear import Linear
+from .linear import HeadLinear, Linear
+from .pointwise import Add, Gate, Reweight, Softcap
 from .quantize import Quantize
 from .rowwise import RmsNorm, Rope, Route
 from .sample import Sample
@@ -27,17 +27,27 @@ _INTEGER = OneOf("quantization", ("int8", "int4"))
 _FLOATING = OneOf("quantization", (None, "fp8", "mxfp4"))
 _WITHIN_FP16 = OneOf("quantization", (None, "fp8"))  # MXFP4's scaled weights need bf16's range
 
+_PRODUCTS = {
+    "linear": Linear,
+    "head_linear": HeadLinear,
+    "experts": Experts,
+    "ungated_experts": Experts,
+}
 _OPS: dict[str, tuple[type[Native], tuple[Limit, ...]]] = {
-    "linear": (Linear, (_HALF,)),
-    "experts": (Experts, (_HALF,)),
+    **{op: (kind, (_HALF,)) for op, kind in _PRODUCTS.items()},
     "quantize": (Quantize, ()),
     "route": (Route, ()),
+    "reweight": (Reweight, ()),
     "rms_norm": (RmsNorm, (_HALF,)),
     "rope": (Rope, (_HALF, MultipleOf("head_dim", 2))),
     "kv_write": (KvWrite, (_HALF,)),
     "attention": (Attention, (_HALF,)),
+    "latent_write": (LatentWrite, (_HALF,)),
+    "latent_attention": (LatentAttention, (_HALF,)),
     "short_conv": (ShortConv, (_HALF,)),
     "gate": (Gate, (_HALF,)),
+    "add": (Add, (_HALF,)),
+    "softcap": (Softcap, ()),
     "delta_rule": (DeltaRule, (_HALF,)),
     "selective_scan": (SelectiveScan, (_HALF,)),
     "sample": (Sample, (_HALF_OR_SINGLE, AtMost("vocab_size", MAX_VOCAB_SIZE))),
@@ -78,5 +88,5 @@ KERNELS = (
         for op, (_, limits) in _OPS.items()
         for tier in ("portable", "avx2", "avx512")
     ),
-    *(_kernel(op, *variant) for op in ("linear", "experts") for variant in _VARIANTS),
+    *(_kernel(op, *variant) for op in _PRODUCTS for variant in _VARIANTS),
 )

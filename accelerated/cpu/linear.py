@@ -2,8 +2,9 @@ import torch
 from torch import Tensor
 
 from ...reference.formats.weight_formats import Weight
+from ...reference.ops.head_linear import HeadLinearSpec
 from ...reference.ops.linear import LinearSpec
-from ..tensors import check_linear
+from ..tensors import check_head_linear, check_linear
 from .call import Call, Native
 from .panels import Panels
 
@@ -27,20 +28,43 @@ class Linear(Native):
         return self._weight.read(0, ids)
 
     def bind(self, x: Tensor, out: Tensor, scale: float = 1.0) -> Call:
-        spec = self.spec
-        check_linear(spec, x, out, self._weight.data.device)
-        return self.call(
-            "LinearArgs",
-            x=x,
-            panels=self._weight.data,
-            bias=self._bias,
-            out=out,
-            tokens=len(x),
-            in_features=spec.in_features,
-            out_features=spec.out_features,
-            panel_bytes=self._weight.panel_bytes,
-            dtype=spec.dtype,
-            out_dtype=out.dtype,
-            scale=scale,
-            **self._weight.fields,
-        )
+        check_linear(self.spec, x, out, self._weight.data.device)
+        return _call(self, self._weight, x, out, self._bias, scale)
+
+
+class HeadLinear(Native):
+    spec: HeadLinearSpec
+    entry = "linear"
+
+    def __init__(self, spec: HeadLinearSpec, device: torch.device, tier: str) -> None:
+        super().__init__(spec, device, tier)
+        sizes = spec.heads, spec.out_features, spec.in_features
+        self._weight = Panels(*sizes, spec.dtype, spec.weights)
+
+    def load(self, head: int, weight: Weight) -> None:
+        self._weight.write(head, weight, 0)
+
+    def bind(self, x: Tensor, out: Tensor) -> Call:
+        check_head_linear(self.spec, x, out, self._weight.data.device)
+        return _call(self, self._weight, x, out, None, 1.0)
+
+
+def _call(
+    kernel: Native, weight: Panels, x: Tensor, out: Tensor, bias: Tensor | None, scale: float
+) -> Call:
+    return kernel.call(
+        "LinearArgs",
+        x=x,
+        panels=weight.data,
+        bias=bias,
+        out=out,
+        tokens=len(x),
+        heads=len(weight.data),
+        in_features=x.shape[-1],
+        out_features=out.shape[-1],
+        panel_bytes=weight.panel_bytes,
+        dtype=x.dtype,
+        out_dtype=out.dtype,
+        scale=scale,
+        **weight.fields,
+    )

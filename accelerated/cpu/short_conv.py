@@ -29,7 +29,6 @@ class ShortConv(Native):
         return self.call(
             "ShortConvArgs",
             **by_token,
-            **{f"{name}_stride": 0 if t is None else t.stride(0) for name, t in by_token.items()},
             weight=weight,
             bias=bias,
             tokens=len(x),

@@ -15,7 +15,8 @@ class BoundCall:
     """An entry point with its arguments. It keeps the tensors that they point to alive.
 
     An entry point takes its struct and one more word, which a subclass gives at each call. A field
-    `x_stride` is the stride between the rows of the tensor `x`, and need not be given.
+    `x_stride` is the stride between the rows of the tensor `x`, and need not be given, even
+    if `x` is None.
     """
 
     def __init__(self, recipe: Recipe, symbol: str, struct: str, fields: dict[str, Any]) -> None:
@@ -24,8 +25,8 @@ class BoundCall:
             raise UnsupportedError(f"{needs}; `verikern info` says why it is missing")
         names = {name for name, _ in STRUCTS[struct]._fields_}
         for name in names - fields.keys():
-            if isinstance(tensor := fields.get(name.removesuffix("_stride")), torch.Tensor):
-                fields[name] = tensor.stride(0)
+            if (owner := name.removesuffix("_stride")) in fields:
+                fields[name] = 0 if fields[owner] is None else fields[owner].stride(0)
         if wrong := fields.keys() ^ names:
             raise TypeError(f"missing or unknown fields of {struct}: {sorted(wrong)}")
         self._dll, self._symbol, self._kept = dll, symbol, fields

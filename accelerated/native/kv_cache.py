@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ...reference.formats.kv_codecs import Rotated
 from ...reference.formats.kv_layout import KvLayout
+from ...reference.formats.latent_layout import Layout
 from ...reference.formats.turboquant import centroids, rotation
 from ..tensors import check_vectors, rows
 from .abi import CONSTANTS
@@ -23,7 +24,7 @@ _CODECS = {
 }
 
 
-def cache_fields(layout: KvLayout, pages: Tensor, device: torch.device) -> dict[str, object]:
+def cache_fields(layout: Layout, pages: Tensor, device: torch.device) -> dict[str, object]:
     """The fields of `CacheArgs`."""
     key, value = layout.key, layout.value
     rotated = isinstance(key, Rotated)

@@ -28,18 +28,26 @@ _FLOATS = OneOf("dtype", (torch.bfloat16, torch.float16, torch.float32))
 _FORMATS = OneOf("format", tuple(name for name, found in KV_FORMATS.items() if can_read(found)))
 _WRITTEN = OneOf("format", tuple(name for name, found in KV_FORMATS.items() if can_write(found)))
 _HEAD_DIM = AtMost("head_dim", 512)
+_LATENT = _HALF, AtMost("rank", 512), AtMost("rope_dim", 128)
 _OPS: dict[str, tuple[str, tuple[Limit, ...]]] = {
     "sample": ("sample.launch.Sample", (_FLOATS, AtMost("vocab_size", MAX_VOCAB_SIZE))),
     # Not invariant: the batch decides how a decode is split, and whether a token is run as one.
     "attention": ("attention.launch.Attention", (_HALF, _FORMATS, _HEAD_DIM)),
     "kv_write": ("kv_write.KvWrite", (_HALF, _WRITTEN, _HEAD_DIM)),
+    "latent_attention": ("attention.launch.LatentAttention", _LATENT),
+    "latent_write": ("kv_write.LatentWrite", (_HALF,)),
     # Not invariant: the number of tokens picks the tile, and with it the order of a sum.
     "linear": ("linear.launch.Linear", (_FLOATS,)),
+    "head_linear": ("linear.launch.HeadLinear", (_FLOATS,)),
     "experts": ("experts.launch.Experts", (_FLOATS,)),
+    "ungated_experts": ("experts.launch.Experts", (_FLOATS,)),
     # A program holds a whole row in registers.
     "rms_norm": ("rms_norm.RmsNorm", (_HALF, AtMost("width", 16384))),
     "rope": ("rope.Rope", (_HALF, MultipleOf("head_dim", 2), _HEAD_DIM)),
-    "gate": ("gate.Gate", (_HALF,)),
+    "gate": ("pointwise.Gate", (_HALF,)),
+    "add": ("pointwise.Add", (_HALF,)),
+    "softcap": ("pointwise.Softcap", ()),
+    "reweight": ("pointwise.Reweight", ()),
     "route": ("route.Route", (AtMost("experts", 1024),)),
     # The loops over the taps are unrolled.
     "short_conv": ("short_conv.ShortConv", (_HALF, AtMost("taps", 8))),

@@ -8,13 +8,15 @@ from torch import Tensor
 from triton import cdiv
 
 from ...reference.ops.attention import KvWriteSpec
-from ..tensors import check_gpu_pages, check_vectors
+from ...reference.ops.latent_attention import LatentWriteSpec
+from ..tensors import check_gpu_pages, check_latents, check_vectors
 from .attention.pages import E4M3, PLAIN
 from .attention.shape import shape_for
 from .bindable import Bindable
 from .interpreter_safe import widen
 
 _TOKENS_AT_ONCE = 16  # a page's usual length, so that a prefill writes whole runs of keys
+_LATENT_SPAN = tl.constexpr(64)
 
 
 class KvWrite(Bindable):
@@ -34,6 +36,48 @@ class KvWrite(Bindable):
             _TOKENS_AT_ONCE,
             warps=4 if shape.width <= 128 else 8,
         )
+
+
+class LatentWrite(Bindable):
+    spec: LatentWriteSpec
+
+    def bind(self, latent: Tensor, slots: Tensor, pages: Tensor) -> Callable[[], None]:
+        layout, tokens = self.spec.layout, len(latent)
+        check_latents(layout, latent, slots, self._device)
+        check_gpu_pages(layout, pages, self._device)
+        return self._launch(
+            latent_write,
+            cdiv(tokens, _TOKENS_AT_ONCE) * cdiv(layout.head_dim, _LATENT_SPAN.value),
+            *(latent, latent.stride(0), slots, pages, pages.stride(0)),
+            *(tokens, len(pages), float(layout.key.scale)),
+            shape_for(layout, 1, even_pages=True, decode=True),
+            _TOKENS_AT_ONCE,
+            warps=4,
+        )
+
+
+@triton.jit(do_not_specialize=("count", "blocks"))
+def latent_write(
+    latent: tl.tensor,
+    latent_stride: tl.tensor,
+    slots: tl.tensor,
+    pages: tl.tensor,
+    page_stride: tl.tensor,
+    count: tl.tensor,
+    blocks: tl.tensor,
+    scale: tl.tensor,
+    S: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """A program takes one span of `ROWS` tokens. A slot outside the pages is skipped."""
+    SPANS: tl.constexpr = (S.head_dim + S.rope_dim + _LATENT_SPAN - 1) // _LATENT_SPAN
+    tokens = ((tl.program_id(0) // SPANS).to(tl.int64) * ROWS + tl.arange(0, ROWS))[None, :]
+    dims = (tl.program_id(0) % SPANS * _LATENT_SPAN + tl.arange(0, _LATENT_SPAN))[:, None]
+    slot = tl.load(slots + tokens, mask=tokens < count, other=-1)
+    live = (slot >= 0) & (slot // S.block_size < blocks) & (dims < S.head_dim + S.rope_dim)
+    codes = _codes(tl.load(latent + tokens * latent_stride + dims, mask=live), scale, S.key_kind)
+    to = (pages + slot // S.block_size * page_stride).to(tl.pointer_type(codes.dtype))
+    tl.store(to + dims * S.block_size + slot % S.block_size, codes, mask=live)
 
 
 @triton.jit(do_not_specialize=("count", "blocks"))

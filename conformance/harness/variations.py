@@ -7,7 +7,7 @@ from itertools import combinations
 from typing import Any
 
 from ...ops.definitions import REFERENCE
-from ...reference.formats.kv_layout import KvLayout
+from ...reference.formats.latent_layout import Layout
 from ...registry import Kernel, accepts, nearest_allowed, warn_once
 from ..records import RECORDS
 from .buffers import GUARD_BYTES
@@ -135,7 +135,7 @@ def _sizes(item: Any) -> Iterator[tuple[tuple[str, ...], int]]:
         value = getattr(item, field.name)
         if type(value) is int:
             yield (field.name,), value
-        elif isinstance(value, KvLayout):
+        elif isinstance(value, Layout):
             yield from (((field.name, *path), size) for path, size in _sizes(value))
 
 

@@ -25,12 +25,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
-from typing import Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
 
-from ...ops.definitions import AttentionKernel
 from ...ops.op import Arguments, Bound
 from ...reference.formats.kv_codecs import Codec, Fp8, Rotated, Uniform
 from ...reference.formats.kv_layout import KvLayout
@@ -117,6 +116,7 @@ class AttentionCase(Case):
 
 class AttentionRecord(CacheRecord[AttentionCase]):
     op = "attention"
+    per_token: ClassVar[tuple[str, ...]] = ("query",)
 
     def cases(self) -> Iterator[AttentionCase]:
         for layout in plain(16, 2, 32):
@@ -173,7 +173,7 @@ class AttentionRecord(CacheRecord[AttentionCase]):
             used = (positions // layout.block_size).unique()
             tables[s, used] = blocks[s, used - unseen].int()
             key, value = _vectors(case, rng, s, len(positions))
-            layout.write(pages, key, value, _slots(layout, tables[s], positions))
+            self.write(layout, pages, key, value, _slots(layout, tables[s], positions))
         heads = layout.kv_heads * case.group
         shape = sum(case.query_lens), heads, layout.head_dim
         return {
@@ -185,9 +185,10 @@ class AttentionRecord(CacheRecord[AttentionCase]):
             "sinks": normal(rng, torch.float32, heads, std=3.0) + 3,
         }
 
-    def bind(
-        self, kernel: AttentionKernel, case: AttentionCase, inputs: Tensors, buffers: Buffers
-    ) -> Bound:
+    def write(self, layout: Any, pages: Tensor, key: Tensor, value: Tensor, slots: Tensor) -> None:
+        layout.write(pages, key, value, slots)
+
+    def bind(self, kernel: Any, case: AttentionCase, inputs: Tensors, buffers: Buffers) -> Bound:
         options: dict[str, object] = {"scale": case.scale, "window": case.window}
         if not case.sinks:
             options["sinks"] = None
@@ -205,8 +206,8 @@ class AttentionRecord(CacheRecord[AttentionCase]):
         return torch.stack([mask_of(indices.shape[1], blocks) for blocks in seen])
 
     def expected(self, case: AttentionCase, inputs: Tensors) -> dict[str, Expected]:
-        layout, query = case.layout, inputs["query"].double()
-        exact, error = torch.zeros(2, *query.shape, dtype=torch.float64)
+        layout, query = case.layout, torch.cat([inputs[n] for n in self.per_token], -1).double()
+        exact, error = torch.zeros(2, *query.shape[:2], layout.value_dim, dtype=torch.float64)
         sinks = inputs["sinks"].double() if case.sinks else torch.full(query.shape[1:2], -torch.inf)
         for s, length, rows in _sequences(case):
             positions = case.seen(length, rows.stop - rows.start)
@@ -234,7 +235,7 @@ class AttentionRecord(CacheRecord[AttentionCase]):
             cuts = {rows.start, (2 * rows.start + rows.stop) // 3, rows.stop - 1, rows.stop}
             for start, stop in pairwise(sorted(cuts)):
                 chunk = {
-                    "query": inputs["query"][start:stop],
+                    **{name: inputs[name][start:stop] for name in self.per_token},
                     "block_tables": inputs["block_tables"][s : s + 1],
                     "seq_lens": torch.tensor([length - (rows.stop - stop)], dtype=torch.int32),
                     "query_lens": torch.tensor([stop - start], dtype=torch.int32),

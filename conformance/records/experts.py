@@ -17,8 +17,8 @@ once, so these are not small independent errors: they add in full.
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import product
-from typing import Literal
+from itertools import chain, product
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -26,7 +26,7 @@ from torch import Tensor
 from ...ops.definitions import ExpertsKernel
 from ...ops.op import Arguments, Bound
 from ...reference.formats.weight_formats import Weight, WeightFormat, in_groups, to_int8
-from ...reference.ops.activation import GELU, SILU, ClampedSwiGLU
+from ...reference.ops.activation import GELU, SILU, Activation, ClampedSwiGLU
 from ...reference.ops.experts import ExpertsSpec
 from ...reference.ops.quantize import CONVERSIONS
 from ..harness import real_sizes as real
@@ -72,7 +72,7 @@ class ExpertsCase(Case):
     cubic: float = 0.0
 
     @property
-    def activation(self) -> ClampedSwiGLU:
+    def activation(self) -> Activation:
         if self.limit is None:
             return SILU
         return ClampedSwiGLU(self.limit, self.alpha, self.beta, self.cubic)
@@ -81,6 +81,7 @@ class ExpertsCase(Case):
 class ExpertsRecord(Record[ExpertsCase]):
     op = "experts"
     per_token = ("x", "ids", "weights")
+    kind = ExpertsCase
 
     def cases(self) -> Iterator[ExpertsCase]:
         for dtype in DTYPES:
@@ -116,7 +117,7 @@ class ExpertsRecord(Record[ExpertsCase]):
             yield from (c for c in _quantized_cases(format, dtype, thorough=True) if c not in quick)
 
     def large_cases(self) -> dict[str, ExpertsCase]:
-        case = partial(ExpertsCase, torch.bfloat16, hidden=32, width=16)
+        case = partial(self.kind, torch.bfloat16, hidden=32, width=16)
         return {
             "hidden": case(3, hidden=real.HIDDEN, experts=2),
             "intermediate": case(3, width=real.INTERMEDIATE, hidden=16, experts=1, top_k=1),
@@ -126,28 +127,30 @@ class ExpertsRecord(Record[ExpertsCase]):
         }
 
     def far_cases(self) -> dict[str, ExpertsCase]:
-        return {"row offset": ExpertsCase(torch.bfloat16, 5, 32, 32, 2, spread=True)}
+        return {"row offset": self.kind(torch.bfloat16, 5, 32, 32, 2, spread=True)}
 
     def in_each_format(self, case: ExpertsCase) -> Iterator[ExpertsCase]:
         return (replace(case, dtype=dtype, weights=format) for dtype, format in PRODUCT_FORMATS)
 
     def spec(self, case: ExpertsCase) -> ExpertsSpec:
-        return ExpertsSpec(
-            case.experts, case.hidden, case.width, case.dtype, case.weights, case.activation
-        )
+        kind: Any = self.definition.spec
+        sizes = case.experts, case.hidden, case.width
+        spec: ExpertsSpec = kind(*sizes, case.dtype, case.weights, case.activation)
+        return spec
 
     def inputs(self, case: ExpertsCase, rng: torch.Generator) -> Tensors:
         e, h, i, dtype = case.experts, case.hidden, case.width, case.dtype
         ids = _choices(case, rng).int()
         shares = torch.rand(ids.shape, generator=rng)
+        gated = "gate" in (parts := case.activation.inputs)
         return {
             "x": activations(rng, dtype, case.tokens, h, extreme=case.extreme, degree=2),
             "ids": ids,
             "weights": shares.masked_fill(ids < 0, torch.nan),
-            **weights("gate", rng, case.weights, dtype, e, i, h, std=h**-0.5),
+            **(weights("gate", rng, case.weights, dtype, e, i, h, std=h**-0.5) if gated else {}),
             **weights("up", rng, case.weights, dtype, e, i, h, std=h**-0.5 * case.up_scale),
             **weights("down", rng, case.weights, dtype, e, h, i, std=i**-0.5),
-            "gate_up_bias": normal(rng, dtype, e, 2 * i, std=float(case.bias)),
+            "gate_up_bias": normal(rng, dtype, e, len(parts) * i, std=float(case.bias)),
             "down_bias": normal(rng, dtype, e, h, std=float(case.bias)),
         }
 
@@ -167,7 +170,7 @@ class ExpertsRecord(Record[ExpertsCase]):
         bias = bool(call["gate_up_bias"].any() or call["down_bias"].any())
         sizes = tokens, spec.hidden, spec.intermediate, spec.experts, top_k
         activation = {} if spec.activation == SILU else vars(spec.activation)
-        return ExpertsCase(spec.dtype, *sizes, bias=bias, weights=spec.weights, **activation)
+        return self.kind(spec.dtype, *sizes, bias=bias, weights=spec.weights, **activation)
 
     def touched(self, call: Arguments, loaded: Tensors) -> Tensors:
         return dict.fromkeys(loaded, mask_of(len(loaded["down"]), call["ids"]))
@@ -182,10 +185,11 @@ class ExpertsRecord(Record[ExpertsCase]):
             chosen = inputs["ids"] == e
             tokens = chosen.any(1)
             weight = torch.where(chosen, wide["weights"], 0.0).sum(1, keepdim=True)[tokens]
-            gate_bias, up_bias = wide["gate_up_bias"][e].chunk(2)
-            gate, gate_error = affine(wide["x"][tokens], matrices["gate"][e], gate_bias)
-            up, up_error = affine(wide["x"][tokens], matrices["up"][e], up_bias)
-            a, a_error = _activate(case.activation, gate, up, gate_error, up_error)
+            biases = zip(
+                case.activation.inputs, wide["gate_up_bias"][e].split(case.width), strict=True
+            )
+            projected = (affine(wide["x"][tokens], matrices[part][e], b) for part, b in biases)
+            a, a_error = self.activate(case, *chain(*projected))
             down, down_bias = matrices["down"][e], wide["down_bias"][e]
             if case.weights and case.weights.quantizes_activations:
                 a, distance = _open_roundings(a, a_error, case.dtype, case.weights.block)
@@ -200,6 +204,17 @@ class ExpertsRecord(Record[ExpertsCase]):
             errors[tokens] += (weight * y_error).square()
         error = errors.sqrt().hypot(sum_error(case.top_k, squares, total))
         return {"out": rounded_once(total, case.dtype, error + at_ties)}
+
+    def activate(self, case: ExpertsCase, *projected: Tensor) -> tuple[Tensor, Tensor]:
+        """The activation and what its fp32 value may be off by, given the same of each input."""
+        (gate, gate_error, up, up_error), f = projected, case.activation
+        assert isinstance(f, ClampedSwiGLU)
+        gate, up = gate.clamp(max=f.limit), up.clamp(-f.limit, f.limit) + f.beta
+        z, steepness = (f.alpha * gate * (1 + n * f.cubic * gate**2) for n in (1, 3))
+        glu, slope = gate * z.sigmoid(), z.sigmoid() * (1 + steepness * (-z).sigmoid())
+        roundings = (f.alpha != 1) + 5 * (f.cubic != 0)
+        own = U32 * (8 + roundings * z.abs() * (-z).sigmoid()) * glu * up
+        return glu * up, own.hypot(gate_error * slope * up).hypot(up_error * glu)
 
 
 def _quantized_cases(
@@ -219,20 +234,8 @@ def _quantized_cases(
 
 
 def _matrices(case: ExpertsCase, inputs: Tensors) -> dict[str, Weight]:
-    widths = {"down": case.width, "up": case.hidden, "gate": case.hidden}
+    widths = {"down": case.width} | dict.fromkeys(case.activation.inputs[::-1], case.hidden)
     return {part: weight_in(inputs, part, case.weights, k) for part, k in widths.items()}
-
-
-def _activate(
-    f: ClampedSwiGLU, gate: Tensor, up: Tensor, gate_error: Tensor, up_error: Tensor
-) -> tuple[Tensor, Tensor]:
-    """The activation, and what its fp32 value may be off by."""
-    gate, up = gate.clamp(max=f.limit), up.clamp(-f.limit, f.limit) + f.beta
-    z, steepness = (f.alpha * gate * (1 + n * f.cubic * gate**2) for n in (1, 3))
-    glu, slope = gate * z.sigmoid(), z.sigmoid() * (1 + steepness * (-z).sigmoid())
-    roundings = (f.alpha != 1) + 5 * (f.cubic != 0)
-    own = U32 * (8 + roundings * z.abs() * (-z).sigmoid()) * glu * up
-    return glu * up, own.hypot(gate_error * slope * up).hypot(up_error * glu)
 
 
 def _open_roundings(

@@ -151,8 +151,8 @@ class _Pages(Expected):
         where = self.slots // layout.block_size, self.slots % layout.block_size
         key, value, parameters = (field[where].flatten(-2) for field in layout.fields(pages))
         its_key, its_value, its_bytes = (f[where].flatten(-2) for f in layout.fields(actual))
-        key = _with_its_nans(layout.key, key, its_key)
-        value = _with_its_nans(layout.value, value, its_value)
+        key = with_its_nans(layout.key, key, its_key)
+        value = with_its_nans(layout.value, value, its_value)
         if layout.key.parameters + layout.value.parameters:
             ours, its = (reinterpret(p, torch.bfloat16) for p in (parameters, its_bytes))
             if isinstance(layout.key, Rotated):
@@ -165,7 +165,7 @@ class _Pages(Expected):
         return Expected(pages).used(actual)
 
 
-def _with_its_nans(codec: Codec, ours: Tensor, its: Tensor) -> Tensor:
+def with_its_nans(codec: Codec, ours: Tensor, its: Tensor) -> Tensor:
     if not isinstance(codec, Fp8):
         return ours
     return its.where(ours.view(codec.dtype).isnan() & its.view(codec.dtype).isnan(), ours)

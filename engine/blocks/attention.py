@@ -13,6 +13,7 @@ from ...ops.op import Bound
 from ...reference.formats.kv_formats import AUTO
 from ...reference.formats.kv_layout import KvLayout
 from ...reference.ops.gate import GateSpec
+from ...reference.ops.rms_norm import RmsNormSpec
 from ...reference.ops.rope import RopeSpec
 from ...registry import UnsupportedError
 from ..cache.retention import BLOCK_SIZE
@@ -20,7 +21,7 @@ from ..cache.states import KvState, State
 from . import key_affine
 from .block import Block, Own, Scratch, Step
 from .param import COLUMNS, ROWS, Param, matrix, rows_of, vector
-from .parts import Angles, Norm, Part, Projection, Values, Weightless
+from .parts import Angles, BareNorm, Norm, Part, Projection, Values, Weightless
 from .rotary import Rotary
 from .split import Split, dealt
 
@@ -31,6 +32,8 @@ class QkNorm(NamedTuple):
     #: Whether it is taken over all of a token's heads at once, and not over each.
     across_heads: bool = False
     offset: float = 0
+    #: Whether each head's value has a norm too, with no weights.
+    values: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +59,8 @@ class Attention(Block):
     sinks: bool = False
     #: Whether q_proj has a gate after each head's query, whose sigmoid scales that head's output.
     gated: bool = False
+    #: Whether its values are k_proj's outputs, under their norm, and there is no v_proj.
+    keys_as_values: bool = False
     #: The one module that holds q, k and v, where they are not q_proj, k_proj and v_proj.
     fused_name: str | None = None
     out_name: str = "o_proj"
@@ -79,9 +84,12 @@ class Attention(Block):
         }
         if norm := self.qk_norm:
             counts = (self.heads, self.kv_heads) if norm.across_heads else (1, 1)
-            for role, name, count in zip(("q_norm", "k_norm"), norm.names, counts, strict=True):
+            roles = ("q_norm", "k_norm") if self.borrows_from is None else ("q_norm",)
+            for role, name, count in zip(roles, norm.names, counts, strict=False):
                 weight = vector(f"{self.at}.{name}.weight", count * self.head_dim)
                 parts[role] = Norm(self._paired(weight), norm.eps, norm.offset)
+            if norm.values and self.borrows_from is None:
+                parts["v_norm"] = BareNorm(RmsNormSpec(self.head_dim, norm.eps, dtype))
         if self.query_rotary:
             parts["query_angles"] = Angles(self.query_rotary)
         if self.gated:
@@ -91,13 +99,14 @@ class Attention(Block):
         return parts
 
     def scratch(self, dtype: torch.dtype) -> dict[str, Scratch]:
-        heads, kv_heads = map(len, self._own_heads)
         return {
-            "projected": Scratch((heads * (1 + self.gated) + 2 * kv_heads, self.head_dim), dtype),
-            "attended": Scratch((heads, self.head_dim), dtype),
+            "projected": Scratch((sum(self._counts), self.head_dim), dtype),
+            "attended": Scratch((self._counts[0], self.head_dim), dtype),
         }
 
-    def state(self, dtype: torch.dtype) -> KvState:
+    def state(self, dtype: torch.dtype) -> KvState | None:
+        if self.borrows_from is not None:
+            return None
         heads, kv_heads = map(len, self._own_heads)
         layout = KvLayout(BLOCK_SIZE, kv_heads, self.head_dim, dtype, AUTO)
         return KvState(layout, self.window, heads, scales_at=self.at)
@@ -124,11 +133,14 @@ class Attention(Block):
 
     def bind(self, own: Own, s: Step) -> Iterator[Bound]:
         query, key, value, gate = self._split(own.projected)
-        yield from own.qkv.bind(s.normed, own.projected.flatten(1))
-        if self.qk_norm:
-            for norm, x in ((own.q_norm, query), (own.k_norm, key)):
+        computed = own.projected.shape[1] - value.shape[1] * self.keys_as_values
+        yield from own.qkv.bind(s.normed, own.projected[:, :computed].flatten(1))
+        if hasattr(own, "v_norm"):
+            yield own.v_norm.bind(key if self.keys_as_values else value, value)
+        for role, x in (("q_norm", query), ("k_norm", key)):
+            if self.qk_norm and hasattr(own, role):
                 groups = x.flatten(1)[:, None] if self.qk_norm.across_heads else x
-                yield norm.bind(groups, groups)
+                yield getattr(own, role).bind(groups, groups)
         if self.clip is not None:
             yield partial(own.projected.clamp_, -self.clip, self.clip)
         affine, heads = getattr(own, "affine", None), query.shape[1]
@@ -139,7 +151,8 @@ class Attention(Block):
         for span, angles in turned:
             own_affine = None if affine is None else affine[:, span].contiguous()
             yield own.rope.bind(own.projected[:, span], s.positions, angles.data, own_affine)
-        yield own.write.bind(key, value, own.slots, own.memory)
+        if self.borrows_from is None:
+            yield own.write.bind(key, value, own.slots, own.memory)
         yield own.attention.bind(
             query,
             own.memory,
@@ -181,10 +194,10 @@ class Attention(Block):
         if self.gated:
             query, gate = (self._half_of_each_head(query, half) for half in range(2))
             gates = [gate.keeping(ROWS, rows)]
+        cached = [self._paired(key)] if self.keys_as_values else [self._paired(key), value]
         return [
             self._paired(query).keeping(ROWS, rows),
-            self._paired(key).keeping(ROWS, kv_rows),
-            value.keeping(ROWS, kv_rows),
+            *(one.keeping(ROWS, kv_rows) for one in cached if self.borrows_from is None),
             *gates,
         ]
 
@@ -201,8 +214,13 @@ class Attention(Block):
         return replace(param, order=tuple(rows[head + at] for head in heads for at in order))
 
     def _split(self, projected: Tensor) -> tuple[Tensor, ...]:
+        return projected.split_with_sizes(self._counts, dim=1)
+
+    @property
+    def _counts(self) -> list[int]:
+        """The heads of a token's query, key, value and gate that this rank computes."""
         heads, kv_heads = map(len, self._own_heads)
-        return projected.split_with_sizes([heads, kv_heads, kv_heads, heads * self.gated], dim=1)
+        return [heads, *[kv_heads * (self.borrows_from is None)] * 2, heads * self.gated]
 
     def _features(self, heads: range) -> range:
         return range(heads.start * self.head_dim, heads.stop * self.head_dim)

@@ -1,7 +1,8 @@
 """What every block provides, and what it is given in a step."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from types import SimpleNamespace
 from typing import NamedTuple, Self
 
@@ -9,8 +10,10 @@ import torch
 from torch import Tensor
 
 from ...ops.op import Bound
+from ...reference.ops.add import AddSpec
 from ..cache.states import State
-from .parts import Norm, Part
+from .param import Param
+from .parts import LoadedNorm, Norm, Number, Part, Weightless
 from .split import Split
 
 
@@ -34,6 +37,10 @@ class Step(NamedTuple):
     #: A block reads `normed`, and writes `output`.
     normed: Tensor
     output: Tensor
+    #: The fp32 stream, with the outputs of all blocks before this one.
+    residual: Tensor
+    #: Sums a tensor over the ranks, in place. None if there is only one.
+    sum_ranks: Callable[[Tensor], object] | None = None
 
 
 #: By their names, a block's loaded parts and its scratch. One with a state also has that state's
@@ -52,11 +59,16 @@ class Block:
     hidden: int
     #: None outside the layers.
     layer: int | None
-    #: With none, it takes the same input as the block before it.
+    #: With none, it takes the same input as the block before it; or if `raw`, the stream itself.
     norm: Norm | None
+    raw: bool = False
     #: Applies to its output, before that joins the stream.
     out_norm: Norm | None = None
     scale: float = 1
+    #: One number that multiplies the stream, once its output has joined that.
+    gain: Param | None = None
+    #: The earlier layer whose state it reads, in the place of one of its own.
+    borrows_from: int | None = None
     #: None if this rank has all of it. Otherwise its output is summed over the ranks.
     rank: int | None = None
 
@@ -86,5 +98,24 @@ class Block:
         return {}, False
 
     def all_parts(self, dtype: torch.dtype) -> dict[str, Part]:
-        norms = {"norm": self.norm, "out_norm": self.out_norm}
-        return {**{name: norm for name, norm in norms.items() if norm}, **self.parts(dtype)}
+        adds = self.gain or not self.norm
+        common: dict[str, Part | None] = {
+            "norm": self.norm,
+            "out_norm": self.out_norm,
+            "stream_gain": self.gain and Number(self.gain),
+            "add": Weightless(AddSpec(self.hidden, dtype)) if adds else None,
+        }
+        return {**{name: part for name, part in common.items() if part}, **self.parts(dtype)}
+
+    def bind_whole(self, own: Own, s: Step) -> Iterator[Bound]:
+        """`bind`, and what makes its output ready for the stream."""
+        yield from self.bind(own, s)
+        if s.sum_ranks and self.rank is not None:
+            yield partial(s.sum_ranks, s.output)
+        if self.out_norm:
+            yield own.out_norm.bind(s.output[:, None], s.output[:, None])
+
+
+def bind_stream_norm(norm: LoadedNorm, s: Step, out: Tensor) -> Bound:
+    """Another norm of the stream, which stays as it is."""
+    return norm.bind(s.normed[:, None], out[:, None], s.residual[:, None], 0.0)

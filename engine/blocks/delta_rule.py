@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import accumulate
 from typing import Self
 
 import torch
@@ -13,7 +12,7 @@ from ...reference.ops.delta_rule import DeltaRuleSpec
 from ...reference.ops.short_conv import ShortConvSpec
 from ..cache.states import RecurrentState
 from .block import Block, Own, Scratch, Step
-from .param import COLUMNS, Param, matrix, vector
+from .param import COLUMNS, Param, matrix, rows_of_groups, vector
 from .parts import Part, Projection, Values, Weightless
 from .split import Split, dealt
 
@@ -63,7 +62,8 @@ class DeltaRule(Block):
 
     def state(self, dtype: torch.dtype) -> RecurrentState:
         """Each value head's matrix, and then the convolution's last inputs."""
-        return RecurrentState((math.prod(self._matrices) + (self.taps - 1) * self._channels,))
+        matrices, history = math.prod(self._matrices), (self.taps - 1) * self._channels
+        return RecurrentState((matrices + history,), flops_a_token=6 * matrices)
 
     def shard(self, split: Split) -> Self:
         """By key heads, each with its value heads."""
@@ -98,14 +98,7 @@ class DeltaRule(Block):
         return self._own_rows(weight, features, self.interleaved)
 
     def _own_rows(self, param: Param, features: str, interleaved: bool = False) -> Param:
-        """This rank's rows of a tensor that has these features, one feature after another."""
-        widths, rows = [self._widths[feature] for feature in features], list[int]()
-        for before, width in zip(accumulate(widths, initial=0), widths, strict=False):
-            first, step = (before, sum(widths)) if interleaved else (before * self.key_heads, width)
-            rows += (first + head * step + i for head in self._heads for i in range(width))
-        if rows == list(range(param.shape[0])):
-            return param
-        return replace(param, shape=(len(rows), *param.shape[1:]), order=tuple(rows))
+        return rows_of_groups(param, list(map(self._width, features)), self._heads, interleaved)
 
     def _width(self, features: str) -> int:
         return sum(self._widths[feature] for feature in features)

@@ -1,8 +1,9 @@
 """A block's tensor: its shape, where checkpoints keep it, and which part of it a rank holds."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Literal, NamedTuple
 
 from ...reference.formats.weight_formats import WeightFormat
@@ -35,8 +36,9 @@ class Param:
     #: Each way in which checkpoints store it. The first names it.
     origins: tuple[Origin, ...]
     #: The format that `quantization=` gives it: the one asked for, int8, or none. One that is
-    #: exact is also decoded if the checkpoint has it quantized.
-    precision: Literal["asked", "int8", "exact"] = "exact"
+    #: exact is also decoded if the checkpoint has it quantized. So is a "decoded" one, which is
+    #: otherwise as int8.
+    precision: Literal["asked", "int8", "decoded", "exact"] = "exact"
     #: The origin's rows, in the order that the block wants.
     order: tuple[int, ...] | None = None
     #: What this rank keeps of it, if not all.
@@ -79,3 +81,20 @@ def rows_of(fused: Param, rows: range) -> Param:
     """One of the parameters that a checkpoint stores above each other."""
     origins = tuple(origin._replace(cut=Cut(ROWS, rows)) for origin in fused.origins)
     return replace(fused, shape=(len(rows), *fused.shape[1:]), origins=origins)
+
+
+def rows_of_groups(
+    param: Param, widths: Sequence[int], kept: range, interleaved: bool = False
+) -> Param:
+    """The kept groups' rows of some features, one feature after another.
+
+    A group has `widths` rows of each. They are stored feature by feature, or if `interleaved` group
+    by group.
+    """
+    groups, rows = param.shape[0] // sum(widths), list[int]()
+    for before, width in zip(accumulate(widths, initial=0), widths, strict=False):
+        first, step = (before, sum(widths)) if interleaved else (before * groups, width)
+        rows += (first + group * step + i for group in kept for i in range(width))
+    if rows == list(range(param.shape[0])):
+        return param
+    return replace(param, shape=(len(rows), *param.shape[1:]), order=tuple(rows))

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from ...ops.op import Bound
 from ...reference.formats.weight_formats import Weight, row_bytes
-from ...reference.ops.activation import ClampedSwiGLU
-from ...reference.ops.experts import ExpertsSpec
+from ...reference.ops.activation import Activation, ClampedSwiGLU
+from ...reference.ops.experts import ExpertsSpec, UngatedExpertsSpec
+from ...reference.ops.head_linear import HeadLinearSpec
 from ...reference.ops.linear import LinearSpec
 from ...reference.ops.rms_norm import RmsNormSpec
 from ...registry import Spec, UnsupportedError
@@ -30,6 +31,9 @@ class Reader(Protocol):
         """In fp32, on the device."""
 
     def matrix(self, param: Param) -> Weight: ...
+
+    def converted(self, param: Param, matrix: Tensor) -> Weight:
+        """A matrix that was made from the parameter's values, in its format."""
 
     def slabs(self, param: Param) -> Iterator[tuple[int, Weight]]:
         """(first row, rows), so that a large matrix is never in memory twice."""
@@ -104,6 +108,19 @@ class Values(Part):
 
 
 @dataclass(frozen=True)
+class Number(Part):
+    """Loads as a float."""
+
+    param: Param
+
+    def params(self) -> Sequence[Param]:
+        return (self.param,)
+
+    def load(self, kernels: list[Any], read: Reader) -> float:
+        return float(read.vector(self.param))
+
+
+@dataclass(frozen=True)
 class Table(Part):
     """Loads as a matrix in the activations' dtype, to look rows up in."""
 
@@ -145,6 +162,16 @@ class Norm(Part):
 
     def load(self, kernels: list[Any], read: Reader) -> "LoadedNorm":
         return LoadedNorm(kernels[0], read.vector(self.weight).add_(self.offset))
+
+
+class BareNorm(Weightless):
+    """A norm that has no weights."""
+
+    spec: RmsNormSpec
+
+    def load(self, kernels: list[Any], read: Reader) -> "LoadedNorm":
+        ones = torch.ones(self.spec.width, dtype=torch.float32, device=read.device)
+        return LoadedNorm(kernels[0], ones)
 
 
 class LoadedNorm(NamedTuple):
@@ -197,6 +224,13 @@ class Projection(Part):
         return Work(2 * sum(w.size for w in self.weights), bytes_of(self.weights, formats, dtype))
 
 
+class Lookup(Projection):
+    """One matrix whose rows are looked up, and which unlike a `Table` may stay quantized."""
+
+    def work(self, formats: Formats, dtype: torch.dtype) -> Work:
+        return Work()
+
+
 class LoadedProjection(NamedTuple):
     kernels: list[Any]
 
@@ -210,15 +244,42 @@ def _widths(kernels: list[Any]) -> list[int]:
 
 
 @dataclass(frozen=True)
-class Bank(Part):
-    """Gated MLPs, of which each token takes `top_k`. Loads as their kernel."""
+class HeadProjection(Part):
+    """A matrix for each head, from equal runs of a weight's rows. Loads as their kernel."""
 
-    #: Each expert's gate, up and down.
+    weight: Param
+    heads: int
+    #: Whether each head's input is as wide as its run is long, and not as its rows are.
+    transposed: bool = False
+
+    def params(self) -> Sequence[Param]:
+        return (self.weight,)
+
+    def specs(self, formats: Formats, dtype: torch.dtype) -> list[Spec]:
+        rows, columns = self.weight.own_shape
+        sizes = (rows // self.heads, columns)[:: 1 if self.transposed else -1]
+        return [HeadLinearSpec(self.heads, sizes[0], sizes[1], dtype, formats[self.weight.key])]
+
+    def load(self, kernels: list[Any], read: Reader) -> Any:
+        for head, run in enumerate(read.vector(self.weight).chunk(self.heads)):
+            matrix = run.T.contiguous() if self.transposed else run
+            kernels[0].load(head, read.converted(self.weight, matrix))
+        return kernels[0]
+
+    def work(self, formats: Formats, dtype: torch.dtype) -> Work:
+        return Work(2 * self.weight.size, bytes_of([self.weight], formats, dtype))
+
+
+@dataclass(frozen=True)
+class Bank(Part):
+    """MLPs, of which each token takes `top_k`. Loads as their kernel."""
+
+    #: Each expert's matrices: one for each input of the activation, and the down.
     experts: Sequence[Sequence[Param]]
-    #: The same three for all experts at once, or none.
+    #: The same for all experts at once, or none.
     biases: Sequence[Param]
     top_k: int
-    activation: ClampedSwiGLU
+    activation: Activation
 
     def params(self) -> Sequence[Param]:
         return *self._weights, *self.biases
@@ -235,22 +296,25 @@ class Bank(Part):
             )
         width, hidden = self.experts[0][0].own_shape
         (format,) = examples
-        return [ExpertsSpec(len(self.experts), hidden, width, dtype, format, self.activation)]
+        sizes = len(self.experts), hidden, width
+        if isinstance(self.activation, ClampedSwiGLU):
+            return [ExpertsSpec(*sizes, dtype, format, self.activation)]
+        return [UngatedExpertsSpec(*sizes, dtype, format)]
 
     def load(self, kernels: list[Any], read: Reader) -> Any:
         (kernel,) = kernels
         for expert, weights in enumerate(self.experts):
-            for part, weight in zip(("gate", "up", "down"), weights, strict=True):
+            for part, weight in zip((*self.activation.inputs, "down"), weights, strict=True):
                 kernel.load(expert, part, read.matrix(weight))
         if self.biases:
-            gate, up, down = (read.vector(one).view(len(self.experts), -1) for one in self.biases)
-            kernel.load_bias(torch.cat([gate, up], dim=1), down)
+            *inputs, down = (read.vector(one).view(len(self.experts), -1) for one in self.biases)
+            kernel.load_bias(torch.cat(inputs, dim=1), down)
         return kernel
 
     def work(self, formats: Formats, dtype: torch.dtype) -> Work:
         width, hidden = self.experts[0][0].own_shape
         return Work(
-            flops_a_token=6 * self.top_k * width * hidden,
+            flops_a_token=2 * len(self.experts[0]) * self.top_k * width * hidden,
             nbytes=bytes_of(self._weights, formats, dtype),
             passed_over=1 - self.top_k / len(self.experts),
             scratch_a_token=4 * self.top_k * (hidden + width),

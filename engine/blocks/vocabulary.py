@@ -1,7 +1,8 @@
 """A model's two ends: the embedding, and the LM head with its sampler. They may share a matrix."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from ...ops.op import Bound
 from ...reference.ops.sample import SampleSpec
+from ...reference.ops.softcap import SoftcapSpec
 from .block import Block, Own, Step
 from .param import ROWS, Origin, Param
 from .parts import Part, Projection, Table, Weightless
@@ -24,6 +26,8 @@ class Vocabulary(Block):
     embedding_name: str
     head_name: str
     logits_scale: float = 1
+    #: The logits become softcap * tanh(logits / softcap).
+    softcap: float | None = None
     #: This rank's tokens, if not all.
     share: range | None = None
 
@@ -35,6 +39,8 @@ class Vocabulary(Block):
         parts: dict[str, Part] = {}
         if not self.tied:
             parts["table"] = Table(Param(shape, (embedding,)).keeping(ROWS, self.share))
+        if self.softcap:
+            parts["softcap"] = Weightless(SoftcapSpec(self.size))
         return parts | {
             "head": Projection([weight.keeping(ROWS, self.share)]),
             "sampler": Weightless(SampleSpec(self.size, torch.float32)),
@@ -66,16 +72,15 @@ class Vocabulary(Block):
         ranks: int,
     ) -> Iterator[Bound]:
         """`gather` gives every rank's tensor, if there are several."""
-        if not (gather and self.share):
-            yield from own.head.bind(hidden, logits, self.logits_scale)
-            return
-        # The first ranks have one token more than the others, or as many.
-        shares = logits.tensor_split(ranks, dim=1)
-        widest = logits[:, : shares[0].shape[1]]
-        yield from own.head.bind(hidden, widest[:, : len(self.share)], self.logits_scale)
+        own_logits = logits[:, : len(self.share)] if self.share else logits
+        yield from own.head.bind(hidden, own_logits, self.logits_scale)
+        if gather and self.share:
+            yield partial(_gather_shares, logits.tensor_split(ranks, dim=1), gather)
+        if self.softcap:
+            yield own.softcap.bind(logits, self.softcap)
 
-        def gather_shares() -> None:
-            for share, part in zip(shares, gather(widest.contiguous()), strict=True):
-                share.copy_(part[:, : share.shape[1]])
 
-        yield gather_shares
+def _gather_shares(shares: Sequence[Tensor], gather: Callable[[Tensor], list[Tensor]]) -> None:
+    """Each rank has put its logits in the first share, and no other share is wider."""
+    for share, part in zip(shares, gather(shares[0].contiguous()), strict=True):
+        share.copy_(part[:, : share.shape[1]])

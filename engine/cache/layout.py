@@ -11,6 +11,8 @@ from .retention import BLOCK_SIZE, Retention
 from .states import State
 
 _TYPICAL_LENGTH = 8192
+#: A prefix is reused in whole blocks, so they grow only if that saves this share of the memory.
+_MOST_TOKENS_IN_A_BLOCK, _WORTH_GROWING = 256, 0.25
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class Group:
 class CacheLayout:
     states: tuple[State, ...]
     groups: tuple[Group, ...]
+    #: In tokens.
+    block_size: int
 
     @property
     def retentions(self) -> list[Retention]:
@@ -35,10 +39,22 @@ class CacheLayout:
 
     def blocks_for(self, length: int, chunk: int) -> int:
         """The most blocks that a sequence of `length` tokens holds, `chunk` tokens a step."""
-        return sum(group.retention.peak(length, chunk, BLOCK_SIZE) for group in self.groups)
+        return sum(group.retention.peak(length, chunk, self.block_size) for group in self.groups)
 
 
 def lay_out(states: Sequence[State]) -> CacheLayout:
+    """A block that holds a large recurrent state would be mostly empty with few tokens' pages."""
+    best = _in_blocks_of(BLOCK_SIZE, states)
+    while (size := 2 * best.block_size) <= _MOST_TOKENS_IN_A_BLOCK:
+        grown = _in_blocks_of(size, states)
+        if _bytes_of_a_prompt(grown) > (1 - _WORTH_GROWING) * _bytes_of_a_prompt(best):
+            break
+        best = grown
+    return best
+
+
+def _in_blocks_of(size: int, given: Sequence[State]) -> CacheLayout:
+    states = tuple(state.in_blocks_of(size) for state in given)
     kinds: dict[Retention, list[int]] = {}
     for index, state in enumerate(states):
         kinds.setdefault(state.retention, []).append(index)
@@ -48,7 +64,7 @@ def lay_out(states: Sequence[State]) -> CacheLayout:
         for retention, members in kinds.items()
         for parts in range(1, retention.most_groups + 1)
     }
-    layouts = (_within(tuple(states), kinds, capacity) for capacity in capacities)
+    layouts = (CacheLayout(states, _within(states, kinds, most), size) for most in capacities)
     return min(layouts, key=lambda one: (_bytes_of_a_prompt(one), len(one.groups)))
 
 
@@ -58,7 +74,7 @@ def _bytes_of_a_prompt(layout: CacheLayout) -> int:
 
 def _within(
     states: tuple[State, ...], kinds: dict[Retention, list[int]], capacity: int
-) -> CacheLayout:
+) -> tuple[Group, ...]:
     groups = []
     for retention, members in kinds.items():
         for parts in range(1, retention.most_groups + 1):
@@ -66,7 +82,7 @@ def _within(
             if _block_bytes(states, dealt) <= capacity:
                 break
         groups += [Group(retention, tuple(sorted(part))) for part in dealt if part]
-    return CacheLayout(states, tuple(groups))
+    return tuple(groups)
 
 
 def _deal(states: Sequence[State], members: list[int], parts: int) -> list[list[int]]:

@@ -10,8 +10,10 @@ from torch import Tensor
 
 from ...reference.formats.kv_formats import KvFormat
 from ...reference.formats.kv_layout import KvLayout
+from ...reference.formats.latent_layout import LATENT_FORMATS, LatentLayout
 from ...reference.ops.attention import AttentionSpec, KvWriteSpec
-from ...registry import Spec
+from ...reference.ops.latent_attention import LatentAttentionSpec, LatentWriteSpec
+from ...registry import Spec, UnsupportedError
 from .retention import Pages, Retention, Snapshots
 
 _CACHE_LINE = 64
@@ -54,6 +56,9 @@ class State:
     def quantized(self) -> bool:
         return False
 
+    def in_blocks_of(self, tokens: int) -> Self:
+        return self
+
     def specs(self) -> dict[str, Spec]:
         """The kernels that depend on its format."""
         return {}
@@ -92,6 +97,9 @@ class KvState(State):
     def quantized(self) -> bool:
         return self.layout.format.quantized
 
+    def in_blocks_of(self, tokens: int) -> Self:
+        return replace(self, layout=replace(self.layout, block_size=tokens))
+
     def in_format(self, format: KvFormat) -> Self:
         return replace(self, layout=replace(self.layout, format=format))
 
@@ -103,7 +111,7 @@ class KvState(State):
         token_bytes = self.page_bytes // self.layout.block_size
         pairs = sum(self._pairs(end) - self._pairs(end - new) for new, end in spans)
         seen = sum(min(end, (self.window or end) + new - 1) for new, end in spans)
-        flops = pairs * 4 * self.heads * self.layout.head_dim
+        flops = pairs * 2 * self.heads * (self.layout.head_dim + self.layout.value_dim)
         return Cost(flops, seen * token_bytes, sum(new for new, _ in spans) * token_bytes)
 
     def _pairs(self, length: float) -> float:
@@ -113,10 +121,31 @@ class KvState(State):
 
 
 @dataclass(frozen=True)
+class LatentState(KvState):
+    layout: LatentLayout  # type: ignore[assignment]
+
+    def in_format(self, format: KvFormat) -> Self:
+        if format.name not in LATENT_FORMATS:
+            raise UnsupportedError(
+                f"kv_cache_dtype={format.name!r} is not implemented for latent attention; "
+                f"these are: {', '.join(LATENT_FORMATS)}"
+            )
+        return super().in_format(format)
+
+    def specs(self) -> dict[str, Spec]:
+        return {
+            "write": LatentWriteSpec(self.layout),
+            "attention": LatentAttentionSpec(self.layout),
+        }
+
+
+@dataclass(frozen=True)
 class RecurrentState(State):
     """An fp32 tensor, whatever the KV cache's format."""
 
     shape: tuple[int, ...]
+    #: Of the products with it.
+    flops_a_token: int = 0
 
     @property
     def name(self) -> str:
@@ -134,7 +163,8 @@ class RecurrentState(State):
         return pages[:, : self._bytes].view(torch.float32).view(len(pages), *self.shape)
 
     def cost(self, spans: Sequence[Span]) -> Cost:
-        return Cost(0, self._bytes, self._bytes) * len(spans)
+        flops = self.flops_a_token * sum(new for new, _ in spans)
+        return Cost(flops, self._bytes * len(spans), self._bytes * len(spans))
 
     @property
     def _bytes(self) -> int:

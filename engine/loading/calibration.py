@@ -3,13 +3,14 @@
 The result depends on the model and the kernels alone, which keeps the invariance contract.
 """
 
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from ...registry import warn_once
 from ..blocks.block import Own
 from ..cache.layout import lay_out
-from ..cache.retention import BLOCK_SIZE
 from ..cache.sequences import Cache, Sequence
 from ..planning.kernels import Kernels
 from ..planning.plan import Plan
@@ -28,14 +29,17 @@ def calibrated(decoder: Decoder, plan: Plan, kernels: Kernels, tokenizer: Tokeni
     if not quantized or len(tokens := _tokens(plan, tokenizer)) < _LEAST_TOKENS:
         return decoder
     blocks, harmed = list(decoder.blocks), {}
+    learnt: dict[int | None, Mapping[str, Any]] = {}  # by layer
 
     def after(index: int, own: Own) -> None:
+        block, parts = blocks[index]
         if index in quantized:
-            block, parts = blocks[index]
-            learnt, is_harmed = block.calibrate(own, quantized[index])
-            blocks[index] = Loaded(block, {**parts, **learnt})
+            learnt[block.layer], is_harmed = block.calibrate(own, quantized[index])
+            blocks[index] = Loaded(block, {**parts, **learnt[block.layer]})
             if is_harmed:
                 harmed[block.layer] = quantized[index].name
+        elif block.borrows_from in learnt:
+            blocks[index] = Loaded(block, {**parts, **learnt[block.borrows_from]})
 
     runner = _unquantized_runner(decoder, kernels, tokens)
     for call in decoder.bind(Batch(runner.buffers, len(tokens), 1), runner.states, after):
@@ -66,7 +70,7 @@ def _unquantized_runner(decoder: Decoder, kernels: Kernels, tokens: list[int]) -
     runner = Runner(
         decoder, kernels, layout, num_blocks=size, tokens=count, seqs=1, positions=count
     )
-    cache, seq = Cache(size, BLOCK_SIZE, layout.retentions, False), Sequence(tokens)
+    cache, seq = Cache(size, layout.block_size, layout.retentions, False), Sequence(tokens)
     cache.match_prefix(seq)
     cache.reserve(seq, count)
     runner.prepare(runner.inputs.write({seq: count}))

@@ -55,7 +55,7 @@ class _Reader:
         return values.zero_() if param.zeroed else values.contiguous()
 
     def matrix(self, param: Param) -> Weight:
-        return self._converted(param, self._whole(param))
+        return self.converted(param, self._whole(param))
 
     def slabs(self, param: Param) -> Iterator[tuple[int, Weight]]:
         origin, tensor = self._weights.found[param.key]
@@ -68,7 +68,7 @@ class _Reader:
             start, stop = max(rows.start, first), min(rows.stop, first + len(slab))
             if start < stop:
                 own = _cut(slab[start - first : stop - first], Cut(COLUMNS, columns))
-                yield start - rows.start, self._converted(param, own)
+                yield start - rows.start, self.converted(param, own)
 
     def table(self, rotary: Rotary) -> RotaryTable:
         if rotary not in self.tables:
@@ -80,7 +80,7 @@ class _Reader:
         values = _cut(self._checkpoint.read(tensor, origin.expert), origin.cut)
         return _cut(values[torch.tensor(param.order)] if param.order else values, param.share)
 
-    def _converted(self, param: Param, matrix: Weight) -> Weight:
+    def converted(self, param: Param, matrix: Weight) -> Weight:
         format, name = self._weights.formats[param.key], self._weights.found[param.key].origin.name
         convert = Converter(self.dtype, self._quantizers.get(format.code.name) if format else None)
         return convert(f"tensor {name}", matrix if format else values_of(matrix))

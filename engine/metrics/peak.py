@@ -8,6 +8,7 @@ import torch
 from ...accelerated.cpu.ceiling import stream_and_multiply
 from ...accelerated.cpu.memory import lazy_zeros
 from ...accelerated.native.build import TIERS
+from ...reference.ops.experts import ExpertsSpec
 from ..planning.placement import available_memory, free_memory
 from ..planning.plan import Plan
 
@@ -30,7 +31,7 @@ def peak_rates(
     """Bytes and FLOPs a second, with the experts' instructions. None if theirs is no C++ kernel."""
     if plan.device.type == "cuda":
         return _torch_rates(plan, stream_bytes, tries)
-    experts = next(s for s in plan.selections if s.spec.op == "experts")
+    experts = next(s for s in plan.selections if isinstance(s.spec, ExpertsSpec))
     tier = experts.require().name
     if tier not in (t.name for t in TIERS):
         return None

@@ -2,7 +2,6 @@
 
 import math
 
-from ...registry import UnsupportedError
 from ..blocks.block import Block
 from ..blocks.feed_forward import Fused
 from ..blocks.mamba import Mamba
@@ -17,8 +16,7 @@ _MAMBA, _ATTENTION = ("linear_attention", "mamba"), ("full_attention", "attentio
 
 def describe(c: Config) -> Description:
     scale, score_scale = c.positive("residual_multiplier"), c.positive("attention_multiplier")
-    if (positions := c["position_embedding_type"]) not in ("rope", "nope", None):
-        raise UnsupportedError(f"position_embedding_type {positions!r} is not implemented")
+    positions = c.one_of("position_embedding_type", None, "nope", "rope")
     rotary = c.rotary() if positions == "rope" else c.rotary().still()
 
     def mixer(index: int) -> Block:
@@ -40,9 +38,13 @@ def describe(c: Config) -> Description:
     return usual.decoder(c, layer, scale=embedding_scale, logits_scale=1 / logits_scale)
 
 
-def _mamba(c: Config, index: int, scale: float) -> Mamba:
+def step_limits(c: Config) -> tuple[float, float]:
     if len(limits := c.get("time_step_limit") or (0.0, math.inf)) != 2:
         raise ValueError(f"time_step_limit must be two numbers, not {list(limits)}")
+    return limits[0], limits[1]
+
+
+def _mamba(c: Config, index: int, scale: float) -> Mamba:
     return Mamba(
         hidden=c.hidden,
         layer=index,
@@ -55,7 +57,7 @@ def _mamba(c: Config, index: int, scale: float) -> Mamba:
         state_dim=c.size("mamba_d_state"),
         taps=c.size("mamba_d_conv"),
         eps=c.eps,
-        step_limits=(limits[0], limits[1]),
+        step_limits=step_limits(c),
         conv_bias=c.flag("mamba_conv_bias"),
         bias=c.flag("mamba_proj_bias"),
     )

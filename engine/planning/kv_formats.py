@@ -8,19 +8,26 @@ from ...reference.formats.kv_formats import KvFormat, kv_format
 from ...registry import warn_once
 from ..cache.states import KvState
 from ..checkpoint.checkpoint import Checkpoint
+from ..models.common.description import Description
 from .options import Options, SkipLayers
 
 _SLIDES = {"sliding_window": True, "sliding_attention": True, "full_attention": False}
 
 
 def kv_formats(
-    states: Mapping[int, KvState], layers: int, options: Options, checkpoint: Checkpoint
+    states: Mapping[int, KvState], model: Description, options: Options, checkpoint: Checkpoint
 ) -> dict[int, KvFormat]:
-    """By layer, for those of `states` that are not skipped. The model has `layers` in all."""
+    """By layer, for those of `states` that are not skipped."""
     chosen, skip = kv_format(options.kv_cache_dtype), options.kv_cache_dtype_skip_layers
-    skipped = _skipped(states, layers, chosen, skip)
+    skipped = _skipped(states, model.layers, chosen, skip)
+    # A layer that reads another's cache is exact only if that one is.
+    skipped |= {
+        b.borrows_from for b in model.blocks if b.layer in skipped and b.borrows_from is not None
+    }
     if not chosen.quantized:
         return {}
+    for state in states.values():
+        state.in_format(chosen)  # which may refuse it, whatever is skipped
     scales = {layer: checkpoint.kv_scales(state.scales_at) for layer, state in states.items()}
     takes_scales = any(isinstance(codec, Fp8) for codec in (chosen.key, chosen.value))
     # Where only some layers have scales, the others were not meant to be quantized.

@@ -16,7 +16,7 @@ from ..blocks.parts import Part, Work, bytes_of
 from ..blocks.split import Split
 from ..blocks.vocabulary import Vocabulary
 from ..cache.layout import CacheLayout, lay_out
-from ..cache.retention import BLOCK_SIZE, Pages
+from ..cache.retention import Pages
 from ..cache.states import KvState, State
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.inventory import check_inventory
@@ -86,7 +86,7 @@ class Plan:
     @property
     def kv_tokens(self) -> int:
         if set(self.cache.retentions) == {Pages()}:
-            return self.num_blocks // len(self.cache.groups) * BLOCK_SIZE
+            return self.num_blocks // len(self.cache.groups) * self.cache.block_size
         return int(self.concurrency * self.max_model_len)
 
     def check_memory(self) -> None:
@@ -113,14 +113,15 @@ def make_plan(
     states = ((block.layer or 0, block.state(dtype)) for block in whole)
     attending = {layer: state for layer, state in states if isinstance(state, KvState)}
     _check_files(checkpoint, weights, description, attending)
-    formats = kv_formats(attending, description.layers, options, checkpoint)
+    formats = kv_formats(attending, description, options, checkpoint)
     shares = _shares(
         whole, Split(place.rank, place.ranks, weights.formats, not weights.conversions)
     )
     blocks = [_plan_block(block, dtype, weights, formats) for block in shares]
     # All ranks use rank 0's block tables, so they group their states as the whole model does.
-    groups = lay_out(list(filter(None, (_state(block, dtype, formats) for block in whole)))).groups
-    cache = CacheLayout(tuple(one.state for one in blocks if one.state), groups)
+    cache = lay_out(list(filter(None, (_state(block, dtype, formats) for block in whole))))
+    own_states = (one.state.in_blocks_of(cache.block_size) for one in blocks if one.state)
+    cache = replace(cache, states=tuple(own_states))
     params = [param for one in blocks for part in one.parts.values() for param in part.params()]
     weight_bytes = bytes_of(params, weights.formats, dtype)
     working = _working_bytes(blocks, description.vocabulary, dtype, options)

@@ -33,7 +33,7 @@ class WeightPlan:
 def plan_weights(parts: Iterable[Part], checkpoint: Checkpoint, asked: str | None) -> WeightPlan:
     """`asked` is `quantization=`."""
     conversion = _conversion(checkpoint, asked)
-    converted = {"asked": conversion, "int8": "int8"} if conversion else {}
+    converted = {"asked": conversion, "int8": "int8", "decoded": "int8"} if conversion else {}
     found: dict[Origin, Found] = {}
     formats: dict[Origin, WeightFormat | None] = {}
     for part in parts:
@@ -44,7 +44,9 @@ def plan_weights(parts: Iterable[Part], checkpoint: Checkpoint, asked: str | Non
             found[param.key], format = Found(origin, tensor), tensor.format
             if param.precision in converted:
                 format = CONVERSIONS[converted[param.precision]]
-            formats[param.key] = None if param.precision == "exact" else format
+            elif param.precision in ("decoded", "exact"):
+                format = None
+            formats[param.key] = format
     return WeightPlan(found, formats, tuple(dict.fromkeys(converted.values())))
 
 

@@ -25,7 +25,7 @@ class StepBuffers:
         (tokens, seqs, _), hidden = inputs.most, vocabulary.hidden
         empty = partial(torch.empty, device=device)
         self.inputs = inputs.on_device
-        self.residual = empty(tokens, 1, hidden, dtype=torch.float32)
+        self.residual = empty(tokens, hidden, dtype=torch.float32)
         self.normed, self.output = empty(2, tokens, hidden, dtype=dtype)
         self.last_hidden = empty(seqs, hidden, dtype=dtype)
         self.logits = empty(seqs, vocabulary.size, dtype=torch.float32)
@@ -48,8 +48,8 @@ class Batch:
             inputs.seq_lens[:seqs],
             b.normed[:tokens],
             b.output[:tokens],
+            b.residual[:tokens],
         )
-        self.residual = b.residual[:tokens]
         self._tables = inputs.block_tables[:, :seqs].unbind()
         self._slots = inputs.slots[:, :tokens].unbind()
         self._scratch = {key: buffer[:tokens] for key, buffer in b.scratch.items()}

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ...ops.op import Bound
-from ..blocks.block import Block, Own
+from ..blocks.block import Block, Own, Step
 from ..blocks.vocabulary import Vocabulary
 from ..parallel.ranks import Ranks
 from .buffers import Batch
@@ -60,31 +60,37 @@ class Decoder:
         after: Callable[[int, Own], object] | None = None,
     ) -> Iterator[Bound]:
         """From the token ids to the final hidden states. `after` runs after each block."""
-        s, (ends, *_) = batch.step, self.blocks
-        output, normed = s.output[:, None], s.normed[:, None]
-        yield batch.residual.zero_
-        norm, scale = ends.parts["norm"], None
+        s = batch.step._replace(sum_ranks=self.ranks and self.ranks.sum)
+        yield s.residual.zero_
+        scale = None
         for index, ((block, parts), state) in enumerate(zip(self.blocks, states, strict=True)):
-            if scale is not None:
-                # For a block with no norm of its own, only the addition counts.
-                norm = parts.get("norm", norm)
-                yield norm.bind(output, normed if block.norm else output, batch.residual, scale)
             own = Own(**parts, **batch.scratch(block.scratch(self.dtype)))
             if state:
                 own.memory, own.tables, own.slots = state.memory, *batch.addresses(state.group)
                 vars(own).update(state.kernels)
-            yield from block.bind(own, s)
-            if self.ranks and block.rank is not None:
-                yield partial(self.ranks.sum, s.output)
-            if block.out_norm:
-                yield parts["out_norm"].bind(output, output)
+            if scale is not None:
+                yield _enter(block, parts, s, scale)
+            yield from block.bind_whole(own, s)
             if after:
                 yield partial(after, index, own)
             scale = block.scale
-        yield ends.parts["norm"].bind(output, normed, batch.residual, scale)
+            if block.gain:
+                yield own.add.bind(s.output, s.residual, None, scale, own.stream_gain)
+                scale = 0
+        yield _enter(*self.blocks[0], s, scale or 0)
 
     def bind_head(self, hidden: Tensor, logits: Tensor) -> list[Bound]:
         """The logits are fp32."""
         gather, ranks = (self.ranks.gather, self.ranks.place.ranks) if self.ranks else (None, 1)
         own = Own(**self.blocks[0].parts)
         return list(self.vocabulary.bind_head(own, hidden, logits, gather, ranks))
+
+
+def _enter(block: Block, parts: Mapping[str, Any], s: Step, scale: float) -> Bound:
+    """Adds the last output to the stream, and makes this block's input."""
+    bound: Bound
+    if block.norm:
+        bound = parts["norm"].bind(s.output[:, None], s.normed[:, None], s.residual[:, None], scale)
+    else:
+        bound = parts["add"].bind(s.output, s.residual, s.normed if block.raw else None, scale)
+    return bound

@@ -9,7 +9,6 @@ from dataclasses import replace
 from ...reference.sampling.noise import derive
 from ...reference.sampling.sampling_params import SamplingParams
 from ...registry.forks import fork_safe_lock
-from ..cache.retention import BLOCK_SIZE
 from ..cache.sequences import Cache
 from ..metrics import peak
 from ..metrics.cost import CostModel
@@ -189,6 +188,9 @@ class Engine:
     def _new_scheduler(self) -> Scheduler[Completion]:
         plan, options = self.plan, self.plan.options
         cache = Cache(
-            plan.num_blocks, BLOCK_SIZE, plan.cache.retentions, options.enable_prefix_caching
+            plan.num_blocks,
+            plan.cache.block_size,
+            plan.cache.retentions,
+            options.enable_prefix_caching,
         )
         return Scheduler(cache, options.max_num_batched_tokens, options.max_num_seqs)

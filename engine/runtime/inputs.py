@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ...accelerated.tensors import upload
-from ..cache.retention import BLOCK_SIZE, Retention
+from ..cache.layout import CacheLayout
 from ..cache.sequences import Sequence
 
 S = TypeVar("S", bound=Sequence)
@@ -49,16 +49,16 @@ class Fields(NamedTuple):
 class Inputs:
     """The host writes `host`, and kernels read `on_device`. On the CPU they are one memory."""
 
-    def __init__(self, most: Extent, groups: list[Retention], device: torch.device) -> None:
+    def __init__(self, most: Extent, layout: CacheLayout, device: torch.device) -> None:
         def zeros(dtype: torch.dtype, *shape: int) -> Tensor:
             return torch.zeros(shape, dtype=dtype, device="cpu")
 
-        self.most, self._groups = most, groups
+        self.most, self._groups, self._size = most, layout.retentions, layout.block_size
         tensors = Fields(
             zeros(torch.int64, most.tokens),
             zeros(torch.int32, most.tokens),
-            zeros(torch.int64, len(groups), most.tokens),
-            zeros(torch.int32, len(groups), most.seqs, most.blocks),
+            zeros(torch.int64, len(layout.groups), most.tokens),
+            zeros(torch.int32, len(layout.groups), most.seqs, most.blocks),
             zeros(torch.int32, most.seqs),
             zeros(torch.int32, most.seqs),
         )
@@ -76,7 +76,7 @@ class Inputs:
             host.positions[rows] = positions
             host.query_lens[index], host.seq_lens[index] = count, end
             for group, (retention, table) in enumerate(zip(self._groups, seq.tables, strict=True)):
-                read, host.slots[group, rows] = retention.addresses(table, positions, BLOCK_SIZE)
+                read, host.slots[group, rows] = retention.addresses(table, positions, self._size)
                 host.block_tables[group, index, : len(read)] = read
             blocks = max(blocks, len(seq.tables[0]))
         return Extent(tokens, len(batch), blocks)

@@ -13,7 +13,6 @@ from ...accelerated.tensors import upload
 from ...ops.layers.kv_cache import allocate_pages
 from ...ops.op import Bound
 from ..cache.layout import CacheLayout
-from ..cache.retention import BLOCK_SIZE
 from ..planning.kernels import Kernels
 from .buffers import Batch, StepBuffers
 from .decoder import Decoder, Paged
@@ -41,8 +40,8 @@ class Runner:
         self.decoder, device = decoder, decoder.device
         self.pool = allocate_pages(num_blocks, layout.block_bytes, device)
         self.states = states = _paged_states(decoder, kernels, layout, self.pool)
-        most = Extent(tokens, seqs, -(-positions // BLOCK_SIZE))
-        self.inputs = Inputs(most, layout.retentions, device)
+        most = Extent(tokens, seqs, -(-positions // layout.block_size))
+        self.inputs = Inputs(most, layout, device)
         blocks = (one.block for one in decoder.blocks)
         self.buffers = buffers = StepBuffers(
             decoder.vocabulary, blocks, decoder.dtype, device, self.inputs
@@ -128,13 +127,21 @@ def _paged_states(
     decoder: Decoder, kernels: Kernels, layout: CacheLayout, pool: Tensor
 ) -> list[Paged | None]:
     """For each block."""
-    owners = [i for i, one in enumerate(decoder.blocks) if one.block.state(decoder.dtype)]
-    paged: list[Paged | None] = [None] * len(decoder.blocks)
+    blocks = [one.block for one in decoder.blocks]
+    owners = [i for i, block in enumerate(blocks) if block.state(decoder.dtype)]
+    paged: list[Paged | None] = [None] * len(blocks)
     for number, group in enumerate(layout.groups):
         start = 0
         for member in group.members:
-            state, layer = layout.states[member], decoder.blocks[owners[member]].block.layer
+            state, layer = layout.states[member], blocks[owners[member]].layer
             memory = state.view(pool[:, start : (start := start + state.page_bytes)])
-            built = {role: kernels.build(s, role, layer) for role, s in state.specs().items()}
-            paged[owners[member]] = Paged(memory, number, built)
+            for user in (
+                owners[member],
+                *(i for i, b in enumerate(blocks) if b.borrows_from == layer),
+            ):
+                specs = state.specs().items()
+                built = {
+                    role: kernels.build(spec, role, blocks[user].layer) for role, spec in specs
+                }
+                paged[user] = Paged(memory, number, built)
     return paged

@@ -6,17 +6,24 @@ Reports list the ops in this order.
 # ruff: noqa: F403, I001
 from ..op import Op
 from .linear import *
+from .head_linear import *
 from .experts import *
+from .ungated_experts import *
 from .quantize import *
 from .route import *
+from .reweight import *
 from .rms_norm import *
 from .rope import *
 from .kv_write import *
 from .attention import *
+from .latent_write import *
+from .latent_attention import *
 from .selective_scan import *
 from .short_conv import *
 from .delta_rule import *
 from .gate import *
+from .add import *
+from .softcap import *
 from .sample import *
 from .kv_gather import *
 from .kv_copy import *

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...reference.ops.attention import AttentionSpec, KvSpec, paged_attention
 from ..op import Arguments, Bound, Implementation, Op, Reads, Writes
-from ..small_cases import full_pages, of_any_layer, random
+from ..small_cases import LENGTHS, QUERIES, full_pages, of_any_layer, random, two_sequences
 
 __all__ = ["AttentionKernel", "AttentionSpec"]
 
@@ -41,16 +41,9 @@ class AttentionOp(Op):
     def small_case(
         self, kernel: AttentionKernel, spec: AttentionSpec, device: torch.device
     ) -> Iterator[Arguments]:
-        """A prefill, and a decode that is long enough to be split, with a window and sinks."""
-        lengths, queries, heads = (21, 300), (5, 1), 2 * spec.layout.kv_heads
-        pages = full_pages(spec.layout, device, max(lengths))
-        blocks = torch.arange(len(pages), dtype=torch.int32, device=device)
-        yield {
-            "query": random(spec.dtype, device, sum(queries), heads, spec.head_dim),
-            "pages": pages,
-            "block_tables": torch.stack([blocks, blocks.flip(0)]),
-            "seq_lens": blocks.new_tensor(lengths),
-            "query_lens": blocks.new_tensor(queries),
+        heads = 2 * spec.layout.kv_heads
+        yield two_sequences(full_pages(spec.layout, device, max(LENGTHS))) | {
+            "query": random(spec.dtype, device, sum(QUERIES), heads, spec.head_dim),
             "scale": 32 / math.sqrt(spec.head_dim),  # a few keys get most of the weight
             "window": 290,
             "sinks": random(torch.float32, device, heads),

@@ -24,7 +24,10 @@ class ExpertsKernel(Implementation):
     def __init__(self, spec: ExpertsSpec, device: torch.device) -> None:
         super().__init__(spec, device)
         e, h, i = spec.experts, spec.hidden, spec.intermediate
-        self._gate_up = empty_weight(spec.weights, spec.dtype, (e, 2 * i, h), device)
+        self._rows = {
+            part: slice(n * i, (n + 1) * i) for n, part in enumerate(spec.activation.inputs)
+        }
+        self._gate_up = empty_weight(spec.weights, spec.dtype, (e, len(self._rows) * i, h), device)
         self._down = empty_weight(spec.weights, spec.dtype, (e, h, i), device)
         self._biases: list[Tensor | None] = [None, None]
 
@@ -33,8 +36,7 @@ class ExpertsKernel(Implementation):
         if part == "down":
             self._down[expert] = weight
         else:
-            first = {"gate": 0, "up": self.spec.intermediate}[part]
-            self._gate_up[expert, first : first + self.spec.intermediate] = weight
+            self._gate_up[expert, self._rows[part]] = weight
 
     def load_bias(self, gate_up: Tensor | None, down: Tensor | None) -> None:
         """They are [experts, 2 * intermediate], the gate's first, and [experts, hidden]."""
@@ -59,13 +61,12 @@ class ExpertsKernel(Implementation):
         return call
 
     def _loaded(self) -> Mapping[str, Weight]:
-        e, h, i = self.spec.experts, self.spec.hidden, self.spec.intermediate
+        (e, i, h) = self._gate_up.shape
         gate_up_bias, down_bias = self._biases
         return {
-            "gate": self._gate_up[:, :i],
-            "up": self._gate_up[:, i:],
+            **{part: self._gate_up[:, rows] for part, rows in self._rows.items()},
             "down": self._down,
-            "gate_up_bias": torch.zeros(e, 2 * i) if gate_up_bias is None else gate_up_bias,
+            "gate_up_bias": torch.zeros(e, i) if gate_up_bias is None else gate_up_bias,
             "down_bias": torch.zeros(e, h) if down_bias is None else down_bias,
         }
 
@@ -81,10 +82,10 @@ class ExpertsOp(Op):
     ) -> Iterator[Arguments]:
         shape = spec.intermediate, spec.hidden
         for expert in range(spec.experts):
-            for seed, part in enumerate(("gate", "up", "down"), 3 * expert):
+            for seed, part in enumerate((*spec.activation.inputs, "down"), 3 * expert):
                 size = shape[::-1] if part == "down" else shape
                 kernel.load(expert, part, weight(spec, device, seed, *size))
-        widths = 2 * spec.intermediate, spec.hidden
+        widths = len(spec.activation.inputs) * spec.intermediate, spec.hidden
         kernel.load_bias(*(4 * random(torch.float32, device, spec.experts, n) for n in widths))
         for rows in BATCHES:
             ids = torch.arange(2 * rows, dtype=torch.int32, device=device).view(-1, 2)

@@ -19,7 +19,7 @@ class GateKernel(Implementation):
         x: Annotated[Tensor, Updates("tokens width", strided=True)],
         gate: Annotated[Tensor, Reads("tokens width", strided=True)],
     ) -> Bound:
-        return lambda: x.copy_(gated(x, gate))
+        return lambda: x.copy_(gated(x, gate, self.spec.gelu))
 
 
 class GateOp(Op):

@@ -41,6 +41,10 @@ class KvLayout:
         return self.format.value or Plain(self.dtype)
 
     @property
+    def value_dim(self) -> int:
+        return self.head_dim
+
+    @property
     def slot_bytes(self) -> int:
         """Of one token's one head."""
         return sum(self._field_bytes)

@@ -1,6 +1,7 @@
 import math
 from dataclasses import dataclass
 from numbers import Real
+from typing import ClassVar
 
 from torch import Tensor
 
@@ -13,6 +14,8 @@ class ClampedSwiGLU:
     1 + cubic * g², as in GELU's tanh form. NaN stays NaN.
     """
 
+    #: The projections that it takes.
+    inputs: ClassVar[tuple[str, ...]] = "gate", "up"
     limit: float = 7.0
     alpha: float = 1.702
     beta: float = 1.0
@@ -42,6 +45,19 @@ class ClampedSwiGLU:
         return gate * z.sigmoid() * (up + self.beta)
 
 
+@dataclass(frozen=True)
+class SquaredRelu:
+    """max(up, 0)², with no gate. NaN stays NaN."""
+
+    inputs: ClassVar[tuple[str, ...]] = ("up",)
+    name: ClassVar[str] = "relu2"
+
+    def __call__(self, up: Tensor) -> Tensor:
+        return up.relu().square()
+
+
+Activation = ClampedSwiGLU | SquaredRelu
+SQUARED_RELU = SquaredRelu()
 SILU = ClampedSwiGLU(math.inf, 1.0, 0.0)
 GELU = ClampedSwiGLU(math.inf, 2 * math.sqrt(2 / math.pi), 0.0, 0.044715)
 ACTIVATIONS = {"silu": SILU, "gelu_tanh": GELU, "swigluoai": ClampedSwiGLU()}

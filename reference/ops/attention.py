@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from ..formats.kv_layout import KvLayout
+from ..formats.latent_layout import Layout
 from ..precision import widen, without_autocast
 
 _SCORES_AT_ONCE = 1 << 24  # bounds the memory of a long prefill
@@ -42,7 +43,7 @@ class AttentionSpec(KvSpec):
 
 def paged_attention(
     query: Tensor,
-    layout: KvLayout,
+    layout: Layout,
     pages: Tensor,
     block_tables: Tensor,
     seq_lens: Tensor,
@@ -56,9 +57,10 @@ def paged_attention(
     query: [tokens, heads, head_dim], sequence after sequence; block_tables: [seqs, blocks];
     seq_lens, query_lens: [seqs]. A token sees itself and, with `window`, only the window - 1 tokens
     before it; blocks that no query sees are not read. sinks: [heads], a score that joins each
-    softmax and has no value. The result has the query's shape and is rounded once, to its dtype.
+    softmax and has no value. The result is [tokens, heads, value_dim], and is rounded once, to the
+    query's dtype.
     """
-    out = torch.empty_like(query)
+    out = query.new_zeros(*query.shape[:2], layout.value_dim)
     start = 0
     for table, length, count in zip(
         block_tables, seq_lens.tolist(), query_lens.tolist(), strict=True

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from ..precision import widen
+from .activation import GELU
 
 
 @dataclass(frozen=True)
@@ -12,8 +13,13 @@ class GateSpec:
     op: ClassVar[str] = "gate"
     width: int
     dtype: torch.dtype
+    gelu: bool = False
 
 
-def gated(x: Tensor, gate: Tensor) -> Tensor:
-    """x * sigmoid(gate). Both are [tokens, width]. The result is rounded once, to x's dtype."""
-    return (widen(x) * widen(gate).sigmoid()).to(x.dtype)
+def gated(x: Tensor, gate: Tensor, gelu: bool = False) -> Tensor:
+    """x * sigmoid(gate), or x * GELU(gate) in its tanh form.
+
+    Both are [tokens, width]. The result is rounded once, to x's dtype.
+    """
+    y, gate = widen(x), widen(gate)
+    return (GELU(gate, y) if gelu else y * gate.sigmoid()).to(x.dtype)

@@ -95,6 +95,7 @@ struct LinearArgs : WeightArgs {
   const float* bias;  // padded to whole panels, or null
   void* out;
   int64_t tokens;
+  int64_t heads;  // each has a matrix, and a run of each row of x and of out
   int64_t in_features;
   int64_t out_features;
   int64_t panel_bytes;
@@ -109,7 +110,7 @@ struct ExpertsArgs : WeightArgs {
   const void* x;
   const int32_t* ids;
   const float* weights;
-  const void* gate_up;  // each panel: 16 gate features, then their 16 up features
+  const void* gate_up;  // each panel: 16 gate features and their up features, or 32 up features
   const void* down;
   const float* gate_up_bias;  // in the panels' order, or null
   const float* down_bias;     // padded to whole panels, or null
@@ -124,7 +125,8 @@ struct ExpertsArgs : WeightArgs {
   int64_t x_stride;
   int64_t out_stride;
   int64_t dtype;
-  double limit;  // these four are ClampedSwiGLU's
+  int64_t gated;  // if not, the activation is relu(up)^2
+  double limit;   // these four are ClampedSwiGLU's
   double alpha;
   double beta;
   double cubic;
@@ -182,6 +184,38 @@ struct GateArgs {
   int64_t x_stride;
   int64_t gate_stride;
   int64_t dtype;
+  int64_t gelu;
+};
+
+struct AddArgs {
+  const void* x;
+  void* total;
+  void* out;  // or null
+  int64_t tokens;
+  int64_t width;
+  int64_t x_stride;
+  int64_t total_stride;
+  int64_t out_stride;
+  int64_t dtype;
+  int64_t total_dtype;
+  double scale;
+  double gain;
+};
+
+struct SoftcapArgs {
+  float* x;
+  int64_t rows;
+  int64_t width;
+  int64_t x_stride;
+  double cap;
+};
+
+struct ReweightArgs {
+  const int32_t* ids;
+  float* weights;
+  const float* gains;
+  int64_t choices;
+  int64_t experts;
 };
 
 struct ShortConvArgs {
@@ -315,8 +349,17 @@ struct KvWriteArgs : CacheArgs {
   int64_t value_stride;
 };
 
+// Latent pages have one head, and only its keys. reference/formats/latent_layout.py describes them.
+struct LatentWriteArgs : CacheArgs {
+  const void* latent;
+  const int64_t* slots;
+  int64_t tokens;
+  int64_t latent_stride;
+};
+
 struct AttentionArgs : CacheArgs {
-  const void* query;
+  const void* query;       // [tokens][heads][value_dim]
+  const void* rope_query;  // over latent pages, the rest of each head's query; otherwise null
   const int32_t* block_tables;
   const int32_t* seq_lens;
   const int32_t* query_lens;
@@ -325,8 +368,10 @@ struct AttentionArgs : CacheArgs {
   int64_t seqs;
   int64_t tokens;
   int64_t heads;
+  int64_t value_dim;  // in latent pages, a value is the first so many elements of its key
   int64_t table_width;
   int64_t query_stride;
+  int64_t rope_query_stride;
   int64_t out_stride;
   int64_t window;  // 0: unlimited
   double scale;

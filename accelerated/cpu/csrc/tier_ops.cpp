@@ -2,8 +2,8 @@
 #include "entry.h"
 #include "ops/attention.h"
 #include "ops/delta_rule.h"
-#include "ops/gate.h"
 #include "ops/kv_write.h"
+#include "ops/pointwise.h"
 #include "ops/quantize.h"
 #include "ops/rms_norm.h"
 #include "ops/rope.h"
@@ -30,6 +30,17 @@ VK_ENTRY(gate, GateArgs) {
   return with_half_type(a->dtype, [&](auto t) { return gate<decltype(t)>(*a, threads); });
 }
 
+VK_ENTRY(add, AddArgs) {
+  return with_half_type(a->dtype, [&](auto t) {
+    using T = decltype(t);
+    return a->total_dtype == kFp32 ? add<T, float>(*a, threads) : add<T, T>(*a, threads);
+  });
+}
+
+VK_ENTRY(softcap, SoftcapArgs) { return softcap(*a, threads); }
+
+VK_ENTRY(reweight, ReweightArgs) { return reweight(*a, threads); }
+
 VK_ENTRY(short_conv, ShortConvArgs) {
   return with_half_type(a->dtype, [&](auto t) { return short_conv<decltype(t)>(*a, threads); });
 }
@@ -45,6 +56,8 @@ VK_ENTRY(selective_scan, SelectiveScanArgs) {
 VK_ENTRY(sample, SampleArgs) { return Sample(*a, threads).run(); }
 
 VK_ENTRY(kv_write, KvWriteArgs) { return kv_write(*a, threads); }
+
+VK_ENTRY(latent_write, LatentWriteArgs) { return latent_write(*a, threads); }
 
 VK_ENTRY(attention, AttentionArgs) { return Attention(*a, threads).run(); }
 

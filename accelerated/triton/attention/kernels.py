@@ -29,6 +29,9 @@ class Batch(NamedTuple):
     #: Already rotated, and fp32, if the keys are rotated.
     query: tl.tensor
     query_stride: tl.tensor
+    #: Read only over latent pages.
+    rope_query: tl.tensor
+    rope_stride: tl.tensor
     block_tables: tl.tensor
     seq_lens: tl.tensor
     query_lens: tl.tensor
@@ -70,11 +73,11 @@ def prefill(
     first = length - count + task * S.rows // S.group
     begin = tl.maximum(tl.maximum(first + 1, 0) - cache.window, 0)
     end = tl.minimum(length - count + (task * S.rows + S.rows - 1) // S.group + 1, length)
-    query = _load_query(batch, start + own, heads, live, S)
+    query, rope = _load_query(batch, start + own, heads, live, S)
     table = batch.block_tables + seq.to(tl.int64) * table_width
     dtype: tl.constexpr = output.out.dtype.element_ty
     positions = length - count + own
-    peak, total, sums = attend(cache, query, positions, table, kv_head, begin, end, dtype, S)
+    peak, total, sums = attend(cache, query, rope, positions, table, kv_head, begin, end, dtype, S)
     finish(output, peak, total, sums, start + own, heads, live, S)
 
 
@@ -118,12 +121,12 @@ def decode(
     heads, live = kv_head * S.group + members, members < S.group
     token = tl.full([S.rows], start + own, tl.int32)
     positions = tl.full([S.rows], end - 1, tl.int32)
-    query = _load_query(batch, token, heads, live, S)
+    query, rope = _load_query(batch, token, heads, live, S)
     table = batch.block_tables + seq.to(tl.int64) * table_width
     begin = tl.maximum(begin, origin + split * span)
     end = tl.minimum(end, origin + (split + 1) * span)
     dtype: tl.constexpr = output.out.dtype.element_ty
-    peak, total, sums = attend(cache, query, positions, table, kv_head, begin, end, dtype, S)
+    peak, total, sums = attend(cache, query, rope, positions, table, kv_head, begin, end, dtype, S)
     if used == 1:
         finish(output, peak, total, sums, token, heads, live, S)
     else:
@@ -228,7 +231,15 @@ def _lengths(
 @triton.jit
 def _load_query(
     batch: Batch, tokens: tl.tensor, heads: tl.tensor, live: tl.tensor, S: tl.constexpr
-) -> tl.tensor:
+) -> tuple[tl.tensor, tl.tensor]:
+    """With its RoPE part, which without latent pages is of no use."""
     dims = tl.arange(0, S.width)[None, :]
     rows = batch.query + tokens.to(tl.int64) * batch.query_stride + heads * S.head_dim
-    return tl.load(rows[:, None] + dims, mask=live[:, None] & (dims < S.head_dim), other=0.0)
+    query = tl.load(rows[:, None] + dims, mask=live[:, None] & (dims < S.head_dim), other=0.0)
+    rope = query
+    if S.rope_dim > 0:
+        turned = tl.arange(0, S.rope_width)[None, :]
+        starts = batch.rope_query + tokens.to(tl.int64) * batch.rope_stride + heads * S.rope_dim
+        inside = live[:, None] & (turned < S.rope_dim)
+        rope = tl.load(starts[:, None] + turned, mask=inside, other=0.0)
+    return query, rope

@@ -7,6 +7,7 @@ length that does not fit its table or its queries, gives NaN to the rows that de
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from torch import Tensor
 from ....reference.formats.kv_codecs import Rotated
 from ....reference.formats.turboquant import rotation
 from ....reference.ops.attention import AttentionSpec
+from ....reference.ops.latent_attention import LatentAttentionSpec
 from ...tensors import check_attention, rows
 from ..interpreter_safe import launching_on
 from . import kernels
@@ -30,8 +32,8 @@ _PROGRAMS_PER_PROCESSOR = 16
 _FEWEST_SPLITS = 4
 
 
-class Attention:
-    def __init__(self, spec: AttentionSpec, device: torch.device) -> None:
+class _Attending:
+    def __init__(self, spec: AttentionSpec | LatentAttentionSpec, device: torch.device) -> None:
         self.spec = spec
         layout = spec.layout
         self._rotation: Tensor | None = None
@@ -42,9 +44,10 @@ class Attention:
         if device.type == "cuda":
             self.processors = torch.cuda.get_device_properties(device).multi_processor_count
 
-    def bind(
+    def _bind(
         self,
         query: Tensor,
+        rope_query: Tensor | None,
         pages: Tensor,
         block_tables: Tensor,
         seq_lens: Tensor,
@@ -58,7 +61,16 @@ class Attention:
         tokens, heads = query.shape[:2]
         seqs, table_width = block_tables.shape
         check_attention(
-            layout, query, block_tables, seq_lens, query_lens, out, window, sinks, device
+            layout,
+            query,
+            rope_query,
+            block_tables,
+            seq_lens,
+            query_lens,
+            out,
+            window,
+            sinks,
+            device,
         )
         rows("pages", pages, torch.uint8, len(pages), layout.page_bytes, device=device)
         if sinks is None:
@@ -75,13 +87,15 @@ class Attention:
         # A batch that can be all decodes is run as if it were, and saves a launch.
         few = tokens if tokens <= seqs else 1
         sizes = seqs, tokens, table_width, few
+        rope = query if rope_query is None else rope_query
+        rest = rope, rope.stride(0), block_tables, seq_lens, query_lens
 
         def call() -> None:
             if not tokens or not seqs:
                 return
             with launching_on(device):
                 queries = self._in_key_basis(query, decode)
-                batch = Batch(queries, queries.stride(0), block_tables, seq_lens, query_lens)
+                batch = Batch(queries, queries.stride(0), *rest)
                 if tokens > seqs:
                     # Each sequence's last task may be short.
                     tasks = tokens * prefill.group // prefill.rows + min(seqs, tokens // 2)
@@ -132,6 +146,15 @@ class Attention:
             kernels.merge[(decodes * heads,)](
                 output, partials, splits, shape, enable_fp_fusion=True
             )
+
+
+class Attention(_Attending):
+    def bind(self, query: Tensor, *rest: Any) -> Callable[[], None]:
+        return self._bind(query, None, *rest)
+
+
+class LatentAttention(_Attending):
+    bind = _Attending._bind
 
 
 def _gain(kind: int) -> float:

@@ -63,10 +63,26 @@ def times_keys(
         product = dot(low, key_high, dot(high, key_low, product))
         product = dot(high, key_high, product) * factors[None, :]
     else:
-        dims = tl.arange(0, S.width)[:, None]
-        at, mask = dims * S.block_size + slots[None, :], mapped[None, :] & (dims < S.head_dim)
-        product = dot(high, _elements(heads[None, :], at, mask, high.dtype, S.key_kind, S), product)
+        keys = key_rows(heads, slots, mapped, high.dtype, 0, S.head_dim, S.width, S)
+        product = dot(high, keys, product)
     return product
+
+
+@triton.jit
+def key_rows(
+    heads: tl.tensor,
+    slots: tl.tensor,
+    mask: tl.tensor,
+    dtype: tl.constexpr,
+    FIRST: tl.constexpr,
+    COUNT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    S: tl.constexpr,
+) -> tl.tensor:
+    """[WIDTH, tile]: `COUNT` of each key's elements, from `FIRST` on, and then zeros."""
+    dims = tl.arange(0, WIDTH)[:, None]
+    at, inside = (FIRST + dims) * S.block_size + slots[None, :], mask[None, :] & (dims < COUNT)
+    return _elements(heads[None, :], at, inside, dtype, S.key_kind, S)
 
 
 @triton.jit
@@ -91,6 +107,9 @@ def add_values(
         high = narrow(steps, tl.bfloat16)
         low = narrow(steps - widen(high), tl.bfloat16)
         sums = dot(high, codes, dot(low, codes, sums + tl.sum(lows, 1)[:, None]))
+    elif S.rope_dim > 0:
+        values = tl.trans(key_rows(heads, slots, seen, dtype, 0, S.head_dim, S.width, S))
+        sums = dot(narrow(weights, values.dtype), values, sums)
     else:
         dims = tl.arange(0, S.width)[None, :]
         at, mask = slots[:, None] * S.head_dim + dims, seen[:, None] & (dims < S.head_dim)

@@ -7,7 +7,7 @@ import torch
 
 from ....reference.formats.kv_codecs import Rotated, Uniform
 from ....reference.formats.kv_formats import KvFormat
-from ....reference.formats.kv_layout import KvLayout
+from ....reference.formats.latent_layout import Layout
 from ....reference.formats.turboquant import centroids
 
 #: The codecs' kinds, by the names in `reference.kv_codecs`. Their widths come from the codec.
@@ -37,7 +37,9 @@ class Shape:
     kv_heads: int
     #: Query heads for each KV head.
     group: int
+    #: In latent pages, a key's first `head_dim` elements are its value, and `rope_dim` follow.
     head_dim: int
+    rope_dim: int
     key_kind: int
     key_bits: int
     key_bytes: int
@@ -58,6 +60,7 @@ class Shape:
     rows: int
     tile: int
     width: int
+    rope_width: int
     warps: int
 
     def options(self, *, amd: bool) -> dict[str, int]:
@@ -78,18 +81,20 @@ def _kinds(kv_format: KvFormat) -> list[int | None]:
     return [_KINDS.get(c.name) if c else PLAIN for c in (kv_format.key, kv_format.value)]
 
 
-def shape_for(layout: KvLayout, heads: int, *, even_pages: bool, decode: bool) -> Shape:
+def shape_for(layout: Layout, heads: int, *, even_pages: bool, decode: bool) -> Shape:
     """`even_pages` says that every page starts at an even address."""
-    size, dim, key, value = layout.block_size, layout.head_dim, layout.key, layout.value
+    size, dim, key, value = layout.block_size, layout.value_dim, layout.key, layout.value
     values_at = size * key.code_bytes(dim)
     parameters_at = values_at + size * value.code_bytes(dim)
-    width = max(_SMALLEST_DOT, 1 << (dim - 1).bit_length())
+    rope_dim = layout.head_dim - dim
+    width, rope_width = (max(_SMALLEST_DOT, 1 << (n - 1).bit_length()) for n in (dim, rope_dim))
     rows, tile, warps = _tiling(layout, width, decode)
     return Shape(
         block_size=size,
         kv_heads=layout.kv_heads,
         group=heads // layout.kv_heads,
         head_dim=dim,
+        rope_dim=rope_dim,
         key_kind=_KINDS[key.name],
         key_bits=key.bits,
         key_bytes=key.code_bytes(dim),
@@ -100,16 +105,17 @@ def shape_for(layout: KvLayout, heads: int, *, even_pages: bool, decode: bool) -
         values_at=values_at,
         key_parameters_at=parameters_at,
         value_parameters_at=parameters_at + 2 * size * key.parameters,
-        head_bytes=size * layout.slot_bytes,
+        head_bytes=layout.page_bytes // layout.kv_heads,
         aligned=even_pages and parameters_at % 2 == 0,
         rows=rows,
         tile=tile,
         width=width,
+        rope_width=rope_width,
         warps=warps,
     )
 
 
-def _tiling(layout: KvLayout, width: int, decode: bool) -> tuple[int, int, int]:
+def _tiling(layout: Layout, width: int, decode: bool) -> tuple[int, int, int]:
     """The rows, tile and warps with which a program stays in registers."""
 
     def fitting(elements: int, most: int = 64) -> int:

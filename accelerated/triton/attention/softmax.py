@@ -9,8 +9,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..interpreter_safe import loop, nan_unless, narrow
-from .pages import add_values, split_query, times_keys
+from ..interpreter_safe import dot, loop, nan_unless, narrow
+from .pages import add_values, key_rows, split_query, times_keys
 
 NEVER = tl.constexpr(float("-inf"))
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -40,6 +40,7 @@ class Output(NamedTuple):
 def attend(
     cache: Cache,
     query: tl.tensor,
+    rope_query: tl.tensor,
     positions: tl.tensor,
     table: tl.tensor,
     kv_head: tl.tensor,
@@ -54,6 +55,9 @@ def attend(
     """
     high, low, gain = split_query(query, S)
     gain *= cache.scale
+    if S.rope_dim > 0:
+        rope_high, _, rope_gain = split_query(rope_query, S)
+        rope_gain *= cache.scale
     peak = tl.full([S.rows], NEVER, tl.float32)
     total = tl.full([S.rows], 0, tl.float32)
     sums = tl.full([S.rows, S.width], 0, tl.float32)
@@ -70,6 +74,10 @@ def attend(
 
         scores = times_keys(high, low, heads, slots, mapped, S)
         scores = scores * gain[:, None] + nan_unless(mapped)[None, :]
+        if S.rope_dim > 0:
+            turned = key_rows(heads, slots, mapped, dtype, S.head_dim, S.rope_dim, S.rope_width, S)
+            nothing = tl.full([S.rows, S.tile], 0, tl.float32)
+            scores += dot(rope_high, turned, nothing) * rope_gain[:, None]
         age = positions[:, None] - keys[None, :]
         scores = tl.where((age >= 0) & (age < cache.window), scores, NEVER)
         higher = tl.maximum(peak, tl.max(scores, 1))

@@ -31,23 +31,32 @@ def gate_up(
     experts: tl.tensor,
     features: tl.tensor,
     top_k: tl.tensor,
-    f: Activation,
+    f: Activation | None,
     S: tl.constexpr,
 ) -> None:
-    """The weight's rows are gate and up by turns. Fills each row of `out` to its stride."""
+    """The weight's rows are gate and up by turns; or, with no `f`, up alone for a squared ReLU.
+
+    Fills each row of `out` to its stride.
+    """
     tile, first = place(features, S)
     expert, pair = members(groups, tile, pairs, experts, S.tokens)
     if expert >= 0:
-        both = product(x, tl.where(pair >= 0, pair // top_k, -1), w, expert, first, features, S)
-        gate, up = tl.split(tl.reshape(tl.trans(both), [S.tokens, S.features // 2, 2]))
+        PARTS: tl.constexpr = 1 if f is None else 2
+        WIDTH: tl.constexpr = S.features // PARTS
+        rows = tl.where(pair >= 0, pair // top_k, -1)
+        y = tl.trans(product(x, rows, w, expert, first, features, S))
         # Comparisons keep NaN, which minimum and maximum would drop.
-        gate = tl.where(gate > f.limit, f.limit, gate)
-        up = tl.where(up > f.limit, f.limit, tl.where(up < -f.limit, -f.limit, up))
-        bend = tl.where(f.cubic > 0, 1.0 + f.cubic * gate * gate, 1.0)
-        y = gate * _sigmoid(f.alpha * gate * bend) * (up + f.beta)
-        column, row = first // 2 + tl.arange(0, S.features // 2), pair.to(tl.int64)[:, None]
-        column = tl.max_contiguous(tl.multiple_of(column, S.features // 2), S.features // 2)
-        y = narrow(tl.where(2 * column < features, y, 0.0), out.dtype.element_ty)
+        if f is None:
+            y = tl.where(y < 0, 0.0, y * y)
+        else:
+            gate, up = tl.split(tl.reshape(y, [S.tokens, WIDTH, 2]))
+            gate = tl.where(gate > f.limit, f.limit, gate)
+            up = tl.where(up > f.limit, f.limit, tl.where(up < -f.limit, -f.limit, up))
+            bend = tl.where(f.cubic > 0, 1.0 + f.cubic * gate * gate, 1.0)
+            y = gate * _sigmoid(f.alpha * gate * bend) * (up + f.beta)
+        column, row = first // PARTS + tl.arange(0, WIDTH), pair.to(tl.int64)[:, None]
+        column = tl.max_contiguous(tl.multiple_of(column, WIDTH), WIDTH)
+        y = narrow(tl.where(PARTS * column < features, y, 0.0), out.dtype.element_ty)
         tl.store(out + row * out_stride + column, y, (row >= 0) & (column < out_stride))
 
 

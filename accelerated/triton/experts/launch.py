@@ -25,19 +25,21 @@ class Experts:
     def __init__(self, spec: ExpertsSpec, device: torch.device) -> None:
         self.spec = spec
         e, h, i = spec.experts, spec.hidden, spec.intermediate
-        self._gate_up = Matrices(e, 2 * i, h, spec.dtype, spec.weights, device)
+        self._parts = spec.activation.inputs
+        self._gate_up = Matrices(e, len(self._parts) * i, h, spec.dtype, spec.weights, device)
         self._down = Matrices(e, h, i, spec.dtype, spec.weights, device)
-        self._activation = kernels.Activation(*map(float, vars(spec.activation).values()))
+        numbers = list(map(float, vars(spec.activation).values()))
+        self._activation = kernels.Activation(*numbers) if "gate" in self._parts else None
 
     def load(self, expert: int, part: str, weight: Weight) -> None:
         if part == "down":
             self._down.write(expert, weight)
         else:
-            self._gate_up.write(expert, weight, {"gate": 0, "up": 1}[part], step=2)
+            self._gate_up.write(expert, weight, self._parts.index(part), len(self._parts))
 
     def load_bias(self, gate_up: Tensor | None, down: Tensor | None) -> None:
         if gate_up is not None:
-            self._gate_up.bias.copy_(torch.stack(gate_up.chunk(2, 1), 2).flatten(1))
+            self._gate_up.bias.copy_(torch.stack(gate_up.chunk(len(self._parts), 1), 2).flatten(1))
         if down is not None:
             self._down.bias.copy_(down)
 
@@ -46,7 +48,7 @@ class Experts:
             torch.arange(each.bias.numel(), device=each.device).view_as(each.bias)
             for each in (self._gate_up, self._down)
         )
-        gate_first = torch.cat([gate_up[:, 0::2], gate_up[:, 1::2]], 1)
+        gate_first = gate_up.unflatten(1, (-1, len(self._parts))).mT.flatten(1)
         return self._gate_up.read(gate_first), self._down.read(down)
 
     def bind(self, x: Tensor, ids: Tensor, weights: Tensor, out: Tensor) -> Callable[[], None]:

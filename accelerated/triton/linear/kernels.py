@@ -34,11 +34,15 @@ def linear(
     scale: tl.tensor,
     S: tl.constexpr,
 ) -> None:
+    """The grid's second axis is over heads. `x` has a row for each head of each token."""
     tile, first = place(features, S)
+    head, heads = tl.program_id(1), tl.num_programs(1)
     token = tile * S.tokens + tl.arange(0, S.tokens)
     feature = first + tl.arange(0, S.features)[:, None]
-    y = product(x, tl.where(token < tokens, token, -1), w, 0, first, features, S) * scale
-    at, inside = token.to(tl.int64) * out_stride + feature, (token < tokens) & (feature < features)
+    rows = tl.where(token < tokens, token * heads + head, -1)
+    y = product(x, rows, w, head, first, features, S) * scale
+    at = token.to(tl.int64) * out_stride + head * features + feature
+    inside = (token < tokens) & (feature < features)
     tl.store(out + at, narrow(y, out.dtype.element_ty), inside)
 
 

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from ....reference.formats.weight_formats import Weight
+from ....reference.ops.head_linear import HeadLinearSpec
 from ....reference.ops.linear import LinearSpec
-from ...tensors import check_linear
+from ...tensors import check_head_linear, check_linear
 from ..interpreter_safe import launching_on
 from ..product.matrices import Matrices
 from ..product.shape import shape_for
@@ -30,15 +31,34 @@ class Linear:
         return self._matrix.read(ids)
 
     def bind(self, x: Tensor, out: Tensor, scale: float = 1.0) -> Callable[[], None]:
-        spec, matrix, tokens = self.spec, self._matrix, len(x)
-        check_linear(spec, x, out, matrix.device)
-        shape = shape_for(spec.weights, spec.dtype, tokens)
-        grid = matrix.grid(-(-tokens // shape.tokens), shape)
-        rest = matrix.weights, out, out.stride(0), tokens, matrix.features, float(scale), shape
+        check_linear(self.spec, x, out, self._matrix.device)
+        return _launch(self.spec, self._matrix, x, out, float(scale))
 
-        def call() -> None:
-            if tokens:
-                with launching_on(matrix.device):
-                    kernels.linear[grid](matrix.inputs(x), *rest, **shape.options())
 
-        return call
+class HeadLinear:
+    def __init__(self, spec: HeadLinearSpec, device: torch.device) -> None:
+        self.spec = spec
+        sizes = spec.heads, spec.out_features, spec.in_features
+        self._matrices = Matrices(*sizes, spec.dtype, spec.weights, device)
+
+    def load(self, head: int, weight: Weight) -> None:
+        self._matrices.write(head, weight)
+
+    def bind(self, x: Tensor, out: Tensor) -> Callable[[], None]:
+        check_head_linear(self.spec, x, out, self._matrices.device)
+        return _launch(self.spec, self._matrices, x, out, 1.0)
+
+
+def _launch(
+    spec: LinearSpec | HeadLinearSpec, matrices: Matrices, x: Tensor, out: Tensor, scale: float
+) -> Callable[[], None]:
+    shape = shape_for(spec.weights, spec.dtype, tokens := len(x))
+    grid = *matrices.grid(-(-tokens // shape.tokens), shape), len(matrices.bias)
+    rest = matrices.weights, out, out.stride(0), tokens, matrices.features, scale, shape
+
+    def call() -> None:
+        if tokens:
+            with launching_on(matrices.device):
+                kernels.linear[grid](matrices.inputs(x.flatten(0, -2)), *rest, **shape.options())
+
+    return call

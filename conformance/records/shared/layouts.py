@@ -1,6 +1,6 @@
 """The KV layouts that the records cover, and the vectors that try their codecs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ....reference.formats.kv_formats import KV_FORMATS
 from ....reference.formats.kv_layout import KvLayout
+from ....reference.formats.latent_layout import LATENT_FORMATS, LatentLayout, Layout
 from ....reference.ops.attention import KvSpec
 from ...harness.buffers import POISON
 from ...harness.real_sizes import FAR_BYTES
@@ -32,8 +33,12 @@ class CacheRecord(Record[C]):
 
     def in_each_format(self, case: Any) -> Iterator[C]:
         """Its geometry, plain in each dtype and quantized in each 16-bit one."""
-        geometry = case.layout.block_size, case.layout.kv_heads, case.layout.head_dim
-        layouts = *plain(*geometry), *(each for t in HALVES for each in quantized(*geometry, t))
+        layouts: Sequence[Layout]
+        if isinstance(own := case.layout, LatentLayout):
+            layouts = latents(own.block_size, own.rank, own.rope_dim)
+        else:
+            geometry = own.block_size, own.kv_heads, own.head_dim
+            layouts = *plain(*geometry), *(each for t in HALVES for each in quantized(*geometry, t))
         return (replace(case, layout=layout) for layout in layouts)
 
     def first_row(self, case: Any) -> int:
@@ -59,15 +64,25 @@ def quantized(
     ]
 
 
+def latents(block_size: int, rank: int, rope_dim: int) -> list[LatentLayout]:
+    """Plain in each dtype, and in each other format in the 16-bit ones."""
+    formats = (KV_FORMATS[name].scaled(_KEY_SCALE, _KEY_SCALE) for name in LATENT_FORMATS)
+    return [
+        LatentLayout(block_size, rank, rope_dim, dtype, format)
+        for format in formats
+        for dtype in (HALVES if format.quantized else DTYPES)
+    ]
+
+
 def usual(block_size: int = 16, kv_heads: int = 1, head_dim: int = 32) -> KvLayout:
     return KvLayout(block_size, kv_heads, head_dim, torch.bfloat16)
 
 
-def poisoned_pages(layout: KvLayout, blocks: int) -> Tensor:
+def poisoned_pages(layout: Layout, blocks: int) -> Tensor:
     return torch.full((blocks, layout.page_bytes), POISON, dtype=torch.uint8)
 
 
-def awkward_vectors(rng: torch.Generator, layout: KvLayout, tokens: int) -> Tensor:
+def awkward_vectors(rng: torch.Generator, layout: Layout, tokens: int) -> Tensor:
     """[tokens, kv_heads, head_dim]: in turn, each kind that a codec may mishandle."""
     x = torch.randn(tokens, layout.kv_heads, layout.head_dim, generator=rng)
     limits = torch.finfo(layout.dtype)

@@ -48,6 +48,12 @@ class Config:
             raise ValueError(f"{key} must be a positive number, not {value!r}")
         return value
 
+    def one_of(self, key: str, *known: object) -> Any:
+        """The first is the default, for a key that the family's class does not have."""
+        if (value := self.get(key, known[0])) not in known:
+            raise UnsupportedError(f"{key} {value!r} is not implemented")
+        return value
+
     def layer(self, index: int) -> str:
         """The module that holds it."""
         return f"{self.root}.layers.{index}"
@@ -70,14 +76,21 @@ class Config:
         return positive_int("head_dim", self.get("head_dim") or usual)
 
     def rotary(
-        self, layer_type: str | None = None, *, partial: bool = False, heeded: Collection[str] = ()
+        self,
+        layer_type: str | None = None,
+        *,
+        head_dim: int | None = None,
+        partial: bool = False,
+        heeded: Collection[str] = (),
     ) -> Rotary:
         """`partial` is whether the family heeds partial_rotary_factor, as it does those keys."""
         if layer_type not in self.ropes:
             positions, given = self.size("max_position_embeddings"), self["rope_parameters"]
             given = given[layer_type] if layer_type else given
             rest = {key: value for key, value in given.items() if key not in heeded}
-            self.ropes[layer_type] = read_rotary(rest, self.head_dim, positions, partial)
+            self.ropes[layer_type] = read_rotary(
+                rest, head_dim or self.head_dim, positions, partial
+            )
         return self.ropes[layer_type]
 
     def layer_type(self, layer: int, *known: str) -> str:

@@ -15,7 +15,9 @@ from .foreign_settings import refuse_foreign_code, refuse_foreign_settings
 from .rope import with_one_rope
 
 _MAX_LAYERS = 4096
-_OTHER_SENSES = r"(model\.)?(visual|vision_tower|multi_modal_projector)\..*"
+_OTHER_SENSES = (
+    r"(model\.)?(visual|(vision|audio)_tower|embed_(vision|audio)|multi_modal_projector)\..*"
+)
 
 
 def families() -> list[str]:
@@ -48,7 +50,7 @@ def text_model(wrapper: Config, usual_type: str, root: str, head: str) -> Descri
 
 
 def _described(raw: dict[str, Any], root: str, head: str) -> Description:
-    layers = raw.get("num_hidden_layers")
+    layers = raw.get("num_hidden_layers", len(raw.get("layers_block_type") or ()) or None)
     if "text_config" not in raw and positive_int("num_hidden_layers", layers) > _MAX_LAYERS:
         raise UnsupportedError(f"num_hidden_layers must be at most {_MAX_LAYERS}")
     config = Config(with_one_rope(raw), root, head)

@@ -40,7 +40,8 @@ def read_rotary(values: dict[str, Any], head_dim: int, max_positions: int, parti
             f"RoPE scaling {shown(kind or list(values))} is not implemented; "
             f"these are: {', '.join(_SCALINGS)}"
         )
-    if (part := parameters.get("partial_rotary_factor", 1)) != 1 and not partial:
+    part = 1 if kind == "proportional" else parameters.get("partial_rotary_factor", 1)
+    if part != 1 and not partial:
         raise UnsupportedError("partial_rotary_factor is not implemented for this model_type")
     if not 0 < (turned := int(head_dim * part)) <= head_dim:
         raise ValueError(f"partial_rotary_factor must be above 0 and at most 1, not {shown(part)}")
@@ -51,7 +52,7 @@ def read_rotary(values: dict[str, Any], head_dim: int, max_positions: int, parti
         rotary = _SCALINGS[kind](plain, parameters, max_positions)
     parameters.refuse_the_rest()
     every = np.concatenate([rotary.frequencies, rotary.up_to(max_positions).frequencies])
-    if not (np.isfinite(every) & (every > 0)).all():
+    if not (np.isfinite(every) & ((every > 0) | (every == 0) & (kind == "proportional"))).all():
         raise ValueError(f"the RoPE parameters are out of range: {shown(values)}")
     return rotary if turned == head_dim else _with_still_pairs(rotary, head_dim)
 
@@ -88,6 +89,14 @@ def _dynamic(plain: Array, parameters: Settings, max_positions: int) -> Rotary:
 def _linear(plain: Array, parameters: Settings, max_positions: int) -> Rotary:
     factor, trained = parameters["factor"], parameters.get(_TRAINED, max_positions)
     return Rotary(plain / factor, 1.0, max(max_positions, int(trained * factor)))
+
+
+def _proportional(plain: Array, parameters: Settings, max_positions: int) -> Rotary:
+    """Only the fastest pairs turn. Unlike in partial RoPE, they are as they would be among all."""
+    if not 0 <= (part := parameters.get("partial_rotary_factor", 1)) <= 1:
+        raise ValueError(f"partial_rotary_factor must be from 0 to 1, not {shown(part)}")
+    turns = np.arange(len(plain)) < int(part * len(plain))
+    return Rotary(plain * turns / parameters.get("factor", 1), 1.0, max_positions)
 
 
 def _llama3(plain: Array, parameters: Settings, max_positions: int) -> Rotary:
@@ -144,5 +153,6 @@ _SCALINGS: dict[str, Callable[[Array, Settings, int], Rotary]] = {
     "linear": _linear,
     "llama3": _llama3,
     "longrope": _longrope,
+    "proportional": _proportional,
     "yarn": _yarn,
 }

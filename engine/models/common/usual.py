@@ -25,7 +25,8 @@ def norm(c: Config, module: str) -> Norm:
 
 
 def attention(c: Config, layer: int, **differences: Any) -> Attention:
-    heads, kv_heads = c.size("num_attention_heads"), c.size("num_key_value_heads")
+    heads, head_dim = c.size("num_attention_heads"), differences.get("head_dim") or c.head_dim
+    kv_heads = differences.get("kv_heads") or c.size("num_key_value_heads")
     if heads % kv_heads:
         raise ValueError(f"{heads} attention heads cannot share {kv_heads} key-value heads")
     if "window" not in differences:
@@ -34,9 +35,9 @@ def attention(c: Config, layer: int, **differences: Any) -> Attention:
         "norm": norm(c, f"{c.layer(layer)}.input_layernorm"),
         "at": f"{c.layer(layer)}.self_attn",
         "rotary": differences.get("rotary") or c.rotary(),
-        "score_scale": c.head_dim**-0.5,
+        "score_scale": head_dim**-0.5,
     }
-    usual |= {"heads": heads, "kv_heads": kv_heads, "head_dim": c.head_dim}
+    usual |= {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim}
     return Attention(hidden=c.hidden, layer=layer, **usual | differences)
 
 

@@ -8,8 +8,10 @@ import torch
 import verikern as vk
 from verikern.conformance.harness.buffers import Buffers
 from verikern.conformance.harness.runner import check, device_for, why_not_here
+from verikern.conformance.records import RECORDS
 from verikern.conformance.records.attention import RECORD, AttentionCase
-from verikern.conformance.records.shared.layouts import quantized
+from verikern.conformance.records.latent_attention import LatentCase
+from verikern.conformance.records.shared.layouts import latents, quantized
 from verikern.ops import definitions, selfcheck
 from verikern.ops.catalog import KERNELS
 from verikern.reference.formats.kv_formats import KV_FORMATS
@@ -70,6 +72,21 @@ def sampled_record():
 )
 def test_it_conforms(case):
     result = check(KERNEL, case)
+    assert result.status == "passed", str(result)
+
+
+def latent_cases():
+    bf16, fp16, _, fp8, *_ = latents(32, 48, 16)
+    yield LatentCase(bf16, (70, 270), (9, 1), group=5)
+    yield LatentCase(fp8, (20, 35, 18), contents="nan")
+    yield LatentCase(replace(fp16, block_size=5, rank=7, rope_dim=6), (75,), (3,), strided=True)
+    halves = [c for c in RECORDS["latent_attention"].cases() if c.layout.dtype in (BF16, FP16)]
+    yield from (pytest.param(case, marks=pytest.mark.slow) for case in halves[::5])
+
+
+@pytest.mark.parametrize("case", list(latent_cases()), ids=lambda case: case.id)
+def test_it_conforms_over_latents(case):
+    result = check(next(k for k in KERNELS if k.id == f"latent_attention/{_NAME}"), case)
     assert result.status == "passed", str(result)
 
 

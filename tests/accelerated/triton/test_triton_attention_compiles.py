@@ -10,6 +10,9 @@ from triton_launches import launches
 
 from verikern.accelerated.triton.attention.shape import ROTATED, shape_for
 from verikern.conformance.records.attention import AttentionCase
+from verikern.conformance.records.head_linear import HeadLinearCase
+from verikern.conformance.records.latent_attention import LatentCase
+from verikern.conformance.records.shared.layouts import latents
 from verikern.reference.formats.kv_formats import KV_FORMATS
 from verikern.reference.formats.kv_layout import KvLayout
 
@@ -25,7 +28,10 @@ def variants(layout, target):
     ints, floats, stride, sizes = "*i32:16", "*fp32:16", "i32:16", ["i32"] * 4
     rotated = decode.key_kind == ROTATED
     kernels, softmax = f"{PACKAGE}.attention.kernels", f"{PACKAGE}.attention.softmax"
-    batch = f"{kernels}:Batch", [floats if rotated else half, stride, ints, ints, ints]
+    batch = (
+        f"{kernels}:Batch",
+        [floats if rotated else half, stride, half, stride, ints, ints, ints],
+    )
     cache = f"{softmax}:Cache", ["*u8:16", stride, "i32", "fp32", "i32"]
     output = f"{softmax}:Output", [half, stride, floats, "fp32"]
     partials = f"{kernels}:Partials", [ints, floats, floats, floats]
@@ -67,3 +73,15 @@ def test_a_real_call_compiles_every_kernel():
     layout = KvLayout(16, 1, 64, torch.bfloat16, KV_FORMATS["turboquant_4bit_nc"])
     found = launches([("attention", AttentionCase(layout, (900, 9), (1, 4)))], ["sm_90"])["sm_90"]
     assert [name for name, _ in found] == ["rotate", "prefill", "decode", "merge"]
+
+
+@pytest.mark.slow
+def test_latent_attention_and_its_projections_compile():
+    pytest.importorskip("triton")
+    bf16, _, _, fp8, *_ = latents(32, 512, 64)
+    calls = [("latent_attention", LatentCase(one, (900, 9), (1, 4), 20)) for one in (bf16, fp8)]
+    calls.append(("head_linear", HeadLinearCase(torch.bfloat16, 1, 20, 512, 192)))
+    for target, found in launches(calls).items():
+        assert [name for name, _ in found] == ["prefill", "decode", "merge"] * 2 + ["linear"]
+        assert max(used.shared for _, used in found) <= SHARED_MEMORY[target], target
+        assert [(name, used.scratch) for name, used in found if used.scratch] == [], target

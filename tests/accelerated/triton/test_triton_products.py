@@ -14,8 +14,10 @@ from verikern.conformance.harness.buffers import Buffers
 from verikern.conformance.harness.runner import Question, check, device_for, why_not_here
 from verikern.conformance.records import RECORDS
 from verikern.conformance.records.experts import ExpertsCase
+from verikern.conformance.records.head_linear import HeadLinearCase
 from verikern.conformance.records.linear import LinearCase
 from verikern.conformance.records.shared.values import WEIGHT_FORMATS
+from verikern.conformance.records.ungated_experts import UngatedCase
 from verikern.ops import selfcheck
 from verikern.ops.catalog import KERNELS
 from verikern.reference.ops.experts import ExpertsSpec
@@ -52,6 +54,14 @@ def test_linear_conforms_in_every_format_and_tile(weights):
 def test_experts_conform(weights):
     assert_conforms("experts", ExpertsCase(FP16, 1, limit=0.75, bias=True, weights=weights))
     assert_conforms("experts", ExpertsCase(BF16, 40, experts=3, routing="any", weights=weights))
+    assert_conforms("ungated_experts", UngatedCase(BF16, 3, bias=True, weights=weights))
+
+
+@pytest.mark.parametrize("weights", FORMATS.values(), ids=FORMATS)
+def test_head_linear_conforms(weights):
+    assert_conforms(
+        "head_linear", HeadLinearCase(BF16, 9, 3, 37, 70, weights=weights, strided=True)
+    )
 
 
 @pytest.mark.parametrize("dtype", [BF16, torch.float32], ids=str)
@@ -66,7 +76,7 @@ def test_stale_scratch_memory_does_no_harm(dtype, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.skipif(DEVICE.type == "cuda", reason="tests/conformance has a GPU's kernels")
-@pytest.mark.parametrize("op", ["linear", "experts"])
+@pytest.mark.parametrize("op", ["linear", "head_linear", "experts", "ungated_experts"])
 @pytest.mark.parametrize("weights", FORMATS.values(), ids=FORMATS)
 def test_a_share_of_the_record_conforms_in_the_interpreter(op, weights):
     cases = [c for c in RECORDS[op].cases() if c.weights == weights and c.dtype != torch.float64]

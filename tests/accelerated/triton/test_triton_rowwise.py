@@ -11,12 +11,16 @@ from verikern.conformance.harness import suite
 from verikern.conformance.harness.buffers import Buffers
 from verikern.conformance.harness.runner import Question, check, device_for, why_not_here
 from verikern.conformance.records import RECORDS
+from verikern.conformance.records.add import AddCase
 from verikern.conformance.records.gate import GateCase
 from verikern.conformance.records.kv_write import KvWriteCase
+from verikern.conformance.records.latent_write import LatentWriteCase
+from verikern.conformance.records.reweight import ReweightCase
 from verikern.conformance.records.rms_norm import RmsNormCase
 from verikern.conformance.records.rope import RopeCase
 from verikern.conformance.records.route import RouteCase
-from verikern.conformance.records.shared.layouts import plain, quantized
+from verikern.conformance.records.shared.layouts import latents, plain, quantized
+from verikern.conformance.records.softcap import SoftcapCase
 from verikern.ops import definitions, selfcheck
 from verikern.ops.catalog import KERNELS
 from verikern.reference.formats.kv_formats import KV_FORMATS
@@ -37,6 +41,13 @@ CASES = [
     ("rms_norm", RmsNormCase(FP16, 3, 128, groups=5, in_place=True, strided=True)),
     ("gate", GateCase(BF16, 3, 2048)),
     ("gate", GateCase(FP16, 3, 1100, strided=True)),
+    ("gate", GateCase(BF16, 3, 256, gelu=True)),
+    ("add", AddCase(BF16, 3, 1536, gain=0.3)),
+    ("add", AddCase(FP16, 3, 1100, fp32_total=False, out=False, scale=16.0, strided=True)),
+    ("softcap", SoftcapCase(6, 2100, extreme=True)),
+    ("reweight", ReweightCase(9, 5, 8)),
+    ("latent_write", LatentWriteCase(latents(32, 512, 64)[0], 17)),
+    ("latent_write", LatentWriteCase(latents(5, 7, 6)[3], 33, strided=True)),
     ("rope", RopeCase(BF16, 3, 24, 64)),
     ("rope", RopeCase(FP16, 3, 3, 80, affine=True, strided=True)),
     ("route", RouteCase(True, 9, 32, 8)),
@@ -127,7 +138,11 @@ def test_the_self_check_passes_it_and_fails_a_careless_one(op, case):
                 return self._kernel.bind(first, first, *rest[1:])
             if op == "gate":  # the values gate the gate
                 return self._kernel.bind(rest[0], first, *rest[1:])
-            if case is FIRST["route"]:  # the worst experts
+            if op == "add":  # no gain
+                return self._kernel.bind(first, *rest[:3])
+            if op in ("softcap", "reweight"):
+                return self._kernel.bind(first, *rest[:-1], 2 * rest[-1])
+            if case is FIRST["route"] or op == "latent_write":
                 return self._kernel.bind(-first, *rest)
             return self._kernel.bind(first, *rest[:2])  # no residual, affine or bias
 

@@ -36,7 +36,9 @@ def fault(op, symptom, invariant=False):
             kernel.bind = lambda *args: lambda: body(lambda *changed: bind(*changed)(), *args)
             return kernel
 
-        limits = () if op == "route" else (OneOf("dtype", (torch.bfloat16,)),)
+        limits = (
+            () if op in ("route", "reweight", "softcap") else (OneOf("dtype", (torch.bfloat16,)),)
+        )
         wrong = Kernel(op, "portable", body.__name__, factory, limits=limits, invariant=invariant)
         FAULTS[body.__name__] = wrong, symptom
         return body
@@ -114,6 +116,63 @@ def rounds_the_sigmoid(right, x, gate):
 def gates_by_silu(right, x, gate):
     right(x, gate)
     x *= gate
+
+
+@fault("gate", INACCURATE)
+def takes_gelu_for_the_sigmoid(right, x, gate):
+    x.copy_(x * gate.float().sigmoid())
+
+
+@fault("add", "of total is")
+def keeps_the_total_in_bf16(right, x, total, *rest):
+    right(x, total, *rest)
+    total.copy_(total.bfloat16())
+
+
+@fault("add", INACCURATE)
+def applies_the_gain_to_the_term_alone(right, x, total, out, scale, gain):
+    right(x, total, out, scale * gain, 1.0)
+
+
+@fault("softcap", "error budget")
+def clamps(right, x, cap):
+    x.clamp_(-cap, cap)
+
+
+@fault("softcap", "is wrong")
+def overflows(right, x, cap):
+    grown = (2 * x.double() / cap).exp()
+    x.copy_(cap * (grown - 1) / (grown + 1))
+
+
+@fault("reweight", "error budget")
+def takes_id_minus_one_for_the_last(right, ids, weights, gains):
+    right(ids % len(gains), weights, gains)
+
+
+@fault("head_linear", INACCURATE)
+def gives_each_head_the_first_input(right, x, out):
+    right(x[:, :1].expand_as(x), out)
+
+
+@fault("ungated_experts", INACCURATE)
+def squares_the_negative_side(right, x, *rest):
+    right(-x, *rest)
+
+
+@fault("latent_attention", INACCURATE)
+def forgets_the_rope_part(right, query, rope_query, *rest):
+    right(query, 0 * rope_query, *rest)
+
+
+@fault("latent_attention", INACCURATE)
+def scales_by_the_rank(right, query, *rest):
+    right(query, *rest[:-1], query.shape[-1] ** -0.5)
+
+
+@fault("latent_write", "of pages is wrong")
+def writes_a_latent_to_slot_minus_one(right, latent, slots, pages):
+    right(latent, slots.clamp(min=0), pages)
 
 
 @fault("linear", "raised")

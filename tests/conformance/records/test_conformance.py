@@ -14,6 +14,7 @@ from verikern.conformance.records import RECORDS
 from verikern.ops.catalog import KERNELS
 
 TIGHT = ("linear", "experts", "route", "rms_norm", "rope", "gate", "attention", "short_conv")
+TIGHT += "head_linear", "ungated_experts", "latent_attention", "add", "reweight"
 
 
 def runnable(op):

@@ -154,6 +154,29 @@ FAULTS = {
     ("gate", "tokens"): skips("x", 0, 2**16),
     ("gate", "width"): skips("x", 1, 2**14),
     ("gate", "row offset"): loses_far_rows("x"),
+    ("add", "tokens"): skips("total", 0, 2**16),
+    ("add", "width"): skips("out", 1, 2**14),
+    ("add", "row offset"): wraps_offsets("x"),
+    ("softcap", "sequences"): skips("x", 0, 1024),
+    ("softcap", "vocabulary"): skips("x", 1, 2**18),
+    ("softcap", "row offset"): loses_far_rows("x"),
+    ("reweight", "tokens"): skips("weights", 0, 2**16),
+    ("reweight", "experts"): wraps("ids", 256),
+    ("head_linear", "tokens"): skips("out", 0, 2**16),
+    ("head_linear", "heads"): skips("out", 1, 64),
+    ("head_linear", "head size"): stops("x", 2, 512),
+    ("head_linear", "row offset"): wraps_offsets("x"),
+    ("latent_attention", "context"): misreads("seq_lens", lambda ends: ends.clamp(max=2**17)),
+    ("latent_attention", "prefill"): skips("out", 0, 1024),
+    ("latent_attention", "sequences"): stops("query_lens", 0, 1024),
+    ("latent_attention", "heads"): stops("rope_query", 1, 64),
+    ("latent_attention", "head size"): stops("query", 2, 512),
+    ("latent_attention", "block index"): wraps("block_tables", 2**20),
+    ("latent_attention", "row offset"): wraps_offsets("rope_query"),
+    ("latent_write", "tokens"): stops("slots", 0, 2**16, rest=-1),
+    ("latent_write", "head size"): stops("latent", 1, 512),
+    ("latent_write", "slot index"): wraps("slots", 2**24),
+    ("latent_write", "row offset"): wraps_offsets("latent"),
     ("rope", "tokens"): skips("x", 0, 2**16),
     ("rope", "heads"): skips("x", 1, 128),
     ("rope", "head size"): skips("x", 2, 512),
@@ -227,6 +250,7 @@ FAULTS = {
     ("kv_import", "block size"): stops("token_major", 1, 2048),
     ("kv_import", "block index"): wraps("blocks", 2**20),
 }
+FAULTS |= {("ungated_experts", d): fault for (op, d), fault in FAULTS.items() if op == "experts"}
 
 
 def wrong_kernel(op, make):

@@ -15,7 +15,7 @@ from verikern.engine.cache.sequences import Cache, Sequence
 from verikern.engine.cache.states import KvState, RecurrentState
 from verikern.engine.planning import report
 from verikern.engine.runtime.scheduler import Scheduler
-from verikern.reference.formats.kv_formats import AUTO
+from verikern.reference.formats.kv_formats import KV_FORMATS
 from verikern.reference.formats.kv_layout import KvLayout
 
 PARAMS = {"temperature": 0.8, "seed": 7, "max_tokens": 45, "ignore_eos": True, "logprobs": 3}
@@ -114,7 +114,12 @@ def test_a_long_answer_does_not_evict_its_prompts_snapshots(tiny):
     assert generate(llm, [prompt + random_ids(50, 1)])[0].num_cached_tokens == 128
 
 
-def test_large_states_make_a_block_no_larger_than_one_of_them():
+@pytest.mark.parametrize(("name", "tokens"), [("auto", 128), ("fp8", 256)])
+def test_beside_large_states_a_block_has_more_tokens(name, tokens):
     state = RecurrentState((48, 64, 128))
-    attention = KvState(KvLayout(BLOCK_SIZE, 4, 128, torch.bfloat16, AUTO), None, 12, "")
-    assert lay_out([state] * 36 + [attention] * 4).block_bytes == state.page_bytes
+    attention = KvState(
+        KvLayout(BLOCK_SIZE, 4, 128, torch.bfloat16, KV_FORMATS[name]), None, 12, ""
+    )
+    layout = lay_out([state] * 36 + [attention] * 4)
+    assert layout.block_size == tokens and layout.block_bytes <= 2 * state.page_bytes
+    assert lay_out([attention] * 4).block_size == BLOCK_SIZE

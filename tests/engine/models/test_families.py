@@ -13,10 +13,13 @@ from tiny_models import (
     DELTA,
     EXPERTS,
     FULL,
+    GEMMA_4,
     GPT_OSS,
     KINDS,
+    LATENT,
     MAMBA,
     MOE,
+    NEMOTRON,
     SHARED,
     SLIDING,
     TIERS,
@@ -47,6 +50,8 @@ MULTIPLIERS = {
 GRANITE = MULTIPLIERS | MOE
 # The oldest transformers that we allow takes Mamba's gated norm over all groups at once.
 MAMBA_GROUPS = 2 if "group_size" in signature(GraniteMoeHybridRMSNormGated).parameters else 1
+TRAINED = {"original_max_position_embeddings": 128}
+YARN = {"rope_type": "yarn", "factor": 4.0, "mscale": 1.0, "mscale_all_dim": 0.7, **TRAINED}
 MODELS = {
     "llama": ("llama", {"rms_norm_eps": 1e-3}),
     "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
@@ -78,6 +83,18 @@ MODELS = {
     "phi3-partial-longrope": KINDS["partial"],
     "gemma3": KINDS["sandwich"],
     "glm4_moe": KINDS["grouped"],
+    "gemma3-softcap": ("gemma3_text", KINDS["sandwich"][1] | {"final_logit_softcapping": 1.5}),
+    "gemma4-dense": ("gemma4_text", GEMMA_4 | {"attention_bias": True}),
+    "gemma4-e2b": KINDS["borrowing"],
+    "gemma4-moe": KINDS["side_by_side"],
+    "glm4_moe_lite": KINDS["latent"],
+    "deepseek_v3": ("deepseek_v3", LATENT | {"first_k_dense_replace": 1, "rope_parameters": YARN}),
+    "deepseek_v3-plain-queries": (
+        "deepseek_v3",
+        LATENT | {"q_lora_rank": None, "rope_interleave": False, "rms_norm_eps": 1e-2},
+    ),
+    "nemotron_h": ("nemotron_h", NEMOTRON | {"time_step_limit": (0.3, 1.2)}),
+    "nemotron_h-latent": KINDS["ungated"],
     "ministral3": KINDS["growing"],
     "qwen3_5": KINDS["delta"],
     "qwen3_5_moe": ("qwen3_5_moe_text", DELTA | SHARED | {"attention_bias": True}),
@@ -101,7 +118,6 @@ MODELS = {
         | {"use_expert_bias": False, "norm_topk_prob": False, "routed_scaling_factor": 1.5},
     ),
 }
-TRAINED = {"original_max_position_embeddings": 128}
 SCALINGS = [
     {"rope_type": "default"},
     {"rope_type": "linear", "factor": 4.0},
@@ -152,11 +168,17 @@ def clearly_routed_tokens(model):
 
     model = copy.deepcopy(model)
     for name, module in model.named_modules():
-        if name.endswith((".gate", ".router", ".router.layer")) and hasattr(module, "weight"):
+        if name.endswith((".gate", ".router", ".router.layer", ".router.proj")) and hasattr(
+            module, "weight"
+        ):
             module.register_forward_pre_hook(note)
-    while top_k := getattr(model.config, "num_experts_per_tok", None):
+    config = model.config
+    top_k = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None)
+    while top_k:
         scores.clear()
         model(torch.tensor([tokens]))
+        if not scores:
+            break
         last, next_best = torch.stack(scores).topk(top_k + 1).values[..., -2:].unbind(-1)
         if not (close := (last - next_best < 0.1).any(0).nonzero().flatten().tolist()):
             break

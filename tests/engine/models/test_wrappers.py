@@ -16,6 +16,7 @@ SIGLIP = TOWER | {"num_hidden_layers": 1, "num_attention_heads": 1, "image_size"
 QWEN = TOWER | {"depth": 1, "num_heads": 1, "out_hidden_size": 96, "num_position_embeddings": 16}
 WRAPPERS = {
     "gemma3": ("gemma3", KINDS["sandwich"], SIGLIP),
+    "gemma4": ("gemma4", KINDS["borrowing"], TOWER | {"num_hidden_layers": 1}),
     "mistral3": ("mistral3", ("mistral", {}), SIGLIP | {"model_type": "pixtral"}),
     "ministral3": ("mistral3", KINDS["growing"], SIGLIP | {"model_type": "pixtral"}),
     "qwen3_5": ("qwen3_5", KINDS["delta"], QWEN),

@@ -80,6 +80,10 @@ def test_the_shares_add_up(plain, name, ranks, monkeypatch):
         "delta",
         "delta_moe",
         "mamba",
+        "latent",
+        "borrowing",
+        "side_by_side",
+        "ungated",
     ],
 )
 def test_the_shares_of_other_blocks_add_up(tiny, kind):

@@ -22,8 +22,13 @@ QUICK = [
     ("gpt_oss", "bfloat16", "auto", "int4"),
     ("conv_moe", "bfloat16", "fp8"),
     ("delta_moe", "bfloat16", "auto"),
+    ("latent", "bfloat16", "fp8", "int8"),
 ]
 SLOW = [
+    ("latent", "float16", "auto"),
+    ("borrowing", "bfloat16", "fp8", "int8"),
+    ("side_by_side", "bfloat16", "auto", "int4"),
+    ("ungated", "bfloat16", "auto", "int8"),
     ("moe", "bfloat16", "auto"),
     ("conv", "float16", "turboquant_4bit_nc", "int8"),
     ("sandwich", "bfloat16", "fp8", "int8"),
@@ -98,7 +103,9 @@ def test_in_chunks(subject, chunk):
 
 def test_after_prefix_hits(subject):
     llm = subject.llm(enable_prefix_caching=True)
-    for cached in ([0, 0, 0, 64, 0], [0, 0, 64, 64, 288]):
+    size = llm._engine.plan.cache.block_size
+    for common in ([0, 0, 0, 70, 0], [0, 30, 74, 95, 289]):
+        cached = [tokens // size * size for tokens in common]
         assert [r.num_cached_tokens for r in subject.check(llm, None)] == cached
 
 

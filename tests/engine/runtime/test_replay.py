@@ -17,6 +17,9 @@ from verikern.accelerated.cpu.call import Call
         "growing",
         "delta_moe",
         "mamba",
+        "latent",
+        "side_by_side",
+        "ungated",
     ],
 )
 def test_a_decode_step_is_at_most_four_native_calls(tiny, kind, monkeypatch):

@@ -150,6 +150,11 @@ VK_INLINE f32v exp_nonpositive(f32v x) {
 
 VK_INLINE float exp_nonpositive(float x) { return exp_nonpositive(splat(x))[0]; }
 
+VK_INLINE f32v sigmoid(f32v x) {
+  const f32v e = exp_nonpositive(-magnitude(x));
+  return (x < 0.0f ? e : splat(1.0f)) / (e + 1.0f);
+}
+
 // Calls body with a value of the 16-bit element type that `dtype` names.
 template <class Body>
 VK_INLINE int64_t with_half_type(int64_t dtype, Body body) {

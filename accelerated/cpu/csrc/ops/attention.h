@@ -16,7 +16,8 @@ class Attention {
       : a_(args),
         threads_(threads),
         group_(a_.heads / a_.kv_heads),
-        padded_(round_up(a_.head_dim, kStrip)),
+        depth_(round_up(a_.head_dim, kStrip)),
+        padded_(round_up(a_.value_dim, kStrip)),
         item_tokens_(max(1, kItemRows / group_)),
         pages_(args),
         kernels_(args) {}
@@ -33,7 +34,7 @@ class Attention {
     TaskQueue queue(scratch, threads_);
     Item* items = scratch.take<Item>(count);
     stored_ = scratch.take<float>(splits * a_.heads * size);
-    queries_ = scratch.take_per_thread<float>((rows + 1) * padded_, threads_);
+    queries_ = scratch.take_per_thread<float>((rows + 1) * depth_, threads_);
     partials_ = scratch.take_per_thread<float>((rows + kQueryRows) * size, threads_);
     copies_ = scratch.take_per_thread<uint8_t>(pages_.copy_bytes(), threads_);
     if (!scratch.ok()) return kNoMemory;
@@ -114,13 +115,17 @@ class Attention {
 
   // Leaves the query in the keys' basis and scale. The row after `query` is used as scratch.
   void load_query(float* query, int64_t token, int64_t head) const {
-    const auto* from =
-        static_cast<const uint16_t*>(a_.query) + token * a_.query_stride + head * a_.head_dim;
-    load_vector(query, padded_, from, a_.head_dim, a_.dtype);
+    const auto load_part = [&](const void* part, int64_t stride, int64_t first, int64_t dim) {
+      const auto* from = static_cast<const uint16_t*>(part) + token * stride + head * dim;
+      load_vector(query + first, depth_ - first, from, dim, a_.dtype);
+    };
+    load_part(a_.query, a_.query_stride, 0, a_.value_dim);
+    if (a_.rope_query)
+      load_part(a_.rope_query, a_.rope_query_stride, a_.value_dim, a_.head_dim - a_.value_dim);
     const float* source = query;
     if (a_.rotation) {
-      rotate(query + padded_, query, a_.rotation, a_.head_dim);
-      source += padded_;
+      rotate(query + depth_, query, a_.rotation, a_.head_dim);
+      source += depth_;
     }
     const float scale = a_.scale * a_.key_scale * key_shape(a_).gain;
     for (int64_t d = 0; d < a_.head_dim; d += kLanes) store(query + d, load(source + d) * scale);
@@ -134,7 +139,7 @@ class Attention {
     float* merged = item.split < 0 ? partial(fresh, kQueryRows).sums
                                    : partial(stored_, item.split * a_.heads + first_head).sums;
     for (int64_t r = 0; r < rows; ++r) {
-      load_query(queries + r * padded_, item.token + r / group_, first_head + r % group_);
+      load_query(queries + r * depth_, item.token + r / group_, first_head + r % group_);
       partial(merged, r).clear();
     }
 
@@ -153,8 +158,8 @@ class Attention {
         for (int64_t r = 0; r < count; ++r)
           spans[r] = clip(visible(item.position + (first + r) / group_), s);
         if (Span{spans[0].begin, spans[count - 1].end}.empty()) continue;
-        attend_tile(kernels_, count, queries + first * padded_, padded_, segment, spans,
-                    a_.centroids, fresh);
+        attend_tile(kernels_, count, queries + first * depth_, depth_, segment, spans, a_.centroids,
+                    fresh, padded_);
         for (int64_t r = 0; r < count; ++r) partial(merged, first + r).merge(partial(fresh, r));
       }
     }
@@ -183,16 +188,16 @@ class Attention {
     }
     const float factor = kept / total * static_cast<float>(a_.value_scale * value_shape(a_).gain);
     with_half_type(a_.dtype, [&](auto t) {
-      auto* out = static_cast<decltype(t)*>(a_.out) + token * a_.out_stride + head * a_.head_dim;
-      for (int64_t d = 0; d < a_.head_dim; d += kLanes)
-        store(out + d, load(row.sums + d) * factor, a_.head_dim - d);
+      auto* out = static_cast<decltype(t)*>(a_.out) + token * a_.out_stride + head * a_.value_dim;
+      for (int64_t d = 0; d < a_.value_dim; d += kLanes)
+        store(out + d, load(row.sums + d) * factor, a_.value_dim - d);
       return kOk;
     });
   }
 
   const AttentionArgs& a_;
   const int threads_;
-  const int64_t group_, padded_, item_tokens_;
+  const int64_t group_, depth_, padded_, item_tokens_;  // a query's and a value's padded sizes
   const Pages pages_;
   const TileKernels kernels_;
   float* stored_ = nullptr;

@@ -1,6 +1,7 @@
 // How attention finds the keys and values of one segment in the paged cache.
 #pragma once
 
+#include "core/transpose.h"
 #include "kv/codecs.h"
 #include "runtime.h"
 
@@ -65,21 +66,23 @@ class Pages {
   explicit Pages(const AttentionArgs& a)
       : a_(a),
         key_(key_shape(a)),
-        value_(value_shape(a)),
+        value_(a.rope_query ? CodecShape{} : value_shape(a)),
         in_place_(a.block_size % kStrip == 0 && a.head_dim % kStrip == 0),
         stored_(a.block_size, a.head_dim, key_, value_),
-        read_(in_place_ ? a.block_size : kStrip, round_up(a.head_dim, kStrip), key_, value_) {}
+        read_(in_place_ ? a.block_size : kStrip, round_up(a.head_dim, kStrip), key_, value_),
+        latent_stride_(a.rope_query ? round_up(a.value_dim, kStrip) * read_.unit + kCacheLine : 0) {
+  }
 
   // Where the kernels cannot read pages as they lie, open() copies a segment's codes into padded
-  // pages of one strip each.
-  int64_t copy_bytes() const { return in_place_ ? 0 : kStrips * read_.bytes(); }
+  // pages of one strip each. After those it puts the values of latent pages, token by token.
+  int64_t copy_bytes() const { return strips_bytes() + kSegment * latent_stride_; }
 
   // Points at the strips that hold `positions`. Only prefetches may use the others.
   void open(Segment& s, int64_t seq, int64_t head, int64_t segment, Span positions,
             uint8_t* copy) const {
     const Span span = clip(positions, segment);
     s.key_stride = read_.size * read_.unit;
-    s.value_stride = read_.value_bytes;
+    s.value_stride = latent_stride_ ? latent_stride_ : read_.value_bytes;
     s.parameter_stride = read_.size * kParameterBytes;
     s.value_parameters = key_.parameters * s.parameter_stride;
     s.listed = in_bands(span);
@@ -90,7 +93,9 @@ class Pages {
       const Span held{max(position, start + span.begin), min(position + kStrip, start + span.end)};
       const Place at = in_place_ ? place(seq, head, position)
                                  : copy_strip(copy + i * read_.bytes(), seq, head, held);
-      const Token first = read_.get(at.page, at.token);
+      Token first = read_.get(at.page, at.token);
+      if (latent_stride_)
+        first.value = values_of(first, copy + strips_bytes() + i * kStrip * latent_stride_);
       s.keys[i] = first.key;
       s.reads[i - s.listed.begin] = key_share(at);
       s.reads[i - s.listed.begin + s.count()] = s.values[i] = first.value;
@@ -119,6 +124,14 @@ class Pages {
     const uint8_t* page;
     int64_t token;
   };
+
+  int64_t strips_bytes() const { return in_place_ ? 0 : kStrips * read_.bytes(); }
+
+  const uint8_t* values_of(const Token& latents, uint8_t* to) const {
+    const auto turn = read_.unit == 1 ? transpose<uint8_t> : transpose<uint16_t>;
+    turn(to, latent_stride_, latents.key, latents.key_step, round_up(a_.value_dim, kStrip), kStrip);
+    return to;
+  }
 
   static Span in_bands(Span span) {
     return {span.begin / kBand * kBandStrips, ceil_div(span.end, kBand) * kBandStrips};
@@ -150,6 +163,7 @@ class Pages {
   const CodecShape key_, value_;
   const bool in_place_;
   const PageShape stored_, read_;
+  const int64_t latent_stride_;  // the extra cache line keeps tokens out of one cache set
 };
 
 }  // namespace vk::VK_TIER

@@ -238,12 +238,12 @@ struct TileKernels {
 
 // Fills consecutive partials with the rows' softmax over their spans of one segment. Both ends of
 // the spans rise with the row.
-inline void attend_tile(const TileKernels& kernels, int rows, const float* queries, int64_t padded,
+inline void attend_tile(const TileKernels& kernels, int rows, const float* queries, int64_t depth,
                         const Segment& s, const Span* spans, const float* centroids,
-                        float* partials) {
+                        float* partials, int64_t padded) {
   alignas(kCacheLine) float scores[kQueryRows * kScoreStride];
   const int last = rows - 1;
-  kernels.score[last](queries, padded, s, {spans[0].begin, spans[last].end}, centroids, scores);
+  kernels.score[last](queries, depth, s, {spans[0].begin, spans[last].end}, centroids, scores);
   const auto add = [&](int r, int count, Span span) {
     for (int64_t t = span.begin, end; t < span.end; t = end) {
       end = min(span.end, round_up(t + 1, kBand));

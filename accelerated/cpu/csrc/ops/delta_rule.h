@@ -80,7 +80,7 @@ class DeltaHead {
     to_length(at(a_.key, token * a_.key_stride + key_offset_), keys_ + t * dim, 1.0f);
     const float x = load(at(a_.a, token * a_.a_stride + head_), 1)[0] + a_.dt_bias[head_];
     decays_[t] = decay_by(__builtin_expf(a_.a_log[head_]) * softplus(splat(x)))[0];
-    rates_[t] = logistic(load(at(a_.b, token * a_.b_stride + head_), 1))[0];
+    rates_[t] = sigmoid(load(at(a_.b, token * a_.b_stride + head_), 1))[0];
   }
 
   void to_length(const T* x, float* out, float length) const {

@@ -43,8 +43,8 @@ class ExpertsPass {
   ExpertsPass(const ExpertsArgs& args, int threads)
       : a_(args),
         threads_(threads),
-        gate_up_(a_, a_.gate_up, a_.gate_up_panel_bytes, 2 * round_up(a_.intermediate, kGateWidth),
-                 a_.hidden),
+        gate_up_(a_, a_.gate_up, a_.gate_up_panel_bytes,
+                 a_.gated ? 2 * round_up(a_.intermediate, kGateWidth) : a_.intermediate, a_.hidden),
         down_(a_, a_.down, a_.down_panel_bytes, a_.hidden, a_.intermediate) {}
 
   template <class Product>
@@ -69,6 +69,8 @@ class ExpertsPass {
       first.run(
           thread, [&](int64_t row) { return input(row); },
           [&](const RowBlock& block, int64_t p, const float* sums) {
+            if (!a_.gated)
+              return bf16 ? square<Bf16>(block, p, sums) : square<Fp16>(block, p, sums);
             bf16 ? activate<Bf16>(block, p, sums) : activate<Fp16>(block, p, sums);
           });
       barrier();
@@ -107,6 +109,21 @@ class ExpertsPass {
           up += load(a_.gate_up_bias + bias_at + kGateWidth + c);
         }
         store(to + c, clamped_swiglu(gate, up, limit, alpha, beta, cubic));
+      }
+    }
+  }
+
+  template <class T>
+  VK_OUTLINE void square(const RowBlock& block, int64_t panel, const float* sums) const {
+    const int64_t bias_at = (block.matrix * gate_up_.panels + panel) * kPanelWidth;
+    const int64_t stride = activation_stride();
+    T* to = reinterpret_cast<T*>(activations_) + block.first * stride + panel * kPanelWidth;
+    for (int64_t r = 0; r < block.rows; ++r, sums += kPanelWidth, to += stride) {
+      for (int c = 0; c < kPanelWidth; c += kLanes) {
+        f32v up = load(sums + c);
+        if (a_.gate_up_bias) up += load(a_.gate_up_bias + bias_at + c);
+        up = max(f32v{}, up);
+        store(to + c, up * up);
       }
     }
   }

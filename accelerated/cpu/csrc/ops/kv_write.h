@@ -22,9 +22,15 @@ const uint8_t* codes_of(const uint16_t* vector, const Encoding& e, uint8_t* pack
   }
 }
 
-inline int64_t kv_write(const KvWriteArgs& a, int threads) {
+template <class Args>
+bool slots_are_in_pages(const Args& a) {
   for (int64_t t = 0; t < a.tokens; ++t)
-    if (a.slots[t] < -1 || a.slots[t] >= a.num_blocks * a.block_size) return kBadIndex;
+    if (a.slots[t] < -1 || a.slots[t] >= a.num_blocks * a.block_size) return false;
+  return true;
+}
+
+inline int64_t kv_write(const KvWriteArgs& a, int threads) {
+  if (!slots_are_in_pages(a)) return kBadIndex;
   const int64_t dim = a.head_dim, padded = round_up(dim, kLanes);
   const PageShape shape(a.block_size, dim, key_shape(a), value_shape(a));
   const auto encoder = [](auto codec) { return &codes_of<decltype(codec)>; };
@@ -54,6 +60,31 @@ inline int64_t kv_write(const KvWriteArgs& a, int threads) {
       shape.put(shape.page(a, a.slots[t] / a.block_size, head), a.slots[t] % a.block_size, token,
                 shape);
     }
+  });
+  return kOk;
+}
+
+inline int64_t latent_write(const LatentWriteArgs& a, int threads) {
+  if (!slots_are_in_pages(a)) return kBadIndex;
+  const int64_t dim = a.head_dim, padded = round_up(dim, kLanes);
+  const PageShape shape(a.block_size, dim, key_shape(a), CodecShape{});
+  const auto encode =
+      with_element_codec(a.key_codec, [](auto codec) { return &codes_of<decltype(codec)>; });
+  Scratch scratch;
+  const auto floats = scratch.take_per_thread<float>(padded, threads);
+  const auto codes = scratch.take_per_thread<uint32_t>(padded, threads);
+  const auto packed = scratch.take_per_thread<uint8_t>(padded, threads);
+  if (!scratch.ok()) return kNoMemory;
+
+  parallel_for(a.tokens, dim, threads, [&](int64_t t) {
+    if (a.slots[t] < 0) return;
+    const int thread = omp_get_thread_num() % threads;
+    const float scale = a.key_scale;
+    const Encoding e{a, dim, scale, floats[thread], nullptr, codes[thread], nullptr};
+    const uint8_t* key =
+        encode(static_cast<const uint16_t*>(a.latent) + t * a.latent_stride, e, packed[thread]);
+    shape.put(shape.page(a, a.slots[t] / a.block_size, 0), a.slots[t] % a.block_size,
+              Token{key, key, key, shape.unit, kParameterBytes}, shape);
   });
   return kOk;
 }

@@ -46,12 +46,7 @@ VK_INLINE void fetch(const void* from, int64_t bytes) {
   __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(from) + bytes), 0, 2);
 }
 
-VK_INLINE f32v logistic(f32v x) {
-  const f32v e = exp_nonpositive(-magnitude(x));
-  return (x < 0.0f ? e : splat(1.0f)) / (1.0f + e);
-}
-
-VK_INLINE f32v silu(f32v x) { return x * logistic(x); }
+VK_INLINE f32v silu(f32v x) { return x * sigmoid(x); }
 
 // log(1 + e) would lose a small e. It is 2 atanh(s), with s = e / (2 + e) at most a third.
 VK_INLINE f32v softplus(f32v x) {

@@ -46,10 +46,8 @@ inline void route_token(const RouteArgs& a, int64_t token) {
 
 inline void score_experts(const RouteArgs& a, const float* logits, float* scores) {
   if (a.sigmoid) {
-    for (int64_t e = 0; e < a.experts; e += kLanes) {
-      const f32v x = load(logits + e, a.experts - e), small = exp_nonpositive(-magnitude(x));
-      store(scores + e, (x < 0.0f ? small : splat(1.0f)) / (small + 1.0f), a.experts - e);
-    }
+    for (int64_t e = 0; e < a.experts; e += kLanes)
+      store(scores + e, sigmoid(load(logits + e, a.experts - e)), a.experts - e);
     return;
   }
   int32_t first = 0;

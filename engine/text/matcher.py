@@ -18,7 +18,7 @@ from .tokenizer import Tokenizer
 _REMEMBERED_GRAMMARS = 16
 _MESSAGE_LENGTH = 400
 _UNSUPPORTED = re.compile(
-    r"Unimplemented|(not|only) supported|Unknown format|too (big|large|many|deep)|limit|retriev"
+    r"Unimplemented|(not|only) supported|Unknown format|too (big|large|many|deep)|recursion|retriev"
 )
 #: The usual row is too short for an object with 500 optional keys. A step's work has its own limit.
 _LIMITS = LLParserLimits(max_items_in_row=20_000, verbose_errors=False)
@@ -120,7 +120,7 @@ def _brief(error: str) -> str:
     """Without the line numbers and the excerpt, which are of our Lark and not the user's."""
     error = re.split(r"\n +\d+ \| |\n<non-verbose", error)[0]
     error = re.sub(
-        r"(at )?\d+\(\d+\): |failed to compile JSON schema: |\. Enable 'coerce.*", "", error
+        r"(at )?\b\d+\(\d+\): |failed to compile JSON schema: |\. Enable 'coerce.*", "", error
     )
     return error.strip()[:_MESSAGE_LENGTH]
 

@@ -47,7 +47,7 @@ SCHEMAS = {
         ]
     },
     "a result or an error": {"anyOf": [record(value=WHOLE), record(error=TEXT), {"type": "null"}]},
-    "a book": {
+    "just the title and year of a book": {
         "allOf": [
             {"type": "object", "properties": {"title": TEXT}, "required": ["title"]},
             {"properties": {"year": WHOLE | {"minimum": 1450}}, "required": ["year"]},

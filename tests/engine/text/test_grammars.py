@@ -145,6 +145,8 @@ UNSUPPORTED = vk.UnsupportedError
         ({"grammar": "start: a\na[temperature=0.1]: /x/"}, UNSUPPORTED, "temperature"),
         ({"grammar": 'start: a\na[stop="y"]: /x*/'}, UNSUPPORTED, "stop"),
         ({"grammar": 'start: %json {"x-guidance": {}}'}, UNSUPPORTED, "x-guidance"),
+        ({"grammar": 'root ::= "a"{1,' + " " * 10**6}, ValueError, "cannot read '{1,"),
+        ({"grammar": "start: limit"}, ValueError, '"limit"'),
         ({"grammar": "root ::= other"}, ValueError, "GBNF: there is no rule 'other'"),
         ({"grammar": 'root ::= "a"\nroot ::= "b"'}, ValueError, "'root' is defined twice"),
         ({"grammar": 'root ::= "a"\n  "b'}, ValueError, "line 2"),
@@ -172,9 +174,10 @@ def test_compiling_is_cut_off(grammars, monkeypatch):
         grammars.of(vk.StructuredOutputsParams(grammar=lark))
 
 
-def test_a_long_fixed_text_is_not_looked_through(grammars):
-    state = Matcher(grammars.of(vk.StructuredOutputsParams(regex="q{100000000}")), [END])
-    assert len(allowed(state)) == 1
+@pytest.mark.parametrize("options", ["", '%llguidance {"no_forcing": false}\n'])
+def test_a_long_fixed_text_is_not_looked_through(grammars, options):
+    constraint = vk.StructuredOutputsParams(grammar=options + "start: /q{100000000}/")
+    assert len(allowed(Matcher(grammars.of(constraint), [END]))) == 1
 
 
 def test_a_slow_mask_allows_nothing_and_says_why(grammars, monkeypatch):

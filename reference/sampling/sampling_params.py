@@ -1,5 +1,6 @@
 """What a request may ask of the sampler, under vLLM's names."""
 
+import difflib
 import functools
 import json
 import math
@@ -7,7 +8,7 @@ import reprlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import torch
 
@@ -18,6 +19,14 @@ MAX_STRINGS = 16384
 MAX_TOKEN_IDS = 1 << 22
 FP32_MAX = torch.finfo(torch.float32).max
 FP32_TINY = torch.finfo(torch.float32).tiny
+
+#: What to use in place of the fields that only vLLM has.
+_INSTEAD = {
+    "best_of": "use n, and choose by cumulative_logprob",
+    "guided_decoding": "use structured_outputs",
+    "logits_processors": "see logit_bias, bad_words and structured_outputs",
+    "truncate_prompt_tokens": "cut the prompt's token ids yourself",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +64,14 @@ class SamplingParams:
     if TYPE_CHECKING:
         #: The fields' JSON, as a tensor of bytes: one compiled graph can then take any params.
         _encoded: ClassVar[torch.Tensor]
+
+    def __new__(cls, *_: Any, **given: Any) -> Self:
+        for name in given:
+            if name not in cls.__dataclass_fields__:
+                near = difflib.get_close_matches(name, _CHECKS, n=1, cutoff=0.7)
+                hint = f"did you mean {near[0]}?" if near else "docs/sampling.md lists the fields"
+                raise ValueError(f"SamplingParams has no {name}; {_INSTEAD.get(name, hint)}")
+        return super().__new__(cls)
 
     def __post_init__(self) -> None:
         for field in fields(SamplingParams):

@@ -190,3 +190,12 @@ def test_tools_and_reasoning_in_a_chat_and_in_a_stream(tmp_path):
     assert (events[0], events[-1]) == (vk.events.ReasoningText("H"), vk.events.CallClosed(1))
     with pytest.raises(ValueError, match="need a list of messages"):
         llm.stream("hi", tools=[CLOCK])
+
+
+@pytest.mark.parametrize(
+    ("name", "hint"),
+    [("best_of", "use n"), ("max_new_tokens", "did you mean max_tokens"), ("extra_args", "docs/")],
+)
+def test_a_sampling_field_that_does_not_exist(name, hint):
+    with pytest.raises(ValueError, match=f"SamplingParams has no {name}; {hint}"):
+        vk.SamplingParams(**{name: 2})

@@ -2,11 +2,14 @@
 
 import re
 from collections.abc import Collection, Container, Iterable
+from typing import TYPE_CHECKING
 
 from ...registry import UnsupportedError, warn_once
-from .checkpoint import Stored
 from .files import TensorFiles
 from .packings import Part
+
+if TYPE_CHECKING:
+    from .safetensors import Stored
 
 # RoPE's tables follow from the config, and reinforcement learning leaves a value head behind.
 _HARMLESS = re.compile(r".*\.rotary_emb\.(inv_freq|cos_cached|sin_cached)|v_head\..*")
@@ -19,12 +22,12 @@ _PLACEHOLDERS = re.compile(r"\.(bias|weight_zero_point)$")
 
 
 def check_inventory(
-    files: TensorFiles, needed: Collection[Stored], spare: Collection[str], model_type: str
+    files: TensorFiles, needed: Collection["Stored"], spare: Collection[str], model_type: str
 ) -> None:
     """Checks names, shapes and dtypes. The `spare` tensors may be there or not."""
     parts = [part for tensor in needed for part in tensor.parts]
     if missing := [part.name for part in parts if part.name not in files.entries]:
-        raise ValueError(f"{files.name} lacks {_listed(missing)}")
+        raise ValueError(f"{files.name} lacks {listed(missing)}")
     for part in parts:
         _check(part, files)
     used = {*spare, *(part.name for part in parts)}
@@ -34,7 +37,7 @@ def check_inventory(
     modules = {name.removesuffix(".weight") for name in (*spare, *(one.name for one in needed))}
     if unused := _that_matter(files, modules, (name for name in files.entries if name not in used)):
         raise UnsupportedError(
-            f"{files.name} has {_listed(unused)}, which the {model_type} of its config.json does "
+            f"{files.name} has {listed(unused)}, which the {model_type} of its config.json does "
             "not use, so it is some other model"
         )
 
@@ -71,7 +74,7 @@ def _that_matter(files: TensorFiles, modules: Container[str], names: Iterable[st
     return found
 
 
-def _listed(names: list[str]) -> str:
+def listed(names: list[str]) -> str:
     shown = 4
     more = f" and {len(names) - shown} more" if len(names) > shown else ""
     return f"the tensor{'s' * (len(names) > 1)} {', '.join(names[:shown])}{more}"

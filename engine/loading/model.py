@@ -9,10 +9,7 @@ import torch
 
 from ...registry import thread_count
 from ..checkpoint.checkpoint import Checkpoint
-from ..checkpoint.files import TensorFiles, at_hand, refuse_adapter
-from ..checkpoint.quantization import read_quantization, read_side_files
 from ..checkpoint.source import Source
-from ..models.common.families import describe
 from ..parallel.join import joined
 from ..parallel.place import Place, place_for
 from ..planning import report
@@ -28,6 +25,7 @@ from ..text.tokenizer import Tokenizer
 from ..text.tokenizer_files import read_tokenizer
 from .calibration import calibrated
 from .loader import load_decoder
+from .release import Release, open_release
 
 
 class Model:
@@ -44,12 +42,8 @@ class Model:
         kernels, self._engine_class = _classes(options.debug)
         device = device_for(options.device, self._place)
         self._kernels = kernels(options.backend, options.op_backends, device)
-        self._source = source = Source(model, options.revision)
-        refuse_adapter(source)
-        config = source.read_json("config.json")
-        self._quantization = stored = read_quantization(config, read_side_files(source, config))
-        self._description = describe(config, stored.method if stored else None)
-        self._checkpoint, self.plan = self._planned(with_files=at_hand(source))
+        self._release = open_release(model, options.revision)
+        self._checkpoint, self.plan = self._planned(fetch=False)
 
     def prompts(self) -> PromptEncoder:
         """Lets a prompt be checked before the weights load."""
@@ -59,8 +53,8 @@ class Model:
         """On a rank other than 0 this does not return: it serves rank 0, and then exits."""
         self._check_memory()
         prompts, kernels = self._prompts, self._kernels
-        if not self._checkpoint.files:
-            self._checkpoint, self.plan = self._planned(with_files=True)
+        if not self._checkpoint.has_files:
+            self._checkpoint, self.plan = self._planned(fetch=True)
             self._check_memory()
         # torch counts the machine's cores, and its idle threads would spend a container's quota.
         if thread_count() < torch.get_num_threads():
@@ -84,34 +78,35 @@ class Model:
         if why := report.over_its_share(self.plan):
             raise MemoryError(f"too little memory for {self.plan.model}: {why}")
 
-    def _planned(self, *, with_files: bool) -> tuple[Checkpoint, Plan]:
-        source, description = self._source, self._description
-        files = TensorFiles(source) if with_files else None
-        checkpoint = Checkpoint(source.name, self._quantization, description.dtype, files)
+    def _planned(self, *, fetch: bool) -> tuple[Checkpoint, Plan]:
+        description, checkpoint = self._release.description, self._release.checkpoint(fetch=fetch)
         plan = make_plan(description, checkpoint, self._options, self._kernels, self._place)
         return checkpoint, plan
 
     @functools.cached_property
     def _prompts(self) -> PromptEncoder:
-        source, vocab_size = self._source, self.plan.vocab_size
-        tokenizer = _tokenizer(source, self._options)
-        generation = read_generation(source, tokenizer, vocab_size, self._options.generation_config)
+        options, vocab_size = self._options, self.plan.vocab_size
+        tokenizer, suggested = _tokenizer(self._release, options), self._release.suggested()
+        generation = read_generation(suggested, tokenizer, vocab_size, options.generation_config)
         template = ChatTemplate(tokenizer)
         if self._options.chat_template:  # a server would otherwise start, and refuse every chat
             template.render([{"role": "user", "content": "?"}], {})
         return PromptEncoder(tokenizer, template, generation, vocab_size, self.plan.max_model_len)
 
 
-def _tokenizer(model: Source, options: Options) -> Tokenizer:
-    source, name = model, os.fspath(options.tokenizer or model.name)
+def _tokenizer(model: Release, options: Options) -> Tokenizer:
+    name = os.fspath(options.tokenizer or model.name)
     if name != model.name or options.tokenizer_revision:
         source = Source(name, options.tokenizer_revision, first="tokenizer_config.json")
-    files = read_tokenizer(source)
-    if not files and (options.tokenizer or options.chat_template):
-        raise FileNotFoundError(source.missing("tokenizer.json"))
-    if files and options.chat_template:
-        files = replace(files, templates={"default": _template_text(options.chat_template)})
-    return Tokenizer(source, files)
+        tokenizer = Tokenizer(source, read_tokenizer(source))
+    else:
+        tokenizer = model.tokenizer()
+    if not tokenizer.exists and (options.tokenizer or options.chat_template):
+        raise FileNotFoundError(tokenizer.source.missing("tokenizer.json"))
+    if options.chat_template:
+        templates = {"default": _template_text(options.chat_template)}
+        return Tokenizer(tokenizer.source, replace(tokenizer.require(), templates=templates))
+    return tokenizer
 
 
 def _template_text(given: str | os.PathLike[str]) -> str:

@@ -2,7 +2,6 @@
 
 import bisect
 import math
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -19,7 +18,6 @@ from ..cache.layout import CacheLayout, lay_out
 from ..cache.retention import Pages
 from ..cache.states import KvState, State
 from ..checkpoint.checkpoint import Checkpoint
-from ..checkpoint.inventory import check_inventory
 from ..models.common.description import Description
 from ..parallel.place import Place
 from .kernels import Kernels
@@ -176,19 +174,11 @@ def _check_files(
     description: Description,
     attending: Mapping[int, KvState],
 ) -> None:
-    if not checkpoint.files:
-        return
     scales = (
         name for one in attending.values() for name in checkpoint.kv_scale_names(one.scales_at)
     )
-    harmless = filter(re.compile(description.harmless_tensors).fullmatch, checkpoint.files.entries)
-    spare = {description.vocabulary.head_name, *scales, *harmless}
-    check_inventory(checkpoint.files, weights.tensors, spare, description.model_type)
-    if checkpoint.quantization and not any(tensor.packing for tensor in weights.tensors):
-        warn_once(
-            f"{checkpoint.name} has a quantization_config, but no quantized tensors, and runs "
-            "unquantized; without that entry in config.json, quantization= can convert it."
-        )
+    spare = {description.vocabulary.head_name, *scales}
+    checkpoint.check(weights.tensors, spare, description.harmless_tensors, description.model_type)
 
 
 def _shares(whole: Sequence[Block], split: Split) -> Sequence[Block]:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...reference.sampling.sampling_params import SamplingParams
 from ...registry import warn_once
@@ -47,10 +47,17 @@ class Generation:
         return SamplingParams(**values | dict(given))
 
 
-def read_generation(
-    source: Source, tokenizer: Tokenizer, vocab_size: int, defaults_from: str | os.PathLike[str]
-) -> Generation:
-    """`defaults_from` is "auto" for the model's own, "vllm" for none, or another folder."""
+class Suggested(NamedTuple):
+    """What a model's files say, before it is checked."""
+
+    ends: set[int]
+    #: With the keys of generation_config.json.
+    settings: dict[str, Any]
+    #: Where the settings are, for messages.
+    where: str
+
+
+def suggested_in(source: Source) -> Suggested:
     own = optional_json(source, _FILE)
     ends: set[int] = set()
     config = source.read_json("config.json")
@@ -60,13 +67,25 @@ def read_generation(
         (_FILE, own),
     ):
         ends.update(_ends(f"{name} of {source.name}", settings.get("eos_token_id")))
+    return Suggested(ends, own, f"{_FILE} of {source.name}")
+
+
+def read_generation(
+    suggested: Suggested,
+    tokenizer: Tokenizer,
+    vocab_size: int,
+    defaults_from: str | os.PathLike[str],
+) -> Generation:
+    """`defaults_from` is "auto" for the model's own, "vllm" for none, or another folder."""
+    ends, settings, where = suggested
     if tokenizer.exists and (eos := tokenizer.require().named.get("eos_token")):
-        ends.add(tokenizer.specials.get(eos, -1))
+        ends = ends | {tokenizer.specials.get(eos, -1)}
     if defaults_from == "vllm":
-        own = {}
+        settings = {}
     elif defaults_from != "auto":
-        own = (source := Source(defaults_from)).read_json(_FILE)
-    defaults = _defaults(f"{_FILE} of {source.name}", own)
+        source = Source(defaults_from)
+        settings, where = source.read_json(_FILE), f"{_FILE} of {source.name}"
+    defaults = _defaults(where, settings)
     return Generation(frozenset(id for id in ends if 0 <= id < vocab_size), defaults)
 
 

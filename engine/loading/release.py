@@ -1,0 +1,50 @@
+"""A model as it is published: safetensors with JSON files beside them."""
+
+import os
+from typing import Protocol
+
+from ..checkpoint.checkpoint import Checkpoint
+from ..checkpoint.files import TensorFiles, at_hand, refuse_adapter
+from ..checkpoint.quantization import read_quantization, read_side_files
+from ..checkpoint.safetensors import Safetensors
+from ..checkpoint.source import Source
+from ..models.common.description import Description
+from ..models.common.families import describe
+from ..text.generation import Suggested, suggested_in
+from ..text.tokenizer import Tokenizer
+from ..text.tokenizer_files import read_tokenizer
+
+
+class Release(Protocol):
+    name: str
+    description: Description
+
+    def checkpoint(self, *, fetch: bool) -> Checkpoint:
+        """Unless told to fetch them, it has files only if they are at hand."""
+
+    def tokenizer(self) -> Tokenizer: ...
+
+    def suggested(self) -> Suggested: ...
+
+
+def open_release(model: str | os.PathLike[str], revision: str | None) -> Release:
+    return _Folder(Source(model, revision))
+
+
+class _Folder:
+    def __init__(self, source: Source) -> None:
+        self._source, self.name = source, source.name
+        refuse_adapter(source)
+        config = source.read_json("config.json")
+        self._quantization = stored = read_quantization(config, read_side_files(source, config))
+        self.description = describe(config, stored.method if stored else None)
+
+    def checkpoint(self, *, fetch: bool) -> Checkpoint:
+        files = TensorFiles(self._source) if fetch or at_hand(self._source) else None
+        return Safetensors(self.name, self._quantization, self.description.dtype, files)
+
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self._source, read_tokenizer(self._source))
+
+    def suggested(self) -> Suggested:
+        return suggested_in(self._source)

@@ -37,11 +37,12 @@ def identify(http: Request, api_keys: Sequence[str]) -> Client:
     if not api_keys:
         forwarded = ",".join(http.headers.getlist("x-forwarded-for"))
         return Client(http.client.host if http.client else "", forwarded.rpartition(",")[2].strip())
-    scheme, _, given = http.headers.get("authorization", "").partition(" ")
-    right = [secrets.compare_digest(given.encode("latin-1"), os.fsencode(k)) for k in api_keys]
-    if not (any(right) and scheme.lower() == "bearer"):
-        raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
-    return Client(f"key {right.index(True)}")
+    scheme, _, bearer = http.headers.get("authorization", "").partition(" ")
+    for given in (bearer if scheme.lower() == "bearer" else "", http.headers.get("x-api-key", "")):
+        right = [secrets.compare_digest(given.encode("latin-1"), os.fsencode(k)) for k in api_keys]
+        if any(right):
+            return Client(f"key {right.index(True)}")
+    raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+from contextlib import suppress
 from dataclasses import dataclass
 
 from ..engine.runtime.request import Completion, Request
@@ -12,16 +13,18 @@ from .errors import ApiError
 class Progress:
     """How far a completion had got. Its lists only grow, so they can be read up to this point."""
 
-    tokens: int
-    #: As far as no stop string can take it back.
-    text: str
-    finish_reason: str | None
+    tokens: int = 0
+    events: int = 0
+    reasoning_tokens: int = 0
+    finish_reason: str | None = None
 
     @classmethod
     def of(cls, seq: Completion) -> "Progress":
-        text = seq.text.text if seq.finish_reason else seq.text.text[: seq.text.settled()]
-        return cls(len(seq.tokens) - seq.prompt_length, text, seq.finish_reason)
+        tokens = len(seq.tokens) - seq.prompt_length
+        return cls(tokens, len(seq.events), seq.reasoning_tokens, seq.finish_reason)
 
+
+NOTHING = Progress()
 
 News = dict[Completion, Progress]
 
@@ -47,9 +50,11 @@ class Job:
         self._error = self._error or error
         self._changed.set()
 
-    async def news(self) -> News:
-        """Waits for some. Call it only while a completion is unfinished."""
-        await self._changed.wait()
+    async def news(self, patience: float | None = None) -> News:
+        """Waits for some, or for so many seconds. Call it only while a completion is unfinished."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(patience):
+                await self._changed.wait()
         self._changed.clear()
         if self._error:
             raise copy.copy(self._error)  # jobs share it, and it would keep all their frames
@@ -59,6 +64,9 @@ class Job:
 
 
 def _no_token(seq: Completion) -> ApiError:
+    if seq.request.grammar:
+        cause = "the format or the tools allowed none, or were too costly to follow"
+        return ApiError(400, f"no token could be chosen: {cause}, or the logits were NaN")
     if seq.params.allowed_token_ids or seq.params.bad_words or seq.params.min_tokens:
         cause = "allowed_token_ids, bad_words and min_tokens ruled out every token"
         return ApiError(400, f"no token could be chosen: {cause}, or the logits were NaN")

@@ -90,7 +90,7 @@ class Metrics:
             self._gap.observe(gap)
         for seq in step.drew:
             if seq.finish_reason:
-                self.ended(seq.finish_reason)
+                self.ended("stop" if seq.finish_reason == "tool_calls" else seq.finish_reason)
                 self._record_finished(seq)
 
     def _record_finished(self, seq: Completion) -> None:

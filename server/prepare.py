@@ -9,9 +9,9 @@ from ..engine.runtime.engine import Engine
 from ..engine.runtime.request import Request
 from ..engine.text.prompts import EncodedPrompt, PromptEncoder
 from ..reference.sampling.sampling_params import SamplingParams
+from .call import Call, Chat, Prompt
 from .clients import MAX_SIZE, Ticket
 from .errors import ApiError
-from .fields import Call
 
 T = TypeVar("T")
 
@@ -43,12 +43,27 @@ async def prepare(engine: Engine, call: Call, cache_scope: bytes, ticket: Ticket
     return requests
 
 
-def _read(encoder: PromptEncoder, call: Call, given: str | list[Any]) -> tuple[EncodedPrompt, int]:
+def encoded(prompt: Prompt, encoder: PromptEncoder) -> EncodedPrompt:
+    try:
+        if isinstance(prompt, Chat):
+            return encoder.chat(
+                prompt.messages,
+                prompt.variables,
+                tools=prompt.tools or None,
+                tool_choice=prompt.tool_choice,
+                parallel_tool_calls=prompt.parallel_tool_calls,
+                reasoning_effort=prompt.reasoning_effort,
+            )
+        return encoder.prompt(prompt if isinstance(prompt, str) else {"prompt_token_ids": prompt})
+    except ValueError as error:
+        if str(error).startswith("the prompt is too long"):  # agents then shorten their history
+            raise ApiError(400, str(error), code="context_length_exceeded") from None
+        raise
+
+
+def _read(encoder: PromptEncoder, call: Call, given: Prompt) -> tuple[EncodedPrompt, int]:
     """The prompt, with its size."""
-    if call.chat:
-        prompt = encoder.chat(given, call.template_variables)  # type: ignore[arg-type]
-    else:
-        prompt = encoder.prompt(given if isinstance(given, str) else {"prompt_token_ids": given})
+    prompt = encoded(given, encoder)
     _check_room(call, len(prompt.token_ids), encoder.max_model_len)
     echoed = sum(map(len, map(encoder.tokenizer.token_bytes, prompt.token_ids * call.echo)))
     return prompt, _size_at_the_start(call.params, prompt) + call.params.n * echoed
@@ -61,7 +76,8 @@ def token_size(logprobs: int | None) -> int:
 def _size_at_the_start(params: SamplingParams, prompt: EncodedPrompt) -> int:
     """Each sequence has its own copy of the prompt and the lists, or repeats them in the reply."""
     lists = params.logit_bias, params.allowed_token_ids, params.stop_token_ids
-    strings = *(params.bad_words or ()), *(params.stop or ())
+    constraint = params.structured_outputs.as_data() if params.structured_outputs else {}
+    strings = *(params.bad_words or ()), *(params.stop or ()), *map(str, constraint.values())
     entries = sum(len(one or ()) for one in (*lists, *strings))
     return params.n * (len(prompt.token_ids) * token_size(params.prompt_logprobs) + entries)
 
@@ -69,7 +85,7 @@ def _size_at_the_start(params: SamplingParams, prompt: EncodedPrompt) -> int:
 def _bounded_output(
     call: Call, prompts: list[EncodedPrompt], size: int, max_model_len: int
 ) -> tuple[SamplingParams, int]:
-    """With the greatest size of the output. A length that the client did not choose is cut."""
+    """With the greatest size of the output. A length that is only a ceiling is cut."""
     params = call.params
     for_a_token = params.n * token_size(params.logprobs)
     if call.max_tokens is None:

@@ -1,11 +1,11 @@
-"""Logprobs in the shapes that the two routes have. Each token's is made as it is written."""
+"""Logprobs as completions and chats list them. Each token's is made as it is written."""
 
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from ..engine.text.tokenizer import Tokenizer
-from ..reference.ops.sample import Logprob
+from ...engine.text.tokenizer import Tokenizer
+from ...reference.ops.sample import Logprob
 
 _FLOOR = -9999.0  # JSON has no infinity
 

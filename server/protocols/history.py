@@ -27,8 +27,9 @@ class History:
 
     def messages(self) -> list[Json]:
         messages: list[Json] = []
-        for role, blocks in groupby(self._blocks, lambda block: block["role"]):
-            messages += blocks if role == "tool" else [_joined(role, list(blocks))]
+        for role, group in groupby(self._blocks, lambda block: block["role"]):
+            blocks = list(group)
+            messages += blocks if role == "tool" else [_joined(role, blocks)]
         return messages
 
 

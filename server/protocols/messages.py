@@ -195,8 +195,8 @@ class Reply(Blocks):
         seq, now = self._seq, self._given[self._seq]
         reason, string = "end_turn", None
         if now.finish_reason == "length":
-            chosen = now.tokens == seq.params.max_tokens
-            reason = "max_tokens" if chosen else "model_context_window_exceeded"
+            full = len(seq.tokens) == seq.max_length and now.tokens != seq.params.max_tokens
+            reason = "model_context_window_exceeded" if full else "max_tokens"
         elif now.finish_reason == "tool_calls":
             reason = "tool_use"
         elif isinstance(seq.stop_reason, str):

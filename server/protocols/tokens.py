@@ -44,10 +44,10 @@ def tokenize(fields: Fields, encoder: PromptEncoder) -> Json:
 
 
 def detokenize(fields: Fields, encoder: PromptEncoder) -> Json:
-    given = fields.take("tokens", list)
+    given = fields.need("tokens", list)
     fields.finish({})
     encoder.tokenizer.require()
-    if len(given or ()) > encoder.max_model_len + BEYOND_THE_CONTEXT:
+    if len(given) > encoder.max_model_len + BEYOND_THE_CONTEXT:
         raise _too_many(encoder)
     ids = token_ids("tokens", given, encoder.vocab_size)
     return {"prompt": "".join(pieces(encoder.tokenizer, ids))}

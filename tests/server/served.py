@@ -24,7 +24,10 @@ PATIENCE = 60
 STARTING = 5 * PATIENCE  # several processes may be importing torch on a busy machine
 COMMAND = sys.executable, "-c", "import sys, verikern.cli.main as m; sys.exit(m.main())", "serve"
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
+MODEL = "tiny/model"
 HELLO = [{"role": "user", "content": "hello"}]
+PARIS, ODD_CITY = ("weather", {"city": "Paris"}), ("weather", {"city": 'Ré "1"', "days": 2})
 #: With ignore_eos, this fills most of a tiny model's length.
 LONG = {"prompt": "a", "max_tokens": 500, "ignore_eos": True}
 
@@ -48,6 +51,15 @@ class Client(httpx.Client):
         *events, done, rest = response.text.split("\n\n")
         assert (done, rest) == ("data: [DONE]", "")
         return [strict_json(event.removeprefix("data: ")) for event in events]
+
+    def named_events(self, route, **body):
+        """Of Responses or Messages."""
+        response = self.post(route, json=body | {"stream": True})
+        assert response.headers["content-type"] == "text/event-stream", response.text
+        *events, rest = response.text.split("\n\n")
+        pairs = [re.fullmatch("event: (.*)\ndata: (.*)", event).groups() for event in events]
+        assert not rest and all(strict_json(data)["type"] == name for name, data in pairs)
+        return [strict_json(data) for _, data in pairs]
 
     def begin(self, body, length=None):
         """Sends a request and returns its socket, for the caller to close."""
@@ -83,6 +95,15 @@ class Client(httpx.Client):
             return probe.connect_ex(self.address) != 0
 
 
+def for_responses(tool):
+    return {"type": "function", **tool["function"]}
+
+
+def for_messages(tool):
+    function = dict(tool["function"])
+    return {"input_schema": function.pop("parameters", {"type": "object"}), **function}
+
+
 def strict_json(text):
     def refuse(constant):
         raise AssertionError(f"{constant} is not JSON")
@@ -108,7 +129,7 @@ def wait_for(condition, seconds=PATIENCE):
 def serve(folder, **flags):
     """Yields a client. Its `server` is the server, and `gate` holds steps while it is cleared."""
     own = {field.name: flags.pop(field.name) for field in fields(Settings) if field.name in flags}
-    settings = Settings(served_model_name="tiny/model", port=0, **own)
+    settings = Settings(served_model_name=MODEL, port=0, **own)
     engine, gate = Model(folder, Options(**flags)).load(), threading.Event()
     forward = engine.runner.forward
     engine.runner.forward = lambda batch: (gate.wait(PATIENCE), forward(batch))

@@ -4,7 +4,7 @@ import math
 
 import openai
 import pytest
-from served import CHAT, HELLO, serve
+from served import CHAT, HELLO, MODEL, serve
 from tiny_models import BOS, EOS, byte_fallback_tokenizer, copy, generate, random_ids
 
 import verikern as vk
@@ -12,7 +12,6 @@ import verikern as vk
 # The client marks its completions route so.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
-MODEL = "tiny/model"
 LETTERS = list(range(67, 93))
 
 

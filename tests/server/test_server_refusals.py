@@ -5,18 +5,20 @@ import socket
 import sys
 
 import pytest
-from served import CHAT, COMPLETIONS, HELLO, error_of, serve
+from served import CHAT, COMPLETIONS, HELLO, MESSAGES, error_of, serve
 from tiny_models import EOS, VOCAB
 
 import verikern
 from verikern.cli.main import main
 from verikern.engine.loading import model
 from verikern.engine.planning.options import Options
-from verikern.server import fields, serving
+from verikern.server import sampling, serving
 from verikern.server.body import MAX_BODY_BYTES
+from verikern.server.protocols import choices
 from verikern.server.settings import Settings
 
 TOOL = {"type": "function", "function": {"name": "f"}}
+UNIQUE = {"type": "json_schema", "json_schema": {"schema": {"type": "array", "uniqueItems": True}}}
 ON_BOTH = [
     *(({"logit_bias": {str(token): 1}}, "logit_bias") for token in (VOCAB, -1, "x", "9" * 5000)),
     *(({"stop_token_ids": [token]}, "stop_token_ids") for token in (VOCAB, -1)),
@@ -28,22 +30,26 @@ ON_BOTH = [
     ({"max_tokens": 0}, "max_tokens"),
     ({"max_tokens": 511}, "max_model_len=512"),
     ({"seed": 2**64}, "seed"),
-    ({"n": fields.MAX_N + 1}, "from 1 to 128"),
-    ({"stop": ["a"] * (fields.MAX_STRINGS + 1)}, "at most 128 items"),
-    ({"stop": "a" * (fields.MAX_STRING_LENGTH + 1)}, "at most 256 characters"),
+    ({"n": choices.MAX_N + 1}, "from 1 to 128"),
+    ({"stop": ["a"] * (sampling.MAX_STRINGS + 1)}, "at most 128 items"),
+    ({"stop": "a" * (sampling.MAX_STRING_LENGTH + 1)}, "at most 256 characters"),
     ({"bad_words": ["\ud800"]}, "Unicode"),
-    ({"logit_bias": dict.fromkeys(range(fields.MAX_TOKEN_IDS + 1), 1)}, "at most 16384"),
+    ({"logit_bias": dict.fromkeys(range(sampling.MAX_TOKEN_IDS + 1), 1)}, "at most 16384"),
     ({"prompt_logprobs": -1}, "from 0 to 20"),
     ({"prompt_logprobs": 1, "stream": True}, "cannot be streamed"),
     ({"stream": "yes"}, "true or false"),
     ({"stream_options": {"other": 1}}, "stream_options.other"),
-    ({"tools": [TOOL]}, "tools is not supported"),
     ({"tool_choice": "required"}, "tool_choice"),
-    ({"response_format": {"type": "json_object"}}, "response_format"),
-    ({"guided_regex": "a+"}, "guided_regex"),
-    ({"structured_outputs": {"choice": []}}, "structured_outputs"),
+    ({"response_format": {"type": "yaml"}}, "response_format of the type 'yaml'"),
+    ({"response_format": {"type": "json_schema"}}, "'schema' in response_format"),
+    ({"response_format": UNIQUE}, "uniqueItems"),
+    ({"response_format": {"type": "json_object"}, "structured_outputs": {"regex": "a"}}, "both"),
+    ({"structured_outputs": {"regex": "("}}, "structured_outputs.regex"),
+    ({"guided_regex": "a+"}, "guided_regex is not supported; did you mean structured_outputs?"),
+    ({"repeat_penalty": 1.1}, "did you mean repetition_penalty?"),
+    ({"num_predict": 5}, "did you mean max_tokens?"),
     ({"detokenize": False}, "detokenize"),
-    ({"temprature": 0}, "temprature"),
+    ({"temprature": 0}, "temprature is not supported; did you mean temperature?"),
 ]
 ON_COMPLETIONS = [
     *(({"prompt": prompt}, "prompt") for prompt in (None, 5, "", [], [[]], {}, ["a", 1], [1, "a"])),
@@ -55,6 +61,7 @@ ON_COMPLETIONS = [
     ({"n": 128, "logprobs": 20, "max_tokens": 500}, "too large"),
     ({"user": 5}, "user must be a string"),
     ({"logprobs": 21}, "from 0 to 20"),
+    ({"tools": [TOOL]}, "tools is not supported"),
     ({"suffix": "b"}, "suffix"),
     ({"best_of": 2}, "best_of"),
 ]
@@ -63,8 +70,11 @@ ON_CHAT = [
         ({"messages": m}, "message")
         for m in (None, "a", [], [5], [{"role": "user"}], [{"role": []}])
     ),
-    ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "text parts"),
-    ({"messages": [{"role": "assistant", "tool_calls": [TOOL]}]}, "tool calls"),
+    ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
+    ({"messages": [{"role": "assistant", "function_call": TOOL}]}, "use tool_calls"),
+    ({"tools": [TOOL]}, "cannot call tools"),
+    ({"functions": [TOOL]}, "did you mean tools?"),
+    ({"reasoning_effort": "some"}, "reasoning_effort must be"),
     ({"top_logprobs": 2}, "needs logprobs"),
     *(({"max_completion_tokens": count}, "max_completion_tokens") for count in (0, 500)),
     ({"min_tokens": 500}, "min_tokens=500"),
@@ -100,8 +110,30 @@ def test_no_value_of_any_field_gives_a_5xx(http, route):
 
 def test_values_that_ask_for_nothing_are_accepted(http):
     neutral = {"tools": [], "tool_choice": "none", "response_format": {"type": "text"}}
-    assert http.answer(CHAT, messages=HELLO, max_tokens=1, user="u", stop=None, **neutral)[
-        "choices"
+    harmless = {"store": True, "keep_alive": "5m", "cache_prompt": False, "user": "u", "stop": None}
+    asked = {"messages": HELLO, "seed": 1, "max_tokens": 9}
+    plain = http.answer(CHAT, **asked)["choices"]
+    assert http.answer(CHAT, **asked, **neutral, **harmless)["choices"] == plain
+
+
+def test_a_refusal_is_logged_without_its_text(http, caplog):
+    secret = "my secret"
+    for route, body in (
+        (CHAT, {"messages": [{"role": "user", "content": secret}], "repeat_penalty": 2}),
+        (CHAT, {"messages": HELLO, "temperature": secret}),
+        (CHAT, {"messages": HELLO, f"{secret}\n": 1}),
+        (COMPLETIONS, {"prompt": secret * 99}),
+        (MESSAGES, {"model": secret}),
+        (f"/v1/embeddings?input={secret}", {}),
+    ):
+        http.post(route, json=body)
+    assert [line.replace(" from 127.0.0.1", "") for line in caplog.messages] == [
+        "Refused POST /v1/chat/completions: 400 unsupported_parameter (repeat_penalty)",
+        "Refused POST /v1/chat/completions: 400 Bad Request (temperature)",
+        "Refused POST /v1/chat/completions: 400 unsupported_parameter (?)",
+        "Refused POST /v1/completions: 400 context_length_exceeded",
+        "Refused POST /v1/messages: 404 model_not_found (model)",
+        "Refused POST /v1/embeddings: 404 Not Found",
     ]
 
 
@@ -149,7 +181,13 @@ def refusal(tiny, capsys, monkeypatch):
 
 
 def test_bad_flags_are_refused_before_the_weights_load(refusal, monkeypatch):
-    for flag in ("port=65536", "api-key=", "shutdown-timeout=nan", "max-queued-requests=-1"):
+    for flag in (
+        "port=65536",
+        "api-key=",
+        "shutdown-timeout=nan",
+        "max-queued-requests=-1",
+        "allowed-origins=localhost",
+    ):
         assert flag.partition("=")[0].replace("-", "_") in refusal(f"--{flag}")
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]

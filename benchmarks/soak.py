@@ -25,6 +25,13 @@ from server import running_server
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 KEYS = [f"key-{index}" for index in range(4)]
+#: A body goes to the route of the first of these fields that it has.
+ROUTES = {
+    "system": "messages",
+    "input": "responses",
+    "messages": "chat/completions",
+    "prompt": "completions",
+}
 LEVEL = 1.05
 PATIENCE = 300
 LEAVES_AFTER = 0.05
@@ -41,10 +48,20 @@ def chat(rng: random.Random, text: str = "", **fields: Any) -> Body:
     return {"messages": [{"role": "user", "content": content}], "max_tokens": 8} | fields
 
 
+def schema(rng: random.Random, keys: int) -> Body:
+    """Never the same twice, so that each is compiled."""
+    properties = {str(rng.getrandbits(64)): {"type": "string"} for _ in range(keys)}
+    inner = {"type": "object", "properties": properties, "required": list(properties)}
+    return {"type": "json_schema", "json_schema": {"schema": inner}}
+
+
 ORDINARY: list[Callable[[random.Random], Body]] = [
     chat,
     lambda rng: chat(rng, stream=True, user=str(rng.getrandbits(16))),
     lambda rng: chat(rng, logprobs=True, top_logprobs=5, n=2),
+    lambda rng: chat(rng, response_format=schema(rng, 3)),
+    lambda rng: chat(rng, system="Be brief.", stream=True),
+    lambda rng: {"input": words(rng, 20), "max_output_tokens": 8, "stream": True},
     lambda rng: {"prompt": words(rng, 20), "max_tokens": 1},
     lambda rng: {"prompt": words(rng, 5), "max_tokens": 0, "echo": True, "logprobs": 1},
 ]
@@ -60,6 +77,7 @@ ABUSIVE: list[tuple[Callable[[random.Random], Body], bool]] = [
     (lambda rng: chat(rng, logit_bias={str(i): 1 for i in range(16384)}), False),
     (lambda rng: chat(rng, temperature=[0.5] * 100_000), False),
     (lambda rng: chat(rng, "\ud800"), False),
+    (lambda rng: chat(rng, response_format=schema(rng, 2000)), False),
 ]
 
 
@@ -72,13 +90,14 @@ async def soak(url: str, server: psutil.Process, requests: int, clients: int) ->
         for number in numbers:
             rng, abusive = random.Random(number), number % 5 == 0
             make, leaves = rng.choice(ABUSIVE) if abusive else (rng.choice(ORDINARY), False)
-            route = "chat/completions" if "messages" in (body := make(rng)) else "completions"
+            body = make(rng)
+            route = next(route for field, route in ROUTES.items() if field in body)
             headers = {"Authorization": f"Bearer {KEYS[0] if abusive else rng.choice(KEYS[1:])}"}
             content, start = json.dumps(body), time.perf_counter()
             try:
                 async with asyncio.timeout(LEAVES_AFTER if leaves else PATIENCE):
                     response = await http.post(f"/v1/{route}", content=content, headers=headers)
-                failed_midway = '"server_error"' in response.text
+                failed_midway = '"server_error"' in response.text or '"api_error"' in response.text
                 statuses[500 if failed_midway else response.status_code] += 1
             except TimeoutError:
                 statuses["left" if leaves else "timed out"] += 1

@@ -111,7 +111,9 @@ def test_what_claude_code_sends(http, say):
         *_, last, _ = http.named_events(f"{MESSAGES}?beta=true", **body, system=system)
         assert last["delta"]["stop_reason"] == "tool_use"
     (prompt,) = prompts
-    assert "Code." in prompt and "A reminder." in prompt and last["usage"]["input_tokens"] <= 16
+    assert (
+        "Code." in prompt and "A reminder." in prompt and last["usage"]["cache_read_input_tokens"]
+    )
 
 
 def test_without_thinking_the_answer_comes_first(claude, http):

@@ -118,7 +118,7 @@ def test_the_key_goes_in_either_header_and_scopes_the_cache(scripted):
                 ({"x-api-key": "b", "Authorization": "Bearer c"}, 200),
             ):
                 assert http.post(route, json=body, headers=headers).status_code == status
-        with pytest.raises(anthropic.AuthenticationError, match="'type': 'error'"):
+        with pytest.raises(anthropic.AuthenticationError, match="authentication_error"):
             anthropic.Anthropic(base_url=http.server.url, api_key="c").messages.create(
                 model="m", **BRIEF[MESSAGES]
             )

@@ -38,8 +38,8 @@ async def prepare(engine: Engine, call: Call, cache_scope: bytes, ticket: Ticket
     ticket.hold(call.sequences, call.size + size + (0 if open_ended else output))
     requests: list[Request] = []
     make = partial(engine.request, params=params, cache_scope=cache_scope)
-    for group in _groups(prompts, partial(_size_at_the_start, params)):
-        requests += await ticket.read(size, _each, make, group)
+    for some in _groups(prompts, partial(_size_at_the_start, params)):
+        requests += await ticket.read(size, _each, make, some)
     return requests
 
 

@@ -12,7 +12,10 @@ class History:
         self._blocks: list[Json] = []
 
     def text(self, role: str, text: str) -> None:
-        self._blocks.append({"role": "system" if role == "developer" else role, "content": text})
+        """Agents send instructions midway. Many templates drop those, so they are the user's."""
+        if role in ("system", "developer"):
+            role = "user" if self._blocks and self._blocks[-1]["role"] != "system" else "system"
+        self._blocks.append({"role": role, "content": text})
 
     def reasoning(self, text: str) -> None:
         if text:

@@ -48,7 +48,6 @@ def anthropic_error(error: ApiError) -> Json:
 
 
 def read(fields: Fields, generation: Generation) -> Call:
-    thinks = "thinking" in fields
     conversation = _conversation(fields)
     own = {
         "max_tokens": fields.count("max_tokens", 1),
@@ -62,7 +61,7 @@ def read(fields: Fields, generation: Generation) -> Call:
         prompts=[conversation],
         params=sampling.params(fields, generation, own),
         stream=fields.take("stream", bool, False),
-        kept={"thinks": thinks and conversation.reasoning_effort != "none"},
+        kept={"thinks": conversation.reasoning_effort != "none"},
     )
     fields.finish(_OFF, _HARMLESS)
     return call
@@ -116,7 +115,7 @@ def _add(history: History, role: str, content: Any, param: str) -> None:
                 pass  # only Anthropic's models can read it
             case _:
                 text = text_of([block], param)
-                if not (role == "system" and text.startswith(_BILLING)):
+                if role != "system" or (text and not text.startswith(_BILLING)):
                     history.text(role, text)
 
 
@@ -138,16 +137,16 @@ def _choice(fields: Fields) -> str | Json:
     return _CHOICES[kind]
 
 
-def _effort(fields: Fields) -> str | None:
+def _effort(fields: Fields) -> str:
     kind, effort = fields.take("thinking.type", str), fields.take("output_config.effort", str)
     budget = fields.count("thinking.budget_tokens", 0)
     if kind not in (None, "disabled", "enabled", "adaptive"):
         raise ApiError(400, "thinking.type must be enabled, adaptive or disabled", "thinking.type")
     if kind == "disabled" or not (kind or effort):
         return "none"
-    if effort or budget is None:
-        return effort
-    return next(effort for least, effort in _BUDGETS.items() if budget >= least)
+    if budget is None:
+        return str(effort or "medium")
+    return str(effort or next(level for least, level in _BUDGETS.items() if budget >= least))
 
 
 class Reply(Blocks):

@@ -126,7 +126,10 @@ def _flat_name(named: Json, param: str) -> str:
 def _choice(choice: Any) -> str | Json:
     if isinstance(choice, str):
         return choice
-    if (kind := member(choice, "type", str, "tool_choice")) != "function":
+    if (kind := member(choice, "type", str, "tool_choice")) == "allowed_tools":
+        some = list(map(_choice, member(choice, "tools", list, "tool_choice")))
+        return {"type": kind, kind: {"mode": choice.get("mode"), "tools": some}}
+    if kind != "function":
         raise unsupported(f"a tool_choice of the type {kind!r:.40}", "tool_choice")
     return {"type": "function", "function": {"name": _flat_name(choice, "tool_choice")}}
 
@@ -251,7 +254,8 @@ class Reply(Blocks):
     def _item(self, block: Block) -> Json:
         item = {"id": self._item_id(block), "status": "incomplete" if block.cut else "completed"}
         if block.kind == "call":
-            call = {"call_id": block.id, **self._call.kept["names"][block.name]}
+            name = self._call.kept["names"].get(block.name, {"name": block.name})
+            call = {"call_id": block.id, **name}
             return {"type": "function_call", **call, "arguments": block.text, **item}
         if block.kind == "reasoning":
             return {"type": "reasoning", "summary": [], "content": [_part(block)], **item}

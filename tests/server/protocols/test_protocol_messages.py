@@ -112,7 +112,9 @@ def test_what_claude_code_sends(http, say):
         assert last["delta"]["stop_reason"] == "tool_use"
     (prompt,) = prompts
     assert (
-        "Code." in prompt and "A reminder." in prompt and last["usage"]["cache_read_input_tokens"]
+        "system\nCode." in prompt
+        and "user\nhello\n\nA reminder." in prompt
+        and last["usage"]["cache_read_input_tokens"]
     )
 
 

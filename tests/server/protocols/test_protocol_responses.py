@@ -105,8 +105,10 @@ def test_a_named_choice_and_a_format(gpt, say):
         guilty: bool
 
     say("Neither.")
-    chosen = gpt.responses.create(**ASKED, tool_choice={"type": "function", "name": "clock"})
-    assert [name for name, _ in calls_of(chosen)] == ["clock"]
+    named = {"type": "function", "name": "clock"}
+    for choice in (named, {"type": "allowed_tools", "mode": "required", "tools": [named]}):
+        chosen = gpt.responses.create(**ASKED, tool_choice=choice, max_output_tokens=200)
+        assert {name for name, _ in calls_of(chosen)} == {"clock"}
     parsed = gpt.responses.parse(model=MODEL, input="hello", text_format=Verdict).output_parsed
     assert isinstance(parsed, Verdict)
 

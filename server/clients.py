@@ -52,6 +52,7 @@ class _Account:
     #: A client has only so many tasks before the threads at a time, so clients take turns.
     light_turn: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(2))
     heavy_turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+    compiling_turn: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(2))
 
 
 class Ledger:
@@ -62,6 +63,7 @@ class Ledger:
         self._accounts: dict[str, _Account] = {}
         self._total = _Account()
         self.heavy_thread = ThreadPoolExecutor(1, "heavy")
+        self.compiling_threads = ThreadPoolExecutor(2 * _CLIENTS_AT_THEIR_MOST, "compiling")
 
     @contextmanager
     def ticket(self, client: Client) -> Iterator["Ticket"]:
@@ -115,7 +117,20 @@ class Ticket:
 
     async def read(self, size: int, work: Callable[..., T], *arguments: Any) -> T:
         """Like `run`, for work on the client's input. What it refuses is the client's mistake."""
-        try:
+        with _as_the_clients_mistake():
             return await self.run(size, work, *arguments)
-        except (ValueError, UnsupportedError, RecursionError) as error:
-            raise ApiError(400, str(error)) from None
+
+    async def compile(self, work: Callable[..., T], *arguments: Any) -> T:
+        """Like `read`, on threads of its own: even a short grammar can take seconds."""
+        with _as_the_clients_mistake():
+            async with self._account.compiling_turn:
+                started = self._ledger.compiling_threads.submit(work, *arguments)
+                return await asyncio.wrap_future(started)
+
+
+@contextmanager
+def _as_the_clients_mistake() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, UnsupportedError, RecursionError) as error:
+        raise ApiError(400, str(error)) from None

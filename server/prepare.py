@@ -39,7 +39,10 @@ async def prepare(engine: Engine, call: Call, cache_scope: bytes, ticket: Ticket
     requests: list[Request] = []
     make = partial(engine.request, params=params, cache_scope=cache_scope)
     for some in _groups(prompts, partial(_size_at_the_start, params)):
-        requests += await ticket.read(size, _each, make, some)
+        if params.structured_outputs or (some[0].form and some[0].form.tools):
+            requests += await ticket.compile(_each, make, some)
+        else:
+            requests += await ticket.read(size, _each, make, some)
     return requests
 
 

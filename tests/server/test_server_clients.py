@@ -11,6 +11,7 @@ from served import CHAT, COMPLETIONS, HELLO, LONG, PATIENCE, error_of, serve, wa
 from tiny_models import copy, random_ids
 
 from verikern.engine.text import prompts
+from verikern.engine.text.matcher import Grammars
 from verikern.engine.text.tokenizer import Tokenizer
 from verikern.server import body, clients, prepare
 
@@ -178,3 +179,21 @@ def test_one_clients_queue_of_reading_does_not_fill_the_threads(http, monkeypatc
         stack.callback(go_on.set)
         wait_for(lambda: len(http.server._http.server_state.tasks) == 64)
         assert other.post(COMPLETIONS, json=SECRET, timeout=PATIENCE / 2).status_code == 200
+
+
+def test_slow_grammars_hold_up_no_request_without_one(http, monkeypatch):
+    go_on, compiling, compile = threading.Event(), [], Grammars.compile
+
+    def slowly(*given):
+        compiling.append(given)
+        assert go_on.wait(PATIENCE)
+        return compile(*given)
+
+    monkeypatch.setattr(Grammars, "compile", slowly)
+    with ThreadPoolExecutor(3) as pool:
+        asked = {"prompt": "a", "structured_outputs": {"regex": "ab"}}
+        slow = [pool.submit(http.answer, **asked) for _ in range(3)]
+        wait_for(lambda: len(compiling) == 2)
+        assert http.post(COMPLETIONS, json=SECRET, timeout=PATIENCE / 2).status_code == 200
+        go_on.set()
+        assert [one.result()["choices"][0]["text"] for one in slow] == ["ab"] * 3

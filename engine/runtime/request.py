@@ -14,6 +14,7 @@ from ..text.matcher import Matcher
 from ..text.prompts import EncodedPrompt, PromptEncoder
 from ..text.reply.events import calls_in, reasoning_in
 from ..text.reply.reply import ParsedReply, Reply
+from ..text.reply.rules import reply_grammar
 from ..text.stops import Stops
 from .outputs import CompletionOutput, RequestMetrics, RequestOutput
 
@@ -47,7 +48,9 @@ class Request:
         #: The tokens that end a completion. A grammar allows them wherever it may end.
         self.ends = self.stop_token_ids.union(() if params.ignore_eos else eos_token_ids)
         constraint = params.structured_outputs
-        self.grammar = encoder.grammars.of(constraint, cache_scope) if constraint else None
+        self.grammar = reply_grammar(
+            encoder.grammars, prompt.form, constraint, eos_token_ids, cache_scope
+        )
         # A row needs the prompt only as the set of tokens that the penalty applies to.
         repeated = tuple(set(prompt.token_ids)) if params.repetition_penalty != 1 else ()
         self.completions: list[Completion] = []
@@ -217,5 +220,5 @@ def _reply(request: Request) -> Reply:
         params.include_stop_str_in_output,
         form,
         skip_special=params.skip_special_tokens,
-        constrained=params.structured_outputs is not None,
+        constrained=form.constrains(params.structured_outputs),
     )

@@ -80,8 +80,14 @@ def _tool(where: str, given: object) -> Tool:
         raise ValueError(f"{where}: the description must be a string")
     given = function.get("parameters") or {"type": "object", "properties": {}}
     parameters = json.loads(schema_text(f"{where}: parameters", given))
+    parameters = {keyword: value for keyword, value in parameters.items() if value is not None}
     if parameters.get("type", "object") != "object":
         raise ValueError(f"{where}: parameters must be a schema of type 'object'")
+    required = parameters.get("required", [])
+    if not (isinstance(required, list) and all(isinstance(one, str) for one in required)):
+        raise ValueError(f"{where}: the parameters' 'required' must be a list of names")
+    if not isinstance(parameters.get("properties", {}), dict):
+        raise ValueError(f"{where}: the parameters' 'properties' must be a schema for each name")
     return Tool(name, description, parameters, bool(function.get("strict")))
 
 

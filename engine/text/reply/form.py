@@ -9,6 +9,7 @@ from ..tokenizer import Tokenizer
 from ..tools import Tools
 from . import syntaxes
 from .marks import Marks
+from .schemas import Parameters
 from .syntaxes import Syntax, Thinking
 
 #: Where the prompt leaves off: before any reasoning, in it, just after it, or in the answer.
@@ -36,11 +37,19 @@ class ReplyForm:
         strings = _strings((*parts, syntaxes.CONSTRAIN * self.channels))
         return Marks(self.tokenizer, " ".join(strings))
 
+    @cached_property
+    def parameters(self) -> dict[str, Parameters]:
+        """Of each tool that may be called."""
+        allowed = self.tools.allowed if self.tools else {}
+        return {name: Parameters(tool) for name, tool in allowed.items()}
+
+    def constrains(self, constraint: object) -> bool:
+        """Whether a request's constraint has an answer to hold."""
+        return bool(constraint) and not (self.tools and self.tools.required)
+
     def leading_openers(self, constrained: bool) -> tuple[str, ...]:
         """A constrained answer may begin as they do, so there a call needs one of the others."""
-        if not (self.syntax and self.tools) or self.place == "answer":
-            return ()
-        return self.syntax.leading if self.tools.required or not constrained else ()
+        return self.syntax.leading if self.syntax and not constrained else ()
 
 
 def _strings(value: Any) -> Iterator[str]:

@@ -4,7 +4,6 @@ import re
 import secrets
 from collections.abc import Sequence
 from dataclasses import astuple, replace
-from functools import partial
 
 from ..tools import NAME
 from . import syntaxes
@@ -13,7 +12,6 @@ from .events import AnswerText, CallArguments, CallClosed, CallOpened, Reasoning
 from .form import ReplyForm
 from .marks import NOTHING
 from .reader import Reader, Reading, Write
-from .schemas import typing_of
 from .syntaxes import Pairs, Syntax
 
 
@@ -45,7 +43,8 @@ class Parser:
 
     def _tagged(self) -> Reading[None]:
         form, reader, coded = self._form, self._reader, self._coded
-        thinking, syntax, reasoned = form.thinking, form.syntax, form.place == "reasoned"
+        thinking, reasoned = form.thinking, form.place == "reasoned"
+        syntax = form.syntax if form.parameters else None
         if thinking and (form.place == "start" or (reasoned and not self._constrained)):
             opens = [coded(thinking.open)]
             self.reasoning = yield from reader.accept(opens, after_space=not self._constrained)
@@ -55,7 +54,7 @@ class Parser:
         wrapper = [*map(coded, thinking.wrapper)] if thinking and not self._constrained else []
         if (yield from reader.accept(wrapper[:1])) or (reasoned and not self._constrained):
             yield from reader.run(str.isspace)
-        if not (yield from reader.accept(form.leading_openers(self._constrained))):
+        if not (syntax and (yield from reader.accept(form.leading_openers(self._constrained)))):
             openers = [*map(coded, syntax.openers)] if syntax else []
             if self._constrained:  # any text may be part of such an answer
                 if not (yield from reader.accept(openers, after_space=False)):
@@ -112,8 +111,7 @@ class Parser:
         self._add(AnswerText(text))
 
     def _call(self, name: str, syntax: Syntax) -> Reading[None]:
-        index, tools = self.calls, self._form.tools
-        assert tools
+        index = self.calls
         self._events.append(CallOpened(index, name, f"call_{secrets.token_hex(12)}"))
 
         def write(text: str) -> None:
@@ -122,9 +120,7 @@ class Parser:
         if syntax.pairs:
             *strings, bare = astuple(syntax.pairs)
             pairs = Pairs(*map(self._coded, strings), bare_strings=bare)  # type: ignore[misc,arg-type]
-            yield from read_pairs(
-                self._reader, write, pairs, partial(typing_of, tools.allowed[name])
-            )
+            yield from read_pairs(self._reader, write, pairs, self._form.parameters[name].typing)
         else:
             yield from read_value(self._reader, write, self._coded(syntax.quote))
         self._events.append(CallClosed(index))

@@ -67,7 +67,7 @@ class Syntax:
     end: str = ""
     #: With neither of these, the arguments are JSON.
     pairs: Pairs | None = None
-    #: Stands around each string, which has no escapes. Keys are bare, and in alphabetical order.
+    #: Stands around each string, which has no escapes. Keys are then bare.
     quote: str = ""
     #: Openers that could as well be part of an answer, and so count only at its start.
     leading: tuple[str, ...] = ()

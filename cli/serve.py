@@ -7,8 +7,7 @@ from typing import Any
 
 from ..engine.loading.model import Model
 from ..engine.parallel.place import place_for
-from ..engine.planning.defaults import DEFAULT_MODEL
-from ..registry import UnsupportedError, warn_once
+from ..registry import UnsupportedError
 from ..server.settings import Settings
 from . import shared
 
@@ -20,9 +19,7 @@ def run(args: Namespace) -> None:
         raise UnsupportedError(
             f"the server needs {error.name}; install it with: pip install 'verikern[serve]'"
         ) from None
-    name = getattr(args, "model_tag", args.model)
-    if args.model not in (name, DEFAULT_MODEL):
-        warn_once(f"--model {args.model} has no effect, as {name} was named too.")
+    name = shared.model_name(args)
     defaults: dict[str, Any] = {"served_model_name": name}
     if (keys := os.environ.get("VERIKERN_API_KEY")) is not None:
         defaults["api_keys"] = keys.strip("\r\n").splitlines() or [""]

@@ -65,7 +65,8 @@ def _grammar(text: str, name: str) -> str:
 
 def _under_our_rules(lark: str, name: str) -> str:
     """Treats its schemas as any others, and refuses the options that a mask cannot carry out."""
-    parts, at = [], 0
+    parts: list[str] = []
+    at = 0
     while piece := _LARK_PIECE.search(lark, at):
         if piece["option"]:
             raise UnsupportedError(f"{name}: the option {piece['option']} is not supported")

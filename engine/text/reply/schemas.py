@@ -65,8 +65,8 @@ class Parameters:
         # The schema would take arguments that it does not name, but the tool would hardly.
         closed = "properties" in root and not root.keys() & {"anyOf", "oneOf", "allOf", "$ref"}
         closed &= set(root.get("required", ())) <= set(root.get("properties", ()))
-        self.schema = {"additionalProperties": False} if closed else {}
-        self.schema = self.schema | root | {"type": "object"}
+        default = {"additionalProperties": False} if closed else {}
+        self.schema: Schema = default | root | {"type": "object"}
 
     def json(self, schema: Schema) -> str:
         """Lark for a part of the schema, as JSON."""
@@ -98,7 +98,8 @@ class Parameters:
 
     def branches(self, schema: Any) -> list[Schema]:
         """Schemas that together allow the same. Each has one type, and no choice but an enum."""
-        found, waiting = [], [schema]
+        found: list[Schema] = []
+        waiting = [schema]
         while waiting:
             self._steps -= 1
             if self._steps < 0:

@@ -105,12 +105,12 @@ def test_a_named_choice_and_a_format(gpt, say):
         guilty: bool
 
     say("Neither.")
-    named = {"type": "function", "name": "clock"}
+    named, at_once = {"type": "function", "name": "clock"}, {"reasoning": {"effort": "none"}}
     for choice in (named, {"type": "allowed_tools", "mode": "required", "tools": [named]}):
-        chosen = gpt.responses.create(**ASKED, tool_choice=choice, max_output_tokens=200)
+        chosen = gpt.responses.create(**ASKED, **at_once, tool_choice=choice, max_output_tokens=200)
         assert {name for name, _ in calls_of(chosen)} == {"clock"}
-    parsed = gpt.responses.parse(model=MODEL, input="hello", text_format=Verdict).output_parsed
-    assert isinstance(parsed, Verdict)
+    reply = gpt.responses.parse(model=MODEL, input="hello", text_format=Verdict, **at_once)
+    assert isinstance(reply.output_parsed, Verdict)
 
 
 def test_a_call_that_is_cut_off_is_never_done(gpt, http, say):

@@ -67,7 +67,8 @@ def _check_type(raw: dict[str, Any]) -> None:
     kind = "ForConditionalGeneration" if "text_config" in raw else "ForCausalLM"
     causal = not architectures or any(str(name).endswith(kind) for name in architectures)
     if model_type not in families() or not causal:
+        known = (name for name in families() if not name.endswith("_text"))
         raise UnsupportedError(
             f"architecture {', '.join(map(str, architectures)) or model_type} (model_type "
-            f"{model_type!r}) is not supported; these causal LMs are: {', '.join(families())}"
+            f"{model_type!r}) is not supported; these causal LMs are: {', '.join(known)}"
         )

@@ -10,7 +10,7 @@ from huggingface_hub import errors
 from tiny_models import VOCAB, assert_idle, build, copy, edit_tensors, generate, random_ids
 
 import verikern as vk
-from verikern.engine.loading import model
+from verikern.engine.loading import model, release
 from verikern.engine.planning import placement
 from verikern.engine.planning.options import Options
 
@@ -339,7 +339,7 @@ def test_wrong_params(llm):
 
 
 def test_a_prompt_that_fitted_before_the_download(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(model, "at_hand", lambda source: False)
+    monkeypatch.setattr(release, "at_hand", lambda source: False)
     opened = model.Model(copy(tiny("dense"), tmp_path, max_position_embeddings=4096), Options())
     prompt = opened.prompts().prompt({"prompt_token_ids": random_ids(4000)})
     free = opened.plan.weight_bytes + opened.plan.working_bytes + 2**20

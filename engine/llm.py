@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import partial
 from inspect import signature
 from typing import TYPE_CHECKING, Any
@@ -143,7 +143,7 @@ class LLM:
             raise ValueError("tools and the template's settings need a list of messages")
         else:
             encoded = encoder.prompt(prompt)  # type: ignore[arg-type]
-        return Stream(self._engine, self._engine.request(encoded, sampling_params))
+        return Stream(self._engine, self._engine.request(encoded, _own(sampling_params)))
 
     def explain(self, verbose: bool = False) -> str:
         """Each op's kernel and the memory planned; if verbose, why every other kernel lost."""
@@ -168,7 +168,9 @@ class LLM:
     def _run(
         self, prompts: list[EncodedPrompt], params: Params, use_tqdm: bool
     ) -> list[RequestOutput]:
-        each = params if isinstance(params, Sequence) else [params] * len(prompts)
+        each = (
+            [*map(_own, params)] if isinstance(params, Sequence) else [_own(params)] * len(prompts)
+        )
         if len(each) != len(prompts):
             raise ValueError(f"there are {len(prompts)} prompts, but {len(each)} sampling_params")
         engine = self._engine
@@ -183,6 +185,11 @@ class LLM:
         finally:
             engine.abort(requests)
         return [request.output() for request in requests]
+
+
+def _own(params: SamplingParams | None) -> SamplingParams | None:
+    """A checked copy, as the caller may assign to theirs before or while a request runs."""
+    return replace(params) if isinstance(params, SamplingParams) else params
 
 
 def _variables(

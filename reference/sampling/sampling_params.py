@@ -29,11 +29,13 @@ _INSTEAD = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True, unsafe_hash=True)
 class SamplingParams:
     """How to choose a request's tokens, and when to stop. A bad value raises `ValueError`.
 
     Lists are kept as tuples, and a seed of -1 as None. docs/sampling.md describes each field.
+    A field may be assigned, as in vLLM. Its value is checked then, and how it fits the others by
+    `dataclasses.replace`, with which `LLM` takes its own copy.
     """
 
     n: int = 1
@@ -67,18 +69,19 @@ class SamplingParams:
 
     def __new__(cls, *_: Any, **given: Any) -> Self:
         for name in given:
-            if name not in cls.__dataclass_fields__:
-                near = difflib.get_close_matches(name, _CHECKS, n=1, cutoff=0.7)
-                hint = f"did you mean {near[0]}?" if near else "docs/sampling.md lists the fields"
-                raise ValueError(f"SamplingParams has no {name}; {_INSTEAD.get(name, hint)}")
+            if name not in _CHECKS:
+                raise _no_such_field(name)
         return super().__new__(cls)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in _CHECKS:
+            raise _no_such_field(name)
+        value = _CHECKS[name](name, value)
+        object.__setattr__(self, name, None if name == "seed" and value == -1 else value)
+        if hasattr(self, "_encoded"):
+            self._encode()
+
     def __post_init__(self) -> None:
-        for field in fields(SamplingParams):
-            value = _CHECKS[field.name](field.name, getattr(self, field.name))
-            object.__setattr__(self, field.name, value)
-        if self.seed == -1:
-            object.__setattr__(self, "seed", None)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise ValueError(
                 f"min_tokens must be at most max_tokens ({self.max_tokens}), not {self.min_tokens}"
@@ -87,6 +90,9 @@ class SamplingParams:
             raise ValueError(f"n must be 1 when temperature is 0, not {self.n}")
         if self.stop and not self.detokenize:
             raise ValueError("stop strings need detokenize=True")
+        self._encode()
+
+    def _encode(self) -> None:
         encoded = torch.frombuffer(bytearray(json.dumps(as_data(self)), "ascii"), dtype=torch.uint8)
         object.__setattr__(self, "_encoded", encoded)
 
@@ -104,6 +110,12 @@ class SamplingParams:
         """Added to the best logit, this gives the lowest logit that `min_p` keeps."""
         offset = self.temperature * math.log(self.min_p) if self.min_p else -math.inf
         return offset if offset >= -FP32_MAX else -math.inf
+
+
+def _no_such_field(name: str) -> ValueError:
+    near = difflib.get_close_matches(name, _CHECKS, n=1, cutoff=0.7)
+    hint = f"did you mean {near[0]}?" if near else "docs/sampling.md lists the fields"
+    return ValueError(f"SamplingParams has no {name}; {_INSTEAD.get(name, hint)}")
 
 
 def as_data(params: SamplingParams) -> dict[str, Any]:

@@ -199,3 +199,23 @@ def test_tools_and_reasoning_in_a_chat_and_in_a_stream(tmp_path):
 def test_a_sampling_field_that_does_not_exist(name, hint):
     with pytest.raises(ValueError, match=f"SamplingParams has no {name}; {hint}"):
         vk.SamplingParams(**{name: 2})
+    with pytest.raises(ValueError, match=f"SamplingParams has no {name}; {hint}"):
+        setattr(vk.SamplingParams(), name, 2)
+
+
+def test_sampling_params_can_be_assigned_to_and_a_request_keeps_its_own(llm):
+    params = llm.get_default_sampling_params()
+    params.min_tokens, params.seed, params.stop = 20, -1, "zz"
+    with pytest.raises(ValueError, match="min_tokens must be at most max_tokens"):
+        llm.generate("a", params)
+    params.max_tokens = 20
+    with pytest.raises(ValueError, match="temperature must be"):
+        params.temperature = -1
+    made = vk.SamplingParams(min_tokens=20, max_tokens=20, stop=["zz"])
+    assert params == made and torch.equal(params._encoded, made._encoded)
+    assert llm.get_default_sampling_params() != params
+    stream = llm.stream("a", params)
+    params.allowed_token_ids, params.logprobs = [5], 1
+    list(stream)
+    [reply] = stream.output.outputs
+    assert len(reply.token_ids) == 20 and len(set(reply.token_ids)) > 1 and reply.logprobs is None

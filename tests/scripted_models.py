@@ -168,6 +168,15 @@ FAMILIES = {
         "]",
         specials=("<|tool_call|>",),
     ),
+    "Phi-4": Family(
+        "{% if messages[0].tools %}<|tool|>{{ messages[0].tools }}<|/tool|>{% endif %}"
+        + _template(tools=""),
+        _call,
+        "<|tool_call|>[",
+        ", ",
+        "]<|/tool_call|>",
+        added=("<|tool|>", "<|/tool|>", "<|tool_call|>", "<|/tool_call|>"),
+    ),
     "Nemotron 2": Family(
         _template(_JSON, "<TOOLCALL>[", ", ", "]</TOOLCALL>", opening=_OPENED),
         _call,
@@ -246,7 +255,9 @@ FAMILIES = {
     "gpt-oss": Family(
         "<|start|>system<|message|>Effort: {{ reasoning_effort | default('medium') }}. "
         "{{ (tools or []) | tojson }}<|end|>{% for m in messages %}<|start|>{{ m.role }}"
-        "{% if m.tool_calls %}{% set f = m.tool_calls[0].function %} to=functions.{{ f.name }}"
+        "{% if m.tool_calls %}{{ raise_exception('both') if m.content and m.thinking }}"
+        "{{ m.content or m.thinking }}"
+        "{% set f = m.tool_calls[0].function %} to=functions.{{ f.name }}"
         "<|channel|>commentary json<|message|>{{ f.arguments | tojson }}<|call|>"
         "{% else %}<|message|>{{ m.content }}<|end|>{% endif %}{% endfor %}"
         "{% if add_generation_prompt %}<|start|>assistant{% endif %}",

@@ -187,7 +187,8 @@ class Completion(Sequence):
         skip = self.params.skip_special_tokens
         prompt = self.request.prompt
         before = prompt.token_ids if prompt.continued else ()
-        return Detokenizer(self._tokenizer, before, skip, exact=self.matcher is not None)
+        exact = self.params.structured_outputs is not None
+        return Detokenizer(self._tokenizer, before, skip, exact)
 
     def _end_without_a_token(self) -> None:
         if self.matcher and self.matcher.finished:

@@ -13,7 +13,7 @@ from ...registry import UnsupportedError
 from . import history
 from .chat import ChatTemplate, Message
 from .history import Turns
-from .recognition import syntax_of, thinking_of
+from .recognition import shows_later_system_messages, syntax_of, thinking_of
 from .reply import syntaxes
 from .reply.form import Place, ReplyForm
 from .reply.syntaxes import Syntax, Thinking
@@ -36,9 +36,9 @@ Rewrite = Callable[[Turns], Turns]
 class Conversations:
     def __init__(self, template: ChatTemplate, tokenizer: Tokenizer) -> None:
         self._template, self._tokenizer = template, tokenizer
-        self._syntax = functools.lru_cache(_REMEMBERED_TEMPLATES)(
-            functools.partial(syntax_of, template)
-        )
+        remembered = functools.lru_cache(_REMEMBERED_TEMPLATES)
+        self._syntax = remembered(functools.partial(syntax_of, template))
+        self._shows_later = remembered(functools.partial(shows_later_system_messages, template))
 
     def render(
         self,
@@ -54,6 +54,8 @@ class Conversations:
         source = self._template.source({**variables, **_shown(listed)})
         thinking, turns = thinking_of(source, self._tokenizer), history.read_history(messages)
         variables = {**_effort_variables(effort), **variables, "chat_template": source}
+        if any(turn["role"] == "system" for turn in turns[1:]) and not self._shows_later(source):
+            turns = history.with_one_system_message(turns)
         syntax = None
         if tools or any("tool_calls" in turn or turn["role"] == "tool" for turn in turns):
             syntax = self._syntax(source)
@@ -118,10 +120,8 @@ def _shown(tools: Sequence[Tool]) -> dict[str, Any]:
 
 
 def _as_expected(turns: Turns, syntax: Syntax | None) -> Turns:
-    if syntax is syntaxes.HARMONY:  # beside a call, its template takes content or thinking
-        both = (turn for turn in turns if {"tool_calls", "thinking"} <= turn.keys())
-        for turn in both:
-            turn["content"] = f"{turn.pop('thinking')}\n\n{turn['content']}".rstrip()
+    if syntax and syntax.remarks_as_reasoning:
+        return history.with_remarks_as_reasoning(turns)
     return history.with_short_ids(turns) if syntax and syntax.short_ids else turns
 
 
@@ -146,9 +146,13 @@ def _tagged(turns: Turns, tools: Sequence[Tool]) -> tuple[Turns, list[Tool], dic
 
 
 def _explained(tools: Sequence[Tool], syntax: Syntax | None, own: Callable[[str], str]) -> str:
-    """For a template that writes calls, but never says which tools there are."""
+    """For a template that never says which tools there are."""
     assert syntax
-    listing = "\n".join(json.dumps(tool.shown()["function"], ensure_ascii=False) for tool in tools)
+    functions = [json.dumps(tool.shown()["function"], ensure_ascii=False) for tool in tools]
+    if syntax.listing:
+        before, after = map(own, syntax.listing)
+        return f"{before}[{', '.join(functions)}]{after}"
+    listing = "\n".join(functions)
     example = history.written(syntax, [("tool_name", {"parameter": "value"})], own)
     return f"You can call these tools:\n{listing}\n\nWrite a call exactly like this:\n{example}"
 

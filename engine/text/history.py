@@ -78,6 +78,37 @@ def with_calls(turns: Turns, change: Callable[[dict[str, Any]], dict[str, Any]])
     ]
 
 
+def with_remarks_as_reasoning(turns: Turns) -> Turns:
+    """What a message says beside its calls joins its reasoning."""
+
+    def joined(turn: dict[str, Any]) -> dict[str, Any]:
+        thought = f"{turn.get('reasoning', '')}\n\n{turn['content']}".strip()
+        return turn | dict.fromkeys(_REASONING, thought) | {"content": ""}
+
+    return [joined(turn) if "tool_calls" in turn and turn["content"] else turn for turn in turns]
+
+
+def with_one_system_message(turns: Turns) -> Turns:
+    """The first few become one. A later one becomes the user's, with any of those beside it."""
+    found: Turns = []
+    for prompts, group in itertools.groupby(turns, lambda turn: turn["role"] in ("system", "user")):
+        some = list(group)
+        if prompts and not found:
+            first = list(itertools.takewhile(_is_system, some))
+            found, some = _as_one("system", first), some[len(first) :]
+        found += _as_one("user", some) if any(map(_is_system, some)) else some
+    return found
+
+
+def _is_system(turn: Message) -> bool:
+    return bool(turn["role"] == "system")
+
+
+def _as_one(role: str, turns: Turns) -> Turns:
+    content = "\n\n".join(turn["content"] for turn in turns)
+    return [first | {"role": role, "content": content} for first in turns[:1]]
+
+
 def with_short_ids(turns: Turns) -> Turns:
     short: dict[str, str] = {}
 

@@ -32,6 +32,16 @@ def syntax_of(template: ChatTemplate, source: str) -> Syntax | None:
     return next((one for one in described if all(sign in source for sign in one.signs)), None)
 
 
+def shows_later_system_messages(template: ChatTemplate, source: str) -> bool:
+    """Many templates drop or refuse any but the first."""
+    roles = "system", "system", "user", "assistant", "system", "user"
+    messages = [{"role": role, "content": f"{_KEY}{at}"} for at, role in enumerate(roles)]
+    with contextlib.suppress(ValueError):
+        text = template.render(messages, {"chat_template": source})
+        return all(message["content"] in text for message in messages)
+    return False
+
+
 def _a_past_call(template: ChatTemplate, source: str) -> str:
     tools = [Tool(_NAME, "a", {"type": "object", "properties": {}}, False).shown()]
     arguments: Any

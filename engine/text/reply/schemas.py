@@ -36,15 +36,15 @@ _UNENFORCEABLE = {
     *("dependencies", "dependentRequired", "dependentSchemas", "not", "if", "then", "else"),
     *("contentEncoding", "contentMediaType", "contentSchema", "patternProperties"),
 }
+_BOUNDS = "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"
+#: Schemas made from other languages' types have bounds beyond this, which llguidance refuses.
+_LARGEST_BOUND = 9e18
 #: The keywords that narrow each type, apart from those.
 _KEYWORDS = {
     "string": {"pattern", "minLength", "maxLength", "format"},
     "array": {"items", "prefixItems", "additionalItems", "minItems", "maxItems"},
     "object": {"properties", "required", "additionalProperties"},
-    **dict.fromkeys(
-        ("integer", "number"),
-        frozenset({"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}),
-    ),
+    **dict.fromkeys(("integer", "number"), frozenset({*_BOUNDS, "multipleOf"})),
 }
 _NARROWING = _UNENFORCEABLE.union(*_KEYWORDS.values(), {"type", "enum", "const", "$ref", "anyOf"})
 _FORMATS = {"date-time", "date", "time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid"}
@@ -220,6 +220,9 @@ def _enforceable(schema: Any) -> Any:
         kept["additionalProperties"] = {"anyOf": [*patterns.values(), others]}
     if str(kept.get("format")) not in _FORMATS:
         kept.pop("format", None)
+    for bound in _BOUNDS:
+        if isinstance(kept.get(bound), int | float) and abs(kept[bound]) > _LARGEST_BOUND:
+            del kept[bound]
     if "pattern" in kept and not _compiles(str(kept["pattern"])):
         del kept["pattern"]
     for key, value in kept.items():

@@ -75,8 +75,13 @@ class Syntax:
     signs: tuple[str, ...] = ()
     #: What a template says only in its default system message, which a caller's replaces.
     reminder: str = ""
+    #: The tags around the tools, for a template that leaves it to the caller to list them.
+    listing: tuple[str, ...] = ()
     #: Whether templates take only ids of nine letters and digits.
     short_ids: bool = False
+    #: Whether templates mishandle text beside a call. gpt-oss's refuses it if there is reasoning
+    #: too. Gemma 4's writes it after the results, and ends the turn that the model must go on with.
+    remarks_as_reasoning: bool = False
 
     @property
     def writable(self) -> bool:
@@ -114,7 +119,10 @@ _DEEPSEEK = Syntax(
     between=" ",
     end="<\uff5ctool▁calls▁end\uff5c>",
 )
-HARMONY = Syntax((RECIPIENT,), after_name=f"{CHANNEL}commentary json{MESSAGE}")
+_PHI = "<|tool|>", "<|/tool|>"
+HARMONY = Syntax(
+    (RECIPIENT,), after_name=f"{CHANNEL}commentary json{MESSAGE}", remarks_as_reasoning=True
+)
 SYNTAXES = {
     "Hermes": Syntax(
         ("<tool_call>",),
@@ -140,6 +148,9 @@ SYNTAXES = {
         reminder="You have access to the following tools. If the user's query needs one, "
         "respond with <|tool_call|> and then a JSON list of the calls.",
     ),
+    "Phi-4": replace(
+        _LIST, openers=("<|tool_call|>",), end="]<|/tool_call|>", signs=_PHI, listing=_PHI
+    ),
     "Nemotron 2": replace(_LIST, openers=("<TOOLCALL>",), end="]</TOOLCALL>"),
     "Mistral Nemo": replace(_LIST, openers=("[TOOL_CALLS]",), start=" [", short_ids=True),
     "Mistral": Syntax(("[TOOL_CALLS]",), "", "[ARGS]", between="[TOOL_CALLS]", short_ids=True),
@@ -151,7 +162,13 @@ SYNTAXES = {
         leading=('{"name":', '{"type": "function", "name":'),
     ),
     "Gemma 4": Syntax(
-        ("<|tool_call>",), "call:", "", "<tool_call|>", between="<|tool_call>", quote='<|"|>'
+        ("<|tool_call>",),
+        "call:",
+        "",
+        "<tool_call|>",
+        between="<|tool_call>",
+        quote='<|"|>',
+        remarks_as_reasoning=True,
     ),
     "LFM2": Syntax(
         ("<|tool_call_start|>",),
@@ -167,6 +184,7 @@ SYNTAXES = {
         before_name=f"{_DEEPSEEK.before_name}function{_DEEPSEEK.after_name}",
         after_name="\n```json\n",
         after_arguments=f"\n```{_DEEPSEEK.after_arguments}",
+        signs=(_DEEPSEEK.after_name, "```json"),
     ),
     "gpt-oss": HARMONY,
 }

@@ -70,7 +70,7 @@ def test_with_a_scripted_model(http, round_trip):
 
 @pytest.fixture(scope="module")
 def granite():
-    with serve(GRANITE, max_model_len=1024) as client:
+    with serve(GRANITE, quantization="int8", max_model_len=1024) as client:
         yield client
 
 

@@ -108,6 +108,49 @@ def test_past_reasoning_reaches_the_template(key):
     assert "(Hm)" in prompt(messages=[*ASK, calling(call("a", "{}"), **{key: "Hm"})]).text
 
 
+@pytest.mark.parametrize(
+    ("name", "reasoning", "content", "shown"),
+    [
+        ("gpt-oss", "Hm", None, "Hm to="),
+        ("gpt-oss", "Hm", "Looking.", "Hm\n\nLooking. to="),
+        ("Gemma 4", None, "Looking.", "(Looking.)<|tool_call>"),
+    ],
+)
+def test_a_remark_beside_a_call_joins_the_reasoning_where_it_must(name, reasoning, content, shown):
+    turn = calling(call("a", "{}"), reasoning=reasoning, content=content)
+    assert shown in prompt(name, [*ASK, turn, result("a", "sunny")], tools=TOOLS).text
+
+
+def test_a_template_that_writes_calls_only_without_content_is_known_by_its_text():
+    family = FAMILIES["DeepSeek V3"]
+    template = family.template.replace("if m.tool_calls", "if m.content is none")
+    encoded = prompt("DeepSeek V3", HISTORY, template, tools=TOOLS)
+    assert encoded.form.syntax is SYNTAXES["DeepSeek V3"] and "Oslo" in encoded.text
+
+
+def test_phi_gets_its_tools_between_its_own_tags():
+    assert '<|tool|>[{"name": "weather"' in prompt("Phi-4", tools=TOOLS).text
+
+
+@pytest.mark.parametrize(
+    ("check", "shown"),
+    [
+        ("", "s:0 s:1 u:2 a:3 u:4 s:5 a:6 u:7 u:8 "),
+        ("{% continue %}", "s:0\n\n1 u:2 a:3 u:4\n\n5 a:6 u:7 u:8 "),
+        ("{{ raise_exception('late') }}", "s:0\n\n1 u:2 a:3 u:4\n\n5 a:6 u:7 u:8 "),
+    ],
+)
+def test_a_later_system_message_is_never_dropped(check, shown):
+    template = (
+        "{% for m in messages %}{% if m.role == 'system' and not loop.first %}"
+        + check
+        + "{% endif %}{{ m.role[0] }}:{{ m.content }} {% endfor %}"
+    )
+    roles = "system developer user assistant user system assistant user user"
+    messages = [{"role": role, "content": str(at)} for at, role in enumerate(roles.split())]
+    assert prompt(messages=messages, template=template).text == shown
+
+
 def test_fields_that_clients_send_empty_are_not_shown():
     turn = {"role": "assistant", "content": "a", "tool_calls": None, "reasoning": None}
     assert (

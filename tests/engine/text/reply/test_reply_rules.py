@@ -77,6 +77,7 @@ def assert_valid(output, tools):
         jsonschema.Draft202012Validator(schemas[name]).validate(arguments)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NOTATIONS)
 def test_random_tokens_make_valid_calls_to_varied_tools(name):
     for one in STRICT:
@@ -174,6 +175,8 @@ def test_an_open_schema_takes_other_keys_and_a_long_one_all_of_its_own(name):
         ("format", STRING | {"format": "colour"}, "red"),
         ("not", STRING | {"not": {"const": "a"}}, "b"),
         ("oneOf", {"oneOf": [INTEGER, {"type": "number"}]}, 0.5),
+        ("min", INTEGER | {"minimum": -(2**63), "maximum": 2**63 - 1}, 10**18),
+        ("max", {"type": "number", "maximum": 1.7976931348623157e308}, 0.5),
         ("look-around", STRING | {"pattern": "^(?!a)"}, "b"),
     ],
 )

@@ -23,6 +23,8 @@ _OFF: dict[str, list[Any]] = {
 _HARMLESS = "diagnostics", "inference_geo", "safeguards", "speed", "thinking.display"
 #: Claude Code's first system block. It differs with each request, and would spoil the prefix cache.
 _BILLING = "x-anthropic-billing-header:"
+#: The client's tool runner asks for a thread. Given this code, it goes on without one.
+_NO_THREADS = "thread_unsupported_request"
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 #: The effort for a budget_tokens of at least so many.
 _BUDGETS = {16384: "high", 4096: "medium", 0: "low"}
@@ -44,7 +46,8 @@ _ERRORS = {
 
 def anthropic_error(error: ApiError) -> Json:
     kind = _ERRORS.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
-    return {"type": "error", "error": {"type": kind, "message": error.message}}
+    more = {"details": {"error_code": error.code}} if error.code == _NO_THREADS else {}
+    return {"type": "error", "error": {"type": kind, "message": error.message, **more}}
 
 
 def read(fields: Fields, generation: Generation) -> Call:
@@ -79,6 +82,9 @@ def _constraint(fields: Fields) -> Json | None:
 
 
 def _conversation(fields: Fields) -> Chat:
+    if "thread" in fields:
+        message = "thread is not supported; nothing is stored, so send the whole conversation"
+        raise ApiError(400, message, "thread", _NO_THREADS)
     fields.open("thinking", "output_config", "tool_choice", "context_management")
     history = History()
     _add(history, "system", fields.take("system", default=[]), "system")

@@ -7,7 +7,7 @@ import anthropic
 import pytest
 from anthropic.types import Message, RawMessageStreamEvent
 from pydantic import BaseModel, TypeAdapter
-from scripted_models import CLOCK, WEATHER, script
+from scripted_models import CLOCK, FAMILIES, WEATHER, script
 from served import CHAT, HELLO, MESSAGES, MODEL, ODD_CITY, PARIS, for_messages
 
 TOOLS = [for_messages(WEATHER)]
@@ -35,6 +35,21 @@ def test_thinking_text_and_parallel_calls(claude, say):
         usage = message.usage
         assert usage.input_tokens + usage.cache_read_input_tokens == counted.input_tokens
     assert usage.cache_read_input_tokens > 0
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_clients_tool_runner(claude, http, stream):
+    @anthropic.beta_tool
+    def weather(city: str) -> str:
+        """The weather in a city."""
+        return f"18 C in {city}"
+
+    call = FAMILIES["Hermes"].reply(calls=[PARIS])
+    script(http.engine, lambda prompt: "Mild." if "18 C in Paris" in prompt else call)
+    runner = claude.beta.messages.tool_runner(
+        **PLAIN, tools=[weather], stream=stream, max_iterations=3
+    )
+    assert runner.until_done().content[0].text == "Mild."
 
 
 def test_the_events_have_the_sdks_types_and_order(http, say):

@@ -281,8 +281,8 @@ FAMILIES = {
 _VOCAB = 320
 
 
-def save_tokenizer(family, folder, **settings):
-    inner, family = byte_level(), FAMILIES[family]
+def save_tokenizer(family, folder, kind=byte_level, **settings):
+    inner, family = kind(), FAMILIES[family]
     inner.add_special_tokens([START, END, *family.specials])
     inner.add_tokens(list(family.added))
     return save(inner, folder, **{"chat_template": family.template, "eos_token": END} | settings)

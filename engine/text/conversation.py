@@ -59,13 +59,14 @@ class Conversations:
         syntax = None
         if tools or any("tool_calls" in turn or turn["role"] == "tool" for turn in turns):
             syntax = self._syntax(source)
-            if tools and not syntax:
+            if listed and not syntax:
                 raise UnsupportedError(
                     "this model cannot call tools: its chat template has none of the known "
                     f"syntaxes for a call ({', '.join(syntaxes.SYNTAXES)})"
                 )
             turns = self._fitted(turns, variables, listed, syntax)
         rendered = self._template.render(turns, variables | _shown(listed))
+        tools = tools if syntax else None
         if not (thinking or tools):
             return rendered, None
         continued = bool(variables.get("continue_final_message"))

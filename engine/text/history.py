@@ -3,9 +3,11 @@
 import itertools
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict
 from typing import Any
 
 from .chat import Message, plain_messages
+from .reply.events import ToolCall
 from .reply.syntaxes import Syntax
 
 Turns = list[dict[str, Any]]
@@ -39,6 +41,7 @@ def _is_result(turn: Message) -> bool:
 
 
 def _call(call: object, spare_id: str) -> dict[str, Any]:
+    call = asdict(call) if isinstance(call, ToolCall) else call
     function = call.get("function", call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(name := function.get("name"), str):
         raise ValueError("each of tool_calls must be {'function': {'name': ..., 'arguments': ...}}")

@@ -31,7 +31,8 @@ class Tool:
 
 @dataclass(frozen=True)
 class Tools:
-    #: The prompt shows these, whatever the choice.
+    #: The prompt shows these: all of them, unless none may be called. A model that sees a tool
+    #: and is kept from calling it answers with the remains of a call.
     listed: tuple[Tool, ...]
     #: Those that may be called, by name.
     allowed: Mapping[str, Tool]
@@ -62,7 +63,8 @@ def read_tools(
     if unknown := [name for name in names if not isinstance(name, str) or name not in named]:
         raise ValueError(f"tool_choice names {unknown[0]!r:.140}, which is not among the tools")
     one = parallel is False or (isinstance(choice, Mapping) and choice["type"] == "function")
-    return Tools(tuple(named.values()), {name: named[name] for name in names}, required, not one)
+    listed = tuple(named.values()) if names else ()
+    return Tools(listed, {name: named[name] for name in names}, required, not one)
 
 
 def _tool(where: str, given: object) -> Tool:

@@ -5,8 +5,8 @@ import json
 import anthropic
 import openai
 import pytest
-from scripted_models import FAMILIES, WEATHER, script
-from served import MODEL, PARIS, for_messages, for_responses, serve
+from scripted_models import CLOCK, FAMILIES, WEATHER, script
+from served import CHAT, MODEL, PARIS, for_messages, for_responses, serve
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 QUESTION = [{"role": "user", "content": "What is the weather in Paris?"}]
@@ -79,3 +79,24 @@ def granite():
 def test_with_granite(granite, round_trip):
     name, arguments, answer = round_trip(granite.server.url)
     assert (name, arguments["city"]) == ("weather", "Paris") and "23" in answer
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fields", "names"),
+    [
+        ({}, ["weather", "weather"]),
+        ({"parallel_tool_calls": False}, ["weather"]),
+        ({"tool_choice": CLOCK}, ["clock"]),
+        ({"tool_choice": "none", "max_tokens": 12}, []),
+    ],
+)
+def test_granite_keeps_to_the_choice(granite, fields, names):
+    messages = [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": "What is the weather in Paris and in Rome?"},
+    ]
+    asked = {"messages": messages, "tools": [WEATHER, CLOCK], "temperature": 0, "max_tokens": 100}
+    message = granite.answer(CHAT, **asked | fields)["choices"][0]["message"]
+    assert [call["function"]["name"] for call in message.get("tool_calls", ())] == names
+    assert "tool_call" not in (message["content"] or "")

@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from scripted_models import save_tokenizer
-from tiny_tokenizers import END
+from tiny_tokenizers import END, byte_level
 
 import verikern as vk
 from verikern.engine.checkpoint.source import Source
@@ -22,9 +22,9 @@ _CHAT_OPTIONS = "variables", "tools", "tool_choice", "parallel_tool_calls", "rea
 
 
 @functools.cache
-def encoder_of(family):
+def encoder_of(family, kind=byte_level):
     with tempfile.TemporaryDirectory() as folder:
-        source = Source(save_tokenizer(family, Path(folder)))
+        source = Source(save_tokenizer(family, Path(folder), kind))
         tokenizer = Tokenizer(source, files := read_tokenizer(source))
     generation = Generation(frozenset([tokenizer.specials[END]]), {})
     size = files.backend.get_vocab_size()

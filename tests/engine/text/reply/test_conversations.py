@@ -87,6 +87,13 @@ def test_a_tools_description_cannot_end_a_turn():
         assert encoded.text.count(END) == 3 and encoded.token_ids.count(end) == 2
 
 
+def test_the_choice_none_hides_the_tools_and_needs_no_syntax():
+    for template in None, CHATML:
+        hidden = prompt(template=template, tools=TOOLS, tool_choice="none")
+        assert hidden.text == prompt(template=template).text
+    assert prompt(tools=TOOLS, tool_choice=CLOCK).text == prompt(tools=TOOLS).text
+
+
 def test_an_unknown_syntax_is_refused():
     unknown = FAMILIES["Hermes"].template.replace("<tool_call>", "<invoke>")
     for template in CHATML, unknown:
@@ -149,6 +156,17 @@ def test_a_later_system_message_is_never_dropped(check, shown):
     roles = "system developer user assistant user system assistant user user"
     messages = [{"role": role, "content": str(at)} for at, role in enumerate(roles.split())]
     assert prompt(messages=messages, template=template).text == shown
+
+
+def test_a_replys_calls_go_back_as_they_are():
+    calls = [("weather", {"city": "Oslo"}), ("clock", {})]
+    first, second = say("Hermes", FAMILIES["Hermes"].reply(calls=calls), tools=TOOLS).tool_calls
+    messages = [*ASK, calling(first, second), result(second.id, "noon"), result(first.id, "snowy")]
+    assert re.findall("Oslo|snowy|noon", prompt(messages=messages).text) == [
+        "Oslo",
+        "snowy",
+        "noon",
+    ]
 
 
 def test_fields_that_clients_send_empty_are_not_shown():

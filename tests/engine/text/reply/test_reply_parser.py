@@ -8,7 +8,10 @@ import pytest
 from counting import lines_run
 from replying import ASK, calls_of, encoder_of, ids_of, say, start, tool
 from scripted_models import CLOCK, FAMILIES, WEATHER
+from tiny_tokenizers import byte_fallback
 
+import verikern as vk
+from verikern.engine.runtime.request import Request
 from verikern.engine.text.reply.events import (
     AnswerText,
     CallArguments,
@@ -139,6 +142,14 @@ def test_reasoning_is_split_off_without_tools_and_nothing_is_masked(name):
 def test_an_answer_without_reasoning_or_tools_is_kept_as_it_is(name, text):
     output = say(name, text)
     assert (output.text, output.reasoning, output.tool_calls) == (text, None, [])
+
+
+def test_tools_do_not_give_an_answer_a_leading_space():
+    encoder = encoder_of("Mistral Nemo", byte_fallback)
+    prompt = encoder.chat(ASK, tools=TOOLS)
+    [seq] = Request(prompt, vk.SamplingParams(), encoder, 0, b"").completions
+    seq.accept(encoder.tokenizer.require().backend.token_to_id("▁ok"), None)
+    assert seq.output().text == "ok"
 
 
 def test_only_the_token_is_a_tag_where_there_is_one():

@@ -28,7 +28,7 @@ def quantized_weight(
 
     codes: [..., N, K] of int8 or float8_e4m3fn; for mxfp4 and int4, uint8 [..., N, ceil(K / 2)],
     low nibble first, where an odd K needs `in_features`. int4 codes are unsigned, and their zero
-    point is 8 unless `zero_points`, uint8 in the shape of the scales, says otherwise.
+    point is 8. int4 and int8 take `zero_points` of their codes' dtype, in the shape of the scales.
 
     scales: one for each block of `block_shape`, [..., ceil(N / rows), ceil(K / columns)]. Without
     it they are a scalar, [...], [..., 1, 1], [..., N] or [..., N, 1]; mxfp4's are E8M0 bytes for
@@ -88,13 +88,15 @@ def weight_format(
 
 
 def _zero_points(code: Code, value: Tensor, scales: Tensor) -> Tensor:
-    if code != INT4:
-        raise UnsupportedError(f"zero points are implemented for int4 only, not for {code.name}")
-    zeros = checks.tensor("zero_points", value, (torch.uint8,), device=scales.device)
+    if code not in (INT4, INT8):
+        raise UnsupportedError(f"zero points are implemented for int4 and int8, not {code.name}")
+    zeros = checks.tensor("zero_points", value, (_CODE_DTYPES[code],), device=scales.device)
     if zeros.shape != scales.shape:
         raise ValueError(
             f"zero_points must have the scales' shape {list(scales.shape)}, not {list(zeros.shape)}"
         )
+    if code == INT8:
+        return zeros.view(torch.uint8) ^ 0x80
     if (zeros > 15).any():
         raise ValueError(f"zero_points must be from 0 to 15, but has {int(zeros.max())}")
     return zeros

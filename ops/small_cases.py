@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..reference.formats.kv_layout import KvLayout
 from ..reference.formats.latent_layout import LatentLayout
-from ..reference.formats.weight_formats import Weight
+from ..reference.formats.weight_formats import Weight, Weighted, WeightFormat
 from ..reference.ops.attention import KvSpec
 from .random_weights import random_weight
 
@@ -28,15 +28,17 @@ def random(dtype: torch.dtype, device: torch.device, *shape: int) -> Tensor:
     return (torch.randn(shape, generator=generator, device="cpu") / 4).to(device, dtype)
 
 
-def weight(spec: Any, device: torch.device, seed: int, *shape: int) -> Weight:
+def weight(
+    format: WeightFormat | None, dtype: torch.dtype, device: torch.device, seed: int, *shape: int
+) -> Weight:
     rng = torch.Generator().manual_seed(seed)
-    drawn = random_weight(rng, spec.weights, spec.dtype, shape, std=0.25)
+    drawn = random_weight(rng, format, dtype, shape, std=0.25)
     return drawn.to(device) if isinstance(drawn, Tensor) else drawn.map(lambda t: t.to(device))
 
 
-def depth(spec: Any) -> int:
+def depth(spec: Weighted) -> int:
     """Has whole groups of scales and a part of one."""
-    return 2 * min(max(spec.weights.group, spec.weights.block), 512) + 3 if spec.weights else 67
+    return 2 * min(max(max(one.group, one.block) if one else 32 for one in spec.formats), 512) + 3
 
 
 def full_pages(layout: KvLayout, device: torch.device, tokens: int = _LEAST_SLOTS) -> Tensor:

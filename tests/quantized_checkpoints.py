@@ -116,13 +116,18 @@ def awq(group, names=PROJECTIONS, **settings):
 
 def gptq(group, sym, names=PROJECTIONS, **settings):
     def pack(name, weight):
-        codes, scales, zeros, decoded = int4(weight, group, sym)
+        order, rng = torch.arange(weight.shape[1]), torch.Generator().manual_seed(len(name))
+        if settings.get("desc_act") and group > 0:
+            order = torch.randperm(len(order), generator=rng)
+        codes, scales, zeros, decoded = int4(weight[:, order], group, sym)
+        place = order.argsort()
+        codes, decoded = codes[:, place], decoded[:, place]
         less = settings.get("checkpoint_format") != "gptq_v2"
         parts = {
             "qweight": words(codes).T,
             "qzeros": words(zeros.T) - less * 0x11111111,
             "scales": scales.T,
-            "g_idx": torch.arange(weight.shape[1]).int() // (group if group > 0 else 1 << 30),
+            "g_idx": place.int() // (group if group > 0 else 1 << 30),
             "bias": torch.zeros(len(weight)).half(),
         }
         return {name.removesuffix("weight") + key: part for key, part in parts.items()}, decoded

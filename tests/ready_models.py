@@ -79,6 +79,21 @@ READY = {
         gptq(32, False, r".*0.*_proj\.weight", checkpoint_format="gptq_v2", dynamic={"-:.*1": {}}),
         ["int4-g32-zp"],
     ),
+    "gptq-act-order": ("mixtral", gptq(64, sym=False, desc_act=True), ["int4-g64-zp-order"]),
+    "ct-w8a16-groups-zp": (
+        "dense",
+        compressed_tensors({"weights": INT4 | {"num_bits": 8, "symmetric": False}}),
+        ["int8-g64-zp"],
+    ),
+    "ct-mixed-mlp": (
+        "dense",
+        compressed_tensors(
+            {"weights": INT4},
+            {"weights": INT4 | {"num_bits": 8}, "targets": [r"re:.*\.up_proj"]},
+            ignore=["lm_head", r"re:.*\.down_proj"],
+        ),
+        ["int4-g64", "int8-g64"],
+    ),
     "gptq-rows": (
         "mixtral",
         gptq(-1, True, AND_ROUTER_AND_HEAD, desc_act=True, lm_head=True),

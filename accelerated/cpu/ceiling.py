@@ -6,7 +6,7 @@ from torch import Tensor
 from ...reference.formats.weight_formats import WeightFormat
 from ..tensors import dense
 from .call import Call
-from .panels import CODE_IDS
+from .panels import unsigned_values
 
 
 def stream_and_multiply(
@@ -25,6 +25,6 @@ def stream_and_multiply(
         result=result,
         bytes=len(data),
         rounds=rounds,
-        code=CODE_IDS[weights.code] if weights else torch.bfloat16,
+        highest=max(unsigned_values(weights)[0]),
     )()
     return float(result[0])

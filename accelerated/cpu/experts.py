@@ -1,5 +1,3 @@
-from functools import partial
-
 import torch
 from torch import Tensor
 
@@ -17,63 +15,70 @@ class Experts(Native):
 
     def __init__(self, spec: ExpertsSpec, device: torch.device, tier: str) -> None:
         super().__init__(spec, device, tier)
-        self._parts = spec.activation.inputs
-        self._run = WIDTH // len(self._parts)  # a panel has this many features of each in turn
-        padded = len(self._parts) * round_up(spec.intermediate, self._run)
-        self._gate_up = Panels(spec.experts, padded, spec.hidden, spec.dtype, spec.weights)
-        self._down = Panels(spec.experts, spec.hidden, spec.intermediate, spec.dtype, spec.weights)
-        self._gate_up_bias: Tensor | None = None
-        self._down_bias: Tensor | None = None
+        formats = dict(zip(spec.parts, spec.formats, strict=True))
+        self._shared = "gate" in formats and not spec.gate_is_apart
+        #: Each part's matrices, its first feature there, and how many of each panel's it has.
+        self._places: dict[str, tuple[Panels, int, int]] = {}
+        for part in reversed(spec.parts):
+            height, columns = spec.shape(part)
+            run = WIDTH // 2 if self._shared and part != "down" else WIDTH
+            if self._shared and part == "gate":
+                self._places[part] = self._places["up"][0], 0, run
+            else:
+                features = round_up(height, run) * WIDTH // run
+                panels = Panels(spec.experts, features, columns, spec.dtype, formats[part])
+                self._places[part] = panels, WIDTH - run, run
+        self._biases: dict[Panels, Tensor] = {}
 
     def load(self, expert: int, part: str, weight: Weight) -> None:
-        if part == "down":
-            self._down.write(expert, weight, 0)
-        else:
-            self._gate_up.write(expert, weight, self._parts.index(part) * self._run, self._run)
+        panels, first, run = self._places[part]
+        panels.write(expert, weight, first, run)
 
     def load_bias(self, gate_up: Tensor | None, down: Tensor | None) -> None:
-        zeros = partial(torch.zeros, self.spec.experts, dtype=torch.float32, device="cpu")
-        if gate_up is not None:
-            self._gate_up_bias = zeros(self._gate_up.features)
-            self._gate_up_bias[:, self._gate_up_features()] = gate_up.float()
-        if down is not None:
-            self._down_bias = zeros(self._down.features)
-            self._down_bias[:, : self.spec.hidden] = down
+        inputs = self.spec.activation.inputs
+        given = (
+            {} if gate_up is None else dict(zip(inputs, gate_up.chunk(len(inputs), 1), strict=True))
+        )
+        for part, bias in (given if down is None else given | {"down": down}).items():
+            panels = self._places[part][0]
+            zeros = torch.zeros(
+                self.spec.experts, panels.features, dtype=torch.float32, device="cpu"
+            )
+            self._biases.setdefault(panels, zeros)[:, self._features(part)] = bias.float()
 
     def dequantized(self) -> tuple[Tensor, Tensor]:
-        gate_up, down = self._gate_up_features(), torch.arange(self.spec.hidden, device="cpu")
-        return (
-            torch.stack([self._gate_up.read(e, gate_up) for e in range(self.spec.experts)]),
-            torch.stack([self._down.read(e, down) for e in range(self.spec.experts)]),
+        experts = range(self.spec.experts)
+        *gate_up, down = (
+            torch.stack([self._places[part][0].read(e, self._features(part)) for e in experts])
+            for part in self.spec.parts
         )
+        return torch.cat(gate_up, dim=1), down
 
     def bind(self, x: Tensor, ids: Tensor, weights: Tensor, out: Tensor) -> Call:
         spec, tokens, top_k = self.spec, len(x), ids.shape[-1]
+        matrices: dict[str, object] = {"gate": None, "gate_bias": None}
+        for part, (panels, _, _) in self._places.items():
+            if part != "gate" or not self._shared:
+                matrices |= {part: panels.args, f"{part}_bias": self._biases.get(panels)}
         return self.call(
             "ExpertsArgs",
             x=rows("x", x, spec.dtype, tokens, spec.hidden),
             ids=dense("ids", ids, torch.int32, tokens, top_k),
             weights=dense("weights", weights, torch.float32, tokens, top_k),
-            gate_up=self._gate_up.data,
-            down=self._down.data,
-            gate_up_bias=self._gate_up_bias,
-            down_bias=self._down_bias,
             out=rows("out", out, spec.dtype, tokens, spec.hidden),
             tokens=tokens,
             top_k=top_k,
             experts=spec.experts,
             hidden=spec.hidden,
             intermediate=spec.intermediate,
-            gate_up_panel_bytes=self._gate_up.panel_bytes,
-            down_panel_bytes=self._down.panel_bytes,
             dtype=spec.dtype,
-            gated="gate" in self._parts,
+            gated="gate" in spec.parts,
             **vars(SILU) | vars(spec.activation),
-            **self._down.fields,
+            **matrices,
         )
 
-    def _gate_up_features(self) -> Tensor:
-        """The packed feature of each gate row, then of each up row."""
-        row = torch.arange(self.spec.intermediate, device="cpu")
-        first = row // self._run * WIDTH + row % self._run
-        return torch.cat([first + start for start in range(0, WIDTH, self._run)])
+    def _features(self, part: str) -> Tensor:
+        """The packed feature of each of its rows."""
+        _, first, run = self._places[part]
+        row = torch.arange(self.spec.shape(part)[0], device="cpu")
+        return first + row // run * WIDTH + row % run

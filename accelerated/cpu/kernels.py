@@ -23,9 +23,8 @@ _HALF = OneOf("dtype", (torch.bfloat16, torch.float16))
 _HALF_OR_SINGLE = OneOf("dtype", (*_HALF.values, torch.float32))
 _BF16 = OneOf("dtype", (torch.bfloat16,))
 _FP16 = OneOf("dtype", (torch.float16,))
-_INTEGER = OneOf("quantization", ("int8", "int4"))
-_FLOATING = OneOf("quantization", (None, "fp8", "mxfp4"))
-_WITHIN_FP16 = OneOf("quantization", (None, "fp8"))  # MXFP4's scaled weights need bf16's range
+_INTEGER = OneOf("activations", ("int8",))
+_FLOATING = OneOf("quantization", (None, "fp8"))
 
 _PRODUCTS = {
     "linear": Linear,
@@ -60,7 +59,7 @@ _VARIANTS: tuple[tuple[str, str, tuple[Limit, ...], Evidence], ...] = (
     ("avx512_vnni", "avx512", (_HALF, _INTEGER), "hardware"),
     ("avx512_bf16", "avx512", (_BF16, _FLOATING), "hardware"),
     ("amx", "amx", (_HALF,), "emulated"),
-    ("amx_fp16", "amx", (_FP16, _WITHIN_FP16), "emulated"),
+    ("amx_fp16", "amx", (_FP16, _FLOATING), "emulated"),
 )
 
 

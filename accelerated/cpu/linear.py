@@ -55,16 +55,13 @@ def _call(
     return kernel.call(
         "LinearArgs",
         x=x,
-        panels=weight.data,
+        matrices=weight.args,
         bias=bias,
         out=out,
         tokens=len(x),
         heads=len(weight.data),
-        in_features=x.shape[-1],
         out_features=out.shape[-1],
-        panel_bytes=weight.panel_bytes,
         dtype=x.dtype,
         out_dtype=out.dtype,
         scale=scale,
-        **weight.fields,
     )

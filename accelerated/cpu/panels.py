@@ -1,27 +1,23 @@
 """Weight matrices packed into the panels that csrc/abi.h describes."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...reference.formats.weight_codes import FP8, INT4, INT8, MXFP4
+from ...reference.formats.weight_codes import FP8, INT8, IntegerCode
 from ...reference.formats.weight_formats import QuantizedWeight, Weight, WeightFormat
-from ..native.abi import CONSTANTS, DTYPES
+from ..native.abi import CONSTANTS
+from ..native.call import Struct
 from ..tensors import dense
 from .call import Call
 from .memory import lazy_zeros
 
 WIDTH = CONSTANTS["kPanelWidth"]
 CHUNK = CONSTANTS["kChunk"]
-CODE_IDS = {
-    INT8: CONSTANTS["kInt8"],
-    FP8: CONSTANTS["kE4M3"],
-    MXFP4: CONSTANTS["kMxfp4"],
-    INT4: CONSTANTS["kInt4"],
-}
 _CACHE_LINE = 64
 _SIGN_OF_EACH_BYTE = 0x80808080
+_LONGEST_VECTOR = 64  # bytes
 
 
 def round_up(n: int, step: int) -> int:
@@ -29,7 +25,7 @@ def round_up(n: int, step: int) -> int:
 
 
 class _Part(NamedTuple):
-    """Where a row's codes, scales or zero points lie in a panel."""
+    """Where one of a row's parts lies in a panel."""
 
     dtype: torch.dtype
     width: int
@@ -53,24 +49,21 @@ class Panels:
     ) -> None:
         self.format, self.in_features = format, in_features
         self.features = round_up(out_features, WIDTH)
-        bits = format.code.bits if format else 16
-        header = WIDTH * (format.scale_dtype.itemsize + format.zero_points) if format else 0
-        groups = format.groups(in_features) if format else 1
-        codes = round_up(in_features, CHUNK) * WIDTH * bits // 8
-        self.panel_bytes = round_up(groups * header + codes, _CACHE_LINE)
-        #: Of `WeightArgs`.
-        self.fields = {
-            "code": CODE_IDS[format.code] if format else DTYPES[dtype],
-            "bits": bits,
-            "group": format.group if format else 0,
-            "header_bytes": header,
-            "scale_dtype": format.scale_dtype if format else dtype,
-            "zero_points": bool(format and format.zero_points),
-        }
-        self._parts = (
-            _quantized(format, in_features, header) if format else _plain(dtype, in_features)
+        self._parts, fields = (
+            _quantized(format, in_features) if format else _plain(dtype, in_features)
         )
-        self.data = lazy_zeros(count * self.features // WIDTH * self.panel_bytes).view(count, -1)
+        self.data = lazy_zeros(count * self.features // WIDTH * fields["panel_bytes"]).view(
+            count, -1
+        )
+        self._order = None
+        if format and format.reordered:
+            self._order = torch.arange(in_features, dtype=torch.int32, device="cpu").repeat(
+                count, 1
+            )
+        sizes = {"in_features": in_features, "out_features": self.features}
+        self.args = Struct(
+            "WeightArgs", {"panels": self.data, "order": self._order, **sizes, **fields}
+        )
         self._mapped = False
 
     def write(self, matrix: int, weight: Weight, first: int, run: int = WIDTH) -> None:
@@ -88,19 +81,26 @@ class Panels:
             # them while the others wait. This has every thread map its share of all the matrices.
             self.data.view(torch.int32).zero_()
             self._mapped = True
-        sources = weight.parts if isinstance(weight, QuantizedWeight) else (weight,)
-        for part, source in zip(self._parts, sources, strict=True):
+        sources = weight.named_parts if isinstance(weight, QuantizedWeight) else {"codes": weight}
+        if self._order is not None:
+            order = dense("order", sources["order"].contiguous(), torch.int32, 1, self.in_features)
+            if int(order.min()) < 0 or int(order.max()) >= self.in_features:
+                raise ValueError("a weight's order names an input feature that it does not have")
+            self._order[matrix] = order[0]
+        for name, part in self._parts.items():
             Call(
                 "vk_pack",
                 "PackArgs",
-                source=dense("weight", source.contiguous(), part.dtype, len(weight), part.width),
+                source=dense(
+                    "weight", sources[name].contiguous(), part.dtype, len(weight), part.width
+                ),
                 offsets=part.offsets,
                 panels=self.data[matrix],
                 rows=len(weight),
                 row_bytes=part.width * part.dtype.itemsize,
                 unit=part.unit,
                 flip=part.flip,
-                panel_bytes=self.panel_bytes,
+                panel_bytes=self.data.shape[1] * WIDTH // self.features,
                 first=first,
                 run=run,
                 run_stride=WIDTH,
@@ -112,36 +112,84 @@ class Panels:
         Call(
             "vk_unpack",
             "UnpackArgs",
-            panels=self.data[matrix],
+            matrices=self.args,
             features=dense("features", features.contiguous(), torch.int64, len(out)),
             out=out,
+            matrix=range(len(self.data))[matrix],
             rows=len(out),
-            in_features=self.in_features,
-            out_features=self.features,
-            panel_bytes=self.panel_bytes,
-            **self.fields,
         )()
-        return out if self.format else out.to(self._parts[0].dtype)
+        if self._order is not None:
+            out = out.index_copy(1, self._order[matrix].long(), out)
+        return out if self.format else out.to(self._parts["codes"].dtype)
 
 
-def _plain(dtype: torch.dtype, in_features: int) -> list[_Part]:
+def unsigned_values(format: WeightFormat | None) -> tuple[list[int], int]:
+    """What kernels multiply for each code, if integers, and which of those stands for zero."""
+    if not format or not (unit := format.code.unit):
+        return [0], 0
+    zero = round(-format.code.lowest / unit)
+    return [round(value / unit) + zero for value in format.code.values], zero
+
+
+#: A row's parts by name, and the fields of `WeightArgs` that the format decides.
+_Layout = tuple[dict[str, _Part], dict[str, Any]]
+
+
+def _plain(dtype: torch.dtype, in_features: int) -> _Layout:
     unit = 4 if dtype == torch.bfloat16 else 2
-    return [_Part(dtype, in_features, unit, _units(in_features * 2, unit) * (WIDTH * unit))]
+    offsets = _count(-(-in_features * 2 // unit)) * (WIDTH * unit)
+    unused = "highest zero unit group header_bytes subheader_bytes zero_points minimums"
+    return {"codes": _Part(dtype, in_features, unit, offsets)}, {
+        **dict.fromkeys(unused.split(), 0),
+        "table": None,
+        "panel_bytes": round_up(in_features, CHUNK) * WIDTH * 2,
+        "code": dtype,
+        "bits": 16,
+        "scale_dtype": dtype,
+    }
 
 
-def _quantized(format: WeightFormat, in_features: int, header: int) -> list[_Part]:
-    unit, nbytes = 2 if format.code == FP8 else 4, format.code_bytes(in_features)
-    units, groups = _units(nbytes, unit), format.groups(in_features)
-    units_in_group = format.code_bytes(format.group) // unit or len(units)
-    codes = units * (WIDTH * unit) + (units // units_in_group + 1) * header
-    headers = codes[::units_in_group] - header
-    parts = [
-        _Part(torch.uint8, nbytes, unit, codes, _SIGN_OF_EACH_BYTE if format.code == INT8 else 0),
-        _Part(format.scale_dtype, groups, format.scale_dtype.itemsize, headers),
-        _Part(torch.uint8, groups, 1, headers + (header - WIDTH)),
-    ]
-    return parts[: 2 + format.zero_points]
+def _quantized(format: WeightFormat, in_features: int) -> _Layout:
+    code, row, chunks = format.code, format.row(in_features), -(-in_features // CHUNK)
+    scales, in_chunk = WIDTH * format.scale_dtype.itemsize, CHUNK // (format.subgroup or CHUNK)
+    header = scales * (1 + format.minimums) + WIDTH * format.zero_points
+    subheader = WIDTH * in_chunk * (1 + format.minimums) * bool(format.subgroup)
+    chunk_bytes, in_group = subheader + WIDTH * code.nbytes(CHUNK), format.group // CHUNK or chunks
+    starts = _count(chunks) * chunk_bytes + (_count(chunks) // in_group + 1) * header
+    headers, unit = starts[::in_group] - header, 2 if code == FP8 else 4
+
+    def within_chunks(first: int, count: int, unit: int) -> Tensor:
+        return (starts[:, None] + first + _count(count) * (WIDTH * unit)).flatten()
+
+    codes = within_chunks(subheader, code.nbytes(CHUNK) // unit, unit)
+    places = {
+        "codes": (unit, codes, _SIGN_OF_EACH_BYTE * (code == INT8)),
+        "scales": (format.scale_dtype.itemsize, headers, 0),
+        "zeros": (1, headers + scales, 0),
+        "minimums": (format.scale_dtype.itemsize, headers + scales, 0),
+        "subscales": (1, within_chunks(0, in_chunk, 1), _SIGN_OF_EACH_BYTE),
+        "subminimums": (1, starts + WIDTH, _SIGN_OF_EACH_BYTE),
+    }
+    (values, zero), table = unsigned_values(format), None
+    if code.unit and not isinstance(code, IntegerCode):
+        table = starts.new_tensor(values * (_LONGEST_VECTOR // len(values)), dtype=torch.uint8)
+    kind = "kBlocks" if format.block == CHUNK else "kE4M3" if code == FP8 else "kInt8"
+    return {name: _Part(*part, *places[name]) for name, part in row.items()}, {
+        "table": table,
+        "panel_bytes": round_up(len(headers) * header + chunks * chunk_bytes, _CACHE_LINE),
+        "code": CONSTANTS[kind],
+        "bits": code.bits,
+        "highest": max(values),
+        "zero": zero,
+        "unit": code.unit or 0,
+        "group": format.group,
+        "header_bytes": header,
+        "subheader_bytes": subheader,
+        "scale_dtype": format.scale_dtype,
+        "zero_points": format.zero_points,
+        "minimums": format.minimums,
+    }
 
 
-def _units(nbytes: int, unit: int) -> Tensor:
-    return torch.arange(-(-nbytes // unit), device="cpu")
+def _count(n: int) -> Tensor:
+    return torch.arange(n, device="cpu")

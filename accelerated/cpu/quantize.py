@@ -5,7 +5,8 @@ from ...reference.ops.quantize import CANDIDATES, CONVERSIONS, QuantizeSpec
 from ..native.abi import CONSTANTS
 from ..tensors import dense, rows
 from .call import Call, Native
-from .panels import CODE_IDS
+
+_CODES = {"int8": "kInt8", "fp8": "kE4M3", "mxfp4": "kMxfp4", "int4": "kInt4"}
 
 
 class Quantize(Native):
@@ -25,6 +26,6 @@ class Quantize(Native):
             rows=height,
             in_features=width,
             candidate_count=len(factors),
-            code=CODE_IDS[format.code],
+            code=CONSTANTS[_CODES[self.spec.quantization]],
             dtype=dtype,
         )

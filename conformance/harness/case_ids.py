@@ -10,12 +10,15 @@ from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 import torch
 
 from ...reference.formats.kv_formats import KvFormat, kv_format
-from ...reference.formats.weight_codes import CODES
+from ...reference.formats.weight_codes import ALL_CODES
 from ...reference.formats.weight_formats import WeightFormat
 from ...registry.kernel import show
 
 T = TypeVar("T")
 _Settings = deque[tuple[str, str]]
+_WEIGHT_FORMAT = re.compile(
+    rf"({'|'.join(ALL_CODES)})(?:-g(\d+))?(?:-s(\d+))?(-zp)?(-order)?-(\w+)"
+)
 
 
 def case_id(case: object) -> str:
@@ -38,13 +41,17 @@ def parse_case(kind: type[T], text: str) -> T:
 def _settings(item: Any) -> Iterator[str]:
     for field in fields(item):
         value = getattr(item, field.name)
-        if isinstance(value, WeightFormat):
-            yield f"{field.name}={value.name}-{show(value.scale_dtype)}"
-        elif is_dataclass(value):
+        if is_dataclass(value) and not isinstance(value, WeightFormat):
             yield from _settings(value)
         elif value != field.default:
             parts = value if isinstance(value, tuple) else (value,)
-            yield f"{field.name}={'+'.join(map(show, parts))}"
+            yield f"{field.name}={'+'.join(map(_shown, parts))}"
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, WeightFormat):
+        return f"{value.name}-{show(value.scale_dtype)}"
+    return show(value)
 
 
 def _read_fields(kind: Any, settings: _Settings) -> dict[str, Any]:
@@ -81,11 +88,18 @@ def _value(hint: Any, text: str) -> Any:
         return hint(text)
     if get_origin(hint) is tuple:
         return tuple(_value(get_args(hint)[0], part) for part in text.split("+") if part)
+    if isinstance(hint, UnionType):
+        return None if text == show(None) else _value(get_args(hint)[0], text)
     if hint is WeightFormat:
-        if match := re.fullmatch(rf"({'|'.join(CODES)})(?:-g(\d+))?(-zp)?-(\w+)", text):
-            code, group, zeros, scales = match.groups()
+        if match := _WEIGHT_FORMAT.fullmatch(text):
+            code, group, subgroup, zeros, order, scales = match.groups()
             return WeightFormat(
-                CODES[code], int(group or 0), _value(torch.dtype, scales), bool(zeros)
+                ALL_CODES[code],
+                int(group or 0),
+                _value(torch.dtype, scales),
+                bool(zeros),
+                int(subgroup or 0),
+                bool(order),
             )
     elif hint is torch.dtype:
         if isinstance(dtype := vars(torch).get(text), torch.dtype):

@@ -17,7 +17,7 @@ once, so these are not small independent errors: they add in full.
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain, product
+from itertools import chain, cycle, product
 from typing import Any, Literal
 
 import torch
@@ -25,7 +25,13 @@ from torch import Tensor
 
 from ...ops.definitions import ExpertsKernel
 from ...ops.op import Arguments, Bound
-from ...reference.formats.weight_formats import Weight, WeightFormat, in_groups, to_int8
+from ...reference.formats.weight_formats import (
+    QuantizedWeight,
+    Weight,
+    WeightFormat,
+    in_groups,
+    to_int8,
+)
 from ...reference.ops.activation import GELU, SILU, Activation, ClampedSwiGLU
 from ...reference.ops.experts import ExpertsSpec
 from ...reference.ops.quantize import CONVERSIONS
@@ -35,7 +41,9 @@ from ..harness.buffers import Buffers
 from ..harness.record import Case, Record, Tensors
 from .linear import affine, slabs
 from .shared.values import (
+    BLOCK_FORMATS,
     DTYPES,
+    EVERY_FORMAT,
     HALVES,
     PRODUCT_FORMATS,
     ROW_TILES,
@@ -49,6 +57,13 @@ from .shared.values import (
 )
 
 _GATE_WIDTH, _PANEL, _TOKENS_PER_PASS = 16, 32, 1024
+_Q8_0, _, _, _Q4_K, _, _Q6_K, _IQ4_XS, _ = BLOCK_FORMATS
+#: The formats of a gate, an up and a down.
+_MIXES = (
+    (_Q4_K, _Q4_K, _Q6_K),
+    (_IQ4_XS, _Q8_0, CONVERSIONS["int8"]),
+    (None, _Q4_K, CONVERSIONS["fp8"]),
+)
 
 
 @dataclass(frozen=True)
@@ -70,6 +85,8 @@ class ExpertsCase(Case):
     alpha: float = ClampedSwiGLU.alpha
     beta: float = ClampedSwiGLU.beta
     cubic: float = 0.0
+    #: As the spec's. It takes the place of `weights`.
+    mix: tuple[WeightFormat | None, ...] = ()
 
     @property
     def activation(self) -> Activation:
@@ -110,11 +127,17 @@ class ExpertsRecord(Record[ExpertsCase]):
         for format in WEIGHT_FORMATS:
             yield from _quantized_cases(format, torch.bfloat16, format in CONVERSIONS.values())
             yield from _quantized_cases(format, torch.float16, thorough=False)
+        for format in BLOCK_FORMATS:
+            yield ExpertsCase(torch.bfloat16, 14, hidden=300, width=70, bias=True, weights=format)
+        for mix, dtype in zip(_MIXES, cycle(HALVES)):
+            yield ExpertsCase(dtype, 1, hidden=300, width=49, mix=mix)
+            yield ExpertsCase(dtype, 40, 131, 176, routing="any", bias=True, strided=True, mix=mix)
 
     def slow_cases(self) -> Iterator[ExpertsCase]:
         quick = set(self.cases())
-        for format, dtype in product(WEIGHT_FORMATS, HALVES):
-            yield from (c for c in _quantized_cases(format, dtype, thorough=True) if c not in quick)
+        for format, dtype in product(EVERY_FORMAT, HALVES):
+            thorough = format in WEIGHT_FORMATS
+            yield from (c for c in _quantized_cases(format, dtype, thorough) if c not in quick)
 
     def large_cases(self) -> dict[str, ExpertsCase]:
         case = partial(self.kind, torch.bfloat16, hidden=32, width=16)
@@ -136,20 +159,23 @@ class ExpertsRecord(Record[ExpertsCase]):
         kind: Any = self.definition.spec
         sizes = case.experts, case.hidden, case.width
         spec: ExpertsSpec = kind(*sizes, case.dtype, case.weights, case.activation)
-        return spec
+        return spec.in_formats(case.mix) if case.mix else spec
 
     def inputs(self, case: ExpertsCase, rng: torch.Generator) -> Tensors:
         e, h, i, dtype = case.experts, case.hidden, case.width, case.dtype
         ids = _choices(case, rng).int()
         shares = torch.rand(ids.shape, generator=rng)
-        gated = "gate" in (parts := case.activation.inputs)
+        spec, matrices = self.spec(case), dict[str, Tensor]()
+        x = activations(rng, dtype, case.tokens, h, extreme=case.extreme, degree=2)
+        for part, format in zip(spec.parts, spec.formats, strict=True):
+            std = spec.shape(part)[1] ** -0.5 * (case.up_scale if part == "up" else 1)
+            matrices |= weights(part, rng, format, dtype, e, *spec.shape(part), std=std)
+        parts = case.activation.inputs
         return {
-            "x": activations(rng, dtype, case.tokens, h, extreme=case.extreme, degree=2),
+            "x": x,
             "ids": ids,
             "weights": shares.masked_fill(ids < 0, torch.nan),
-            **(weights("gate", rng, case.weights, dtype, e, i, h, std=h**-0.5) if gated else {}),
-            **weights("up", rng, case.weights, dtype, e, i, h, std=h**-0.5 * case.up_scale),
-            **weights("down", rng, case.weights, dtype, e, h, i, std=i**-0.5),
+            **matrices,
             "gate_up_bias": normal(rng, dtype, e, len(parts) * i, std=float(case.bias)),
             "down_bias": normal(rng, dtype, e, h, std=float(case.bias)),
         }
@@ -157,7 +183,7 @@ class ExpertsRecord(Record[ExpertsCase]):
     def bind(
         self, kernel: ExpertsKernel, case: ExpertsCase, inputs: Tensors, buffers: Buffers
     ) -> Bound:
-        for part, weight in _matrices(case, inputs).items():
+        for part, weight in _matrices(self.spec(case), inputs).items():
             guarded = buffers.weights(part, weight)
             for expert in range(case.experts):
                 kernel.load(expert, part, guarded[expert])
@@ -170,7 +196,8 @@ class ExpertsRecord(Record[ExpertsCase]):
         bias = bool(call["gate_up_bias"].any() or call["down_bias"].any())
         sizes = tokens, spec.hidden, spec.intermediate, spec.experts, top_k
         activation = {} if spec.activation == SILU else vars(spec.activation)
-        return self.kind(spec.dtype, *sizes, bias=bias, weights=spec.weights, **activation)
+        formats = {"mix": spec.mix} if spec.mix else {"weights": spec.weights}
+        return self.kind(spec.dtype, *sizes, bias=bias, **formats | activation)
 
     def touched(self, call: Arguments, loaded: Tensors) -> Tensors:
         return dict.fromkeys(loaded, mask_of(len(loaded["down"]), call["ids"]))
@@ -179,7 +206,7 @@ class ExpertsRecord(Record[ExpertsCase]):
         wide = {
             name: inputs[name].double() for name in ("x", "weights", "gate_up_bias", "down_bias")
         }
-        matrices = _matrices(case, inputs)
+        matrices = _matrices(self.spec(case), inputs)
         total, squares, errors, at_ties = torch.zeros(4, *wide["x"].shape, dtype=torch.float64)
         for e in inputs["ids"][inputs["ids"] >= 0].unique().tolist():
             chosen = inputs["ids"] == e
@@ -191,8 +218,8 @@ class ExpertsRecord(Record[ExpertsCase]):
             projected = (affine(wide["x"][tokens], matrices[part][e], b) for part, b in biases)
             a, a_error = self.activate(case, *chain(*projected))
             down, down_bias = matrices["down"][e], wide["down_bias"][e]
-            if case.weights and case.weights.quantizes_activations:
-                a, distance = _open_roundings(a, a_error, case.dtype, case.weights.block)
+            if isinstance(down, QuantizedWeight) and down.format.quantizes_activations:
+                a, distance = _open_roundings(a, a_error, case.dtype, down)
                 y, y_error = affine(a, down, down_bias)
                 for slab, rows in slabs(down) if distance.any() else ():
                     at_ties[tokens, slab] += weight.abs() * (distance @ rows.abs().T)
@@ -233,16 +260,17 @@ def _quantized_cases(
         yield case(14, extreme=True)
 
 
-def _matrices(case: ExpertsCase, inputs: Tensors) -> dict[str, Weight]:
-    widths = {"down": case.width} | dict.fromkeys(case.activation.inputs[::-1], case.hidden)
-    return {part: weight_in(inputs, part, case.weights, k) for part, k in widths.items()}
+def _matrices(spec: ExpertsSpec, inputs: Tensors) -> dict[str, Weight]:
+    each = reversed(list(zip(spec.parts, spec.formats, strict=True)))
+    return {part: weight_in(inputs, part, format, spec.shape(part)[1]) for part, format in each}
 
 
 def _open_roundings(
-    a: Tensor, error: Tensor, dtype: torch.dtype, block: int
+    a: Tensor, error: Tensor, dtype: torch.dtype, down: QuantizedWeight
 ) -> tuple[Tensor, Tensor]:
     """`a` in `dtype`, and how far from its own its quantized value may be."""
-    centre, low, high = (in_groups((a + e).to(dtype).float(), block) for e in (0, -error, error))
+    ends = (down.to_stored(a + e).to(dtype).float() for e in (0, -error, error))
+    centre, low, high = (in_groups(end, down.format.block) for end in ends)
     least = torch.where(low * high > 0, low.abs().minimum(high.abs()), 0).amax(-1, keepdim=True)
     most = low.abs().maximum(high.abs()).amax(-1, keepdim=True)
 
@@ -253,7 +281,7 @@ def _open_roundings(
     exact = quantized(centre, centre.abs().amax(-1, keepdim=True))
     outcomes = torch.stack([quantized(x, top) for x in (low, high) for top in (least, most)])
     distance = (outcomes - exact).abs().amax(0).flatten(1)[:, : a.shape[1]]
-    return a.to(dtype).double(), distance
+    return a.to(dtype).double(), down.from_stored(distance)
 
 
 def _choices(case: ExpertsCase, rng: torch.Generator) -> Tensor:

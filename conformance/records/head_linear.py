@@ -15,7 +15,15 @@ from ..harness.budget import Expected, rounded_once
 from ..harness.buffers import Buffers
 from ..harness.record import Case, Record, Tensors
 from .linear import affine
-from .shared.values import PRODUCT_FORMATS, ROW_TILES, activations, around, weight_in, weights
+from .shared.values import (
+    BLOCK_FORMATS,
+    PRODUCT_FORMATS,
+    ROW_TILES,
+    activations,
+    around,
+    weight_in,
+    weights,
+)
 
 
 @dataclass(frozen=True)
@@ -40,6 +48,7 @@ class HeadLinearRecord(Record[HeadLinearCase]):
             yield case(50, 3, 33, 70, strided=True)
             if dtype == torch.bfloat16:
                 yield case(14, 2, 31, 300, extreme=True)
+        yield HeadLinearCase(torch.bfloat16, 14, 3, 33, 170, weights=BLOCK_FORMATS[-1])
         for tokens in (0, *around(*ROW_TILES)):
             yield HeadLinearCase(torch.bfloat16, tokens, 1 + tokens % 3, 37, 1 + tokens)
 

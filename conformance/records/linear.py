@@ -6,6 +6,9 @@ group's scale to a block's sum adds two roundings of that sum, which 2 more term
 
 The oracle dequantizes the weights exactly. Where the format quantizes activations, it does so with
 the format's own fp32 operations, so a kernel must find the same integers: there are no near ties.
+
+A block's minimum multiplies the sum of its activations. That product and the codes' may cancel, so
+each is a term of its own, which is rounded up to three times and then added.
 """
 
 from collections.abc import Iterator
@@ -19,7 +22,13 @@ from torch import Tensor
 from ...ops.definitions import LinearKernel
 from ...ops.op import Arguments, Bound
 from ...reference.formats.weight_codes import FP8, INT8
-from ...reference.formats.weight_formats import QuantizedWeight, Weight, WeightFormat, values_of
+from ...reference.formats.weight_formats import (
+    QuantizedWeight,
+    Weight,
+    WeightFormat,
+    in_groups,
+    values_of,
+)
 from ...reference.ops.linear import LinearSpec
 from ...reference.ops.quantize import CONVERSIONS
 from ..harness import real_sizes as real
@@ -27,7 +36,9 @@ from ..harness.budget import Expected, rounded_once, sum_error
 from ..harness.buffers import Buffers
 from ..harness.record import Case, Record, Tensors
 from .shared.values import (
+    BLOCK_FORMATS,
     DTYPES,
+    EVERY_FORMAT,
     HALVES,
     LANES,
     PRODUCT_FORMATS,
@@ -44,6 +55,7 @@ _PANEL = 32  # output features
 _DEPTHS = (32, 64, 256, 1024)  # a chunk, the two sizes of piece, and a slab
 _STREAMED = 27 * _PANEL + 5  # these panels are read two to four at a time, by the number of threads
 _WIDENED_AT_ONCE = 1 << 18  # weights; a real LM head would take gigabytes in fp64
+_OWN_ROUNDINGS = 4  # of a minimum's product
 _EXTREME_BYTES = {INT8: (0x7F, 0x80), FP8: (0x7E, 0xFE, 0x01, 0x87)}  # FP8's subnormals too
 
 
@@ -94,11 +106,16 @@ class LinearRecord(Record[LinearCase]):
         for format in WEIGHT_FORMATS:
             yield from _quantized_cases(format, torch.bfloat16, format in CONVERSIONS.values())
             yield from _quantized_cases(format, torch.float16, thorough=False)
+        for format in BLOCK_FORMATS:
+            yield from _quantized_cases(format, torch.bfloat16, thorough=False)
+            yield LinearCase(torch.float16, 2, 37, 300, weights=format)
+            yield LinearCase(torch.float16, 9, 37, 300, weights=format, lookup=True)
 
     def slow_cases(self) -> Iterator[LinearCase]:
         quick = set(self.cases())
-        for format, dtype in product(WEIGHT_FORMATS, HALVES):
-            yield from (c for c in _quantized_cases(format, dtype, thorough=True) if c not in quick)
+        for format, dtype in product(EVERY_FORMAT, HALVES):
+            thorough = format in WEIGHT_FORMATS or dtype == torch.bfloat16
+            yield from (c for c in _quantized_cases(format, dtype, thorough) if c not in quick)
 
     def large_cases(self) -> dict[str, LinearCase]:
         case = partial(LinearCase, torch.bfloat16)
@@ -197,15 +214,25 @@ def affine(
     """x Wᵀ + bias in fp64, and what it may lose in fp32 and from independent errors in x."""
     terms = x.shape[1] + 2
     if isinstance(weight, QuantizedWeight):
-        x, terms = weight.format.activations(x), terms + 2
+        x, terms = weight.activations(x), terms + 2
     y, error = x.new_empty(2, len(x), len(weight))
     x_squares = x.square()
     for slab, wide in slabs(weight):
         y[:, slab], squares = x @ wide.T + bias[slab], wide.square().T
         error[:, slab] = sum_error(terms, x_squares @ squares + bias[slab].square(), y[:, slab])
+        if isinstance(weight, QuantizedWeight) and weight.format.minimums:
+            offsets = _squares_of_minimums(x, weight[slab])
+            error[:, slab] = error[:, slab].hypot(sum_error(_OWN_ROUNDINGS, offsets, 0 * offsets))
         if x_error is not None:
             error[:, slab] = error[:, slab].hypot((x_error.square() @ squares).sqrt())
     return y, error
+
+
+def _squares_of_minimums(x: Tensor, weight: QuantizedWeight) -> Tensor:
+    """The sum over the blocks of (minimum * the sum of the activations)²."""
+    block, lowest = weight.format.block, replace(weight, codes=torch.zeros_like(weight.codes))
+    minimums = lowest.dequantize(torch.float64)[:, ::block]
+    return in_groups(x, block).sum(-1).square() @ minimums.square().T
 
 
 def slabs(weight: Weight) -> Iterator[tuple[slice, Tensor]]:

@@ -14,7 +14,7 @@ from torch import Tensor
 from ...reference.ops.activation import SQUARED_RELU, Activation
 from ..harness.budget import U32
 from .experts import ExpertsCase, ExpertsRecord
-from .shared.values import DTYPES, WEIGHT_FORMATS, around
+from .shared.values import BLOCK_FORMATS, DTYPES, WEIGHT_FORMATS, around
 
 _PANEL = 32
 
@@ -41,6 +41,7 @@ class UngatedExpertsRecord(ExpertsRecord):
         for format in WEIGHT_FORMATS:
             yield UngatedCase(torch.bfloat16, 40, 131, 176, bias=True, weights=format)
             yield UngatedCase(torch.float16, 1, 300, 31, strided=True, weights=format)
+        yield UngatedCase(torch.bfloat16, 14, 300, 70, bias=True, mix=BLOCK_FORMATS[-2:])
 
     def slow_cases(self) -> Iterator[ExpertsCase]:
         return iter(())

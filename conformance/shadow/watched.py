@@ -100,7 +100,7 @@ class _Linear(Watched):
                 self.spec.dtype, len(ids), n, k, weights=self.spec.weights, lookup=True
             )
             loaded = self._weights()
-            touched = dict.fromkeys(loaded, mask_of(n, ids))
+            touched = dict.fromkeys(loaded.keys() - {"weight_order"}, mask_of(n, ids))
             return calls.Call(case, lambda: {"x": ids}, lambda: {"out": out}, loaded, touched)
 
         self._run(lambda: out.copy_(self._inner.rows(ids)), describe, "embedding")

@@ -102,7 +102,7 @@ class Block:
         common: dict[str, Part | None] = {
             "norm": self.norm,
             "out_norm": self.out_norm,
-            "stream_gain": self.gain and Number(self.gain),
+            "stream_gain": Number(self.gain) if self.gain else None,
             "add": Weightless(AddSpec(self.hidden, dtype)) if adds else None,
         }
         return {**{name: part for name, part in common.items() if part}, **self.parts(dtype)}

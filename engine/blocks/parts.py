@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...ops.op import Bound
-from ...reference.formats.weight_formats import Weight, row_bytes
+from ...reference.formats.weight_formats import Weight, WeightFormat, row_bytes
 from ...reference.ops.activation import Activation, ClampedSwiGLU
 from ...reference.ops.experts import ExpertsSpec, UngatedExpertsSpec
 from ...reference.ops.head_linear import HeadLinearSpec
@@ -189,7 +189,7 @@ class LoadedNorm(NamedTuple):
 class Projection(Part):
     """Matrices that take one input, and put their outputs side by side.
 
-    Neighbours of one format run as one kernel.
+    Neighbours of one format run as one kernel, unless each has its own order of columns.
     """
 
     weights: Sequence[Param]
@@ -200,10 +200,14 @@ class Projection(Part):
         return *self.weights, *self.biases
 
     def specs(self, formats: Formats, dtype: torch.dtype) -> list[Spec]:
+        def kernel_of(weight: Param) -> tuple[WeightFormat | None, object]:
+            format = formats[weight.key]
+            return format, format and format.reordered and weight.key
+
         columns = self.weights[0].own_shape[1]
         return [
             LinearSpec(columns, sum(weight.own_shape[0] for weight in run), dtype, format)
-            for format, run in itertools.groupby(self.weights, lambda w: formats[w.key])
+            for (format, _), run in itertools.groupby(self.weights, kernel_of)
         ]
 
     def load(self, kernels: list[Any], read: Reader) -> "LoadedProjection":
@@ -285,21 +289,12 @@ class Bank(Part):
         return *self._weights, *self.biases
 
     def specs(self, formats: Formats, dtype: torch.dtype) -> list[Spec]:
-        examples = {formats[weight.key]: weight.key.name for weight in reversed(self._weights)}
-        if len(examples) > 1:
-            one, other, *_ = (
-                f"{n} is {f.name if f else 'unquantized'}" for f, n in examples.items()
-            )
-            raise UnsupportedError(
-                f"{one}, but {other}; a layer's MLP or experts run as one kernel, and different "
-                "formats within one are not implemented"
-            )
+        each = [_one_format(same, formats) for same in zip(*self.experts, strict=True)]
         width, hidden = self.experts[0][0].own_shape
-        (format,) = examples
         sizes = len(self.experts), hidden, width
         if isinstance(self.activation, ClampedSwiGLU):
-            return [ExpertsSpec(*sizes, dtype, format, self.activation)]
-        return [UngatedExpertsSpec(*sizes, dtype, format)]
+            return [ExpertsSpec(*sizes, dtype, None, self.activation).in_formats(each)]
+        return [UngatedExpertsSpec(*sizes, dtype).in_formats(each)]
 
     def load(self, kernels: list[Any], read: Reader) -> Any:
         (kernel,) = kernels
@@ -323,3 +318,14 @@ class Bank(Part):
     @property
     def _weights(self) -> list[Param]:
         return list(itertools.chain.from_iterable(self.experts))
+
+
+def _one_format(weights: Sequence[Param], formats: Formats) -> WeightFormat | None:
+    examples = {formats[weight.key]: weight.key.name for weight in reversed(weights)}
+    if len(examples) > 1:
+        one, other, *_ = (f"{n} is {f.name if f else 'unquantized'}" for f, n in examples.items())
+        raise UnsupportedError(
+            f"{one}, but {other}; a layer's experts run as one kernel, and different formats for "
+            "different experts are not implemented"
+        )
+    return next(iter(examples))

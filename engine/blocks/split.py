@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from ...registry import UnsupportedError
 from .param import Formats, Param
 
-_WHOLE_BYTES = 2  # of codes
 _WHOLE_VECTORS = 32
 
 
@@ -23,14 +22,17 @@ class Split:
         """How many of a matrix's columns must stay together."""
         if not ((format := self.formats[param.key]) and self.ready_quantized):
             return 1
-        return format.group if format.groups(param.shape[1]) > 1 else _WHOLE_BYTES
+        if format.reordered:
+            raise UnsupportedError(f"{param.key.name} has act-order, and cannot be cut by columns")
+        return format.group if format.groups(param.shape[1]) > 1 else format.uncut
 
     def columns(self, what: str, param: Param) -> range:
         """Cuts between the format's blocks where it can, so that rounding is as it is unsplit."""
         format, width = self.formats[param.key], param.shape[1]
         unit = max(format.group, format.block) if format else _WHOLE_VECTORS
+        least = self.uncut(param)
         if -(-width // unit) < self.ranks:
-            unit = self.uncut(param)
+            unit = least
         return dealt(what, range(width), unit, self.ranks)[self.rank]
 
 

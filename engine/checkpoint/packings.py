@@ -4,7 +4,7 @@ Reading one moves its codes, and never requantizes. In every int32, the first co
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -14,7 +14,6 @@ from torch import Tensor
 from ...ops.quantized import quantized_weight, weight_format
 from ...reference.formats.weight_codes import FP8, INT4, INT8, Code
 from ...reference.formats.weight_formats import QuantizedWeight, WeightFormat
-from ...registry import UnsupportedError
 from .files import TensorFiles, slices
 
 _SCALES = "BF16", "F16", "F32"
@@ -52,27 +51,32 @@ class Packing:
     scale_dtype: torch.dtype | None = None
     zero_points: bool = False
     scale_suffix: str = "_scale"
+    #: Whether a tensor says which group each column is in, as with act-order.
+    reordered: bool = False
 
     def format(self, k: int) -> WeightFormat:
         dtype = self.scale_dtype or torch.bfloat16
-        return weight_format(self.code, self.columns, k, dtype, self.zero_points)
+        format = weight_format(self.code, self.columns, k, dtype, self.zero_points)
+        return replace(format, reordered=self.reordered and format.groups(k) > 1)
 
     def parts(self, name: str, shape: tuple[int, ...]) -> dict[str, Part]:
-        """Its "codes", "scales" and any "zeros". Stacked experts lead each of their shapes."""
+        """Its "codes", "scales", any "zeros" and "groups". Stacked experts lead their shapes."""
         *lead, n, k = shape
-        parts = self._parts(name, n, k).items()
-        return {role: part._replace(shape=(*lead, *part.shape)) for role, part in parts}
+        parts = self._parts(name, n, k)
+        if self.reordered and k > self.columns:
+            parts["groups"] = Part(self._groups_name(name), (k,), ("I32", "I64"))
+        return {role: part._replace(shape=(*lead, *part.shape)) for role, part in parts.items()}
 
     def check_extras(self, files: TensorFiles, name: str, shape: tuple[int, ...]) -> list[str]:
         """The tensors beside its parts that say nothing new. Any that does is refused."""
         k, indices = shape[-1], (f"{name}_g_idx", f"{name.removesuffix('weight')}g_idx")
         extras = [index for index in indices if index in files.entries]
-        for index in extras:
+        for index in () if self.reordered else extras:
             groups = files.read(index).long()
             plain = torch.arange(k, device="cpu") // (self.columns or k)
             if not torch.equal(groups, plain) and not (groups == -1).all():  # -1 is unset
-                raise UnsupportedError(
-                    f"tensor {index} is not in plain order, and act-order is not implemented"
+                raise ValueError(
+                    f"tensor {index} is not in plain order, but config.json has no act-order"
                 )
         if (sizes := f"{name}_shape") in files.entries:
             if (said := files.read(sizes).flatten()[:4].tolist()) != list(shape):
@@ -96,9 +100,14 @@ class Packing:
                 f"config.json says that the weights are symmetric, but {parts['zeros'].name} has "
                 f"zero points other than {middle}"
             )
+        if zeros is not None and self.code == INT8:
+            zeros = (zeros ^ middle).view(torch.int8)
+        order = self._order(read["groups"](), parts["groups"]) if format.reordered else None
         for rows in slices(n, k, _NIBBLES_IN_A_WORD):
             try:
                 codes = self._codes(read["codes"], rows)
+                if order is not None:
+                    codes = self.code.pack(self.code.unpack(codes)[:, order])
                 weight = quantized_weight(
                     self.code.name,
                     codes[: rows.stop - rows.start, : format.code_bytes(k)],
@@ -109,7 +118,21 @@ class Packing:
                 )
             except ValueError as error:
                 raise ValueError(f"tensor {parts['codes'].name}: {error}") from None
+            if order is not None:
+                weight = replace(weight, format=format, order=order[None].int())
             yield rows.start, weight
+
+    def _order(self, groups: Tensor, part: Part) -> Tensor:
+        """The columns, sorted so that each group is a run of them."""
+        ordered, order = groups.long().sort(stable=True)
+        if not torch.equal(ordered, torch.arange(len(order), device="cpu") // self.columns):
+            raise ValueError(
+                f"tensor {part.name} does not put {self.columns} columns in each group"
+            )
+        return order
+
+    def _groups_name(self, name: str) -> str:
+        return f"{name}_g_idx"
 
     def _grid(self, n: int, k: int) -> tuple[int, int]:
         return -(-n // (self.rows or n)), -(-k // (self.columns or k))
@@ -178,10 +201,7 @@ class _InWords(Packing):
 
     def _unpacked(self, words: Tensor) -> Tensor:
         """A byte for each code."""
-        packed = _bytes(words)
-        if self.code == INT8:
-            return packed
-        return torch.stack([packed & 15, packed >> 4], dim=-1).flatten(1)
+        return self.code.unpack(_bytes(words))
 
 
 class PackedInts(_InWords):
@@ -213,6 +233,9 @@ class GptqV2(_InWords):
             "scales": Part(f"{module}.scales", (groups, n), _SCALES),
             "zeros": Part(f"{module}.qzeros", (groups, self._words(n)), _WORDS),
         }
+
+    def _groups_name(self, name: str) -> str:
+        return f"{name.removesuffix('.weight')}.g_idx"
 
     def _codes(self, read: Read, rows: slice) -> Tensor:
         return self._rows_of_codes(read(slice(None), rows).T)

@@ -117,12 +117,10 @@ def _gptq_packing(settings: Settings) -> Packing:
     group = _group(settings.get("group_size", 128))
     # Static groups are fixed before the columns are sorted, so they stay runs of columns.
     static = settings.flag("static_groups") or settings.get("meta", {}).get("static_groups")
-    if settings.flag("desc_act") and group and not static:
-        raise UnsupportedError("act-order (desc_act=true) is not implemented")
-    if not (symmetric := settings.flag("sym", default=code == INT8)) and code == INT8:
-        raise UnsupportedError("asymmetric int8 weights (sym=false) are not implemented")
+    reordered = bool(settings.flag("desc_act") and group and not static)
+    symmetric = settings.flag("sym", default=code == INT8)
     layout = GptqV2 if version == "gptq_v2" else GptqV1
-    return layout(code, 1, group, torch.float16, zero_points=not symmetric)
+    return layout(code, 1, group, torch.float16, not symmetric, reordered=reordered)
 
 
 def _by_module(settings: Settings, read: Callable[[Settings], Packing], *kinds: str) -> Method:
@@ -203,11 +201,10 @@ def _compressed_packing(weights: Settings, format: str | None) -> Packing:
     formats = (_PACKED,) if packed else _BYTE_FORMATS
     if code is None or format not in (*formats, "mixed-precision", None):
         raise UnsupportedError(f"{kind}{bits} weights in the format {format} are not implemented")
-    if (order := weights.get("actorder", False)) not in (False, "weight", "static"):
-        raise UnsupportedError(f"act-order (actorder={shown(order)}) is not implemented")
+    order = weights.one_of("actorder", False, True, "weight", "static", "group", "dynamic")
     weights.one_of("dynamic", False)
     zero_points = not weights.flag("symmetric", default=True)
-    if zero_points and not (packed and code == INT4):
+    if zero_points and not packed:
         raise UnsupportedError(f"asymmetric {code.name} weights are not implemented in {format}")
     size = weights.get("group_size")
     strategies = ("group", "channel") if packed else ("group", "channel", "tensor", "block")
@@ -218,7 +215,8 @@ def _compressed_packing(weights: Settings, format: str | None) -> Packing:
     else:
         rows, columns = int(strategy != "tensor"), _group(size) if strategy == "group" else 0
     layout = PackedInts if packed else Int4InBytes if code == INT4 else Packing
-    return layout(code, rows, columns, zero_points=zero_points)
+    reordered = order in (True, "group", "dynamic") and strategy == "group" and columns > 0
+    return layout(code, rows, columns, zero_points=zero_points, reordered=reordered)
 
 
 def _best_target(targets: Sequence[str]) -> Callable[[str, str], str | None]:

@@ -1,7 +1,6 @@
 """Builds each block's kernels, and moves the checkpoint's tensors into them one at a time."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -95,13 +94,4 @@ def _cut(values: Weight, cut: Cut | None) -> Weight:
         return values[start:stop:step]
     if isinstance(values, Tensor):
         return values[:, start:stop:step]
-    format, groups = values.format, slice(None)
-    if values.scales.shape[-1] > 1:
-        groups = slice(start // format.group, format.groups(stop))
-    return replace(
-        values,
-        in_features=stop - start,
-        codes=values.codes[:, format.code_bytes(start) : format.code_bytes(stop)],
-        scales=values.scales[:, groups],
-        zeros=None if values.zeros is None else values.zeros[:, groups],
-    ).map(Tensor.contiguous)
+    return values.columns(cut.kept)

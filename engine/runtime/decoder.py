@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ...ops.definitions import AddKernel
 from ...ops.op import Bound
 from ..blocks.block import Block, Own, Step
+from ..blocks.parts import LoadedNorm
 from ..blocks.vocabulary import Vocabulary
 from ..parallel.ranks import Ranks
 from .buffers import Batch
@@ -60,7 +62,7 @@ class Decoder:
         after: Callable[[int, Own], object] | None = None,
     ) -> Iterator[Bound]:
         """From the token ids to the final hidden states. `after` runs after each block."""
-        s = batch.step._replace(sum_ranks=self.ranks and self.ranks.sum)
+        s = batch.step._replace(sum_ranks=self.ranks.sum if self.ranks else None)
         yield s.residual.zero_
         scale = None
         for index, ((block, parts), state) in enumerate(zip(self.blocks, states, strict=True)):
@@ -88,9 +90,8 @@ class Decoder:
 
 def _enter(block: Block, parts: Mapping[str, Any], s: Step, scale: float) -> Bound:
     """Adds the last output to the stream, and makes this block's input."""
-    bound: Bound
     if block.norm:
-        bound = parts["norm"].bind(s.output[:, None], s.normed[:, None], s.residual[:, None], scale)
-    else:
-        bound = parts["add"].bind(s.output, s.residual, s.normed if block.raw else None, scale)
-    return bound
+        norm: LoadedNorm = parts["norm"]
+        return norm.bind(s.output[:, None], s.normed[:, None], s.residual[:, None], scale)
+    add: AddKernel = parts["add"]
+    return add.bind(s.output, s.residual, s.normed if block.raw else None, scale)

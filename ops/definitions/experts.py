@@ -23,20 +23,15 @@ class ExpertsKernel(Implementation):
 
     def __init__(self, spec: ExpertsSpec, device: torch.device) -> None:
         super().__init__(spec, device)
-        e, h, i = spec.experts, spec.hidden, spec.intermediate
-        self._rows = {
-            part: slice(n * i, (n + 1) * i) for n, part in enumerate(spec.activation.inputs)
+        self._weights = {
+            part: empty_weight(format, spec.dtype, (spec.experts, *spec.shape(part)), device)
+            for part, format in zip(spec.parts, spec.formats, strict=True)
         }
-        self._gate_up = empty_weight(spec.weights, spec.dtype, (e, len(self._rows) * i, h), device)
-        self._down = empty_weight(spec.weights, spec.dtype, (e, h, i), device)
         self._biases: list[Tensor | None] = [None, None]
 
     def load(self, expert: int, part: str, weight: Weight) -> None:
         """Takes one expert's "gate" or "up" [intermediate, hidden], or its "down", transposed."""
-        if part == "down":
-            self._down[expert] = weight
-        else:
-            self._gate_up[expert, self._rows[part]] = weight
+        self._weights[part][expert] = weight
 
     def load_bias(self, gate_up: Tensor | None, down: Tensor | None) -> None:
         """They are [experts, 2 * intermediate], the gate's first, and [experts, hidden]."""
@@ -44,7 +39,8 @@ class ExpertsKernel(Implementation):
 
     def dequantized(self) -> tuple[Tensor, Tensor]:
         """Copies of (gate_up, down), in fp32 if they are quantized."""
-        return values_of(self._gate_up).clone(), values_of(self._down).clone()
+        *gate_up, down = map(values_of, self._weights.values())
+        return torch.cat(gate_up, dim=1), down.clone()
 
     def bind(
         self,
@@ -54,18 +50,18 @@ class ExpertsKernel(Implementation):
         out: Annotated[Tensor, Writes("tokens hidden", strided=True)],
     ) -> Bound:
         def call() -> None:
-            gate_up_bias, down_bias = self._biases
-            layer = self._gate_up, self._down, gate_up_bias, down_bias, self.spec.activation
+            (*gate_up, down), (gate_up_bias, down_bias) = self._weights.values(), self._biases
+            layer = gate_up, down, gate_up_bias, down_bias, self.spec.activation
             out.copy_(experts(x, ids, weights, *layer))
 
         return call
 
     def _loaded(self) -> Mapping[str, Weight]:
-        (e, i, h) = self._gate_up.shape
+        e, h, i = self._weights["down"].shape
+        i *= len(self.spec.activation.inputs)
         gate_up_bias, down_bias = self._biases
         return {
-            **{part: self._gate_up[:, rows] for part, rows in self._rows.items()},
-            "down": self._down,
+            **self._weights,
             "gate_up_bias": torch.zeros(e, i) if gate_up_bias is None else gate_up_bias,
             "down_bias": torch.zeros(e, h) if down_bias is None else down_bias,
         }
@@ -80,11 +76,10 @@ class ExpertsOp(Op):
     def small_case(
         self, kernel: ExpertsKernel, spec: ExpertsSpec, device: torch.device
     ) -> Iterator[Arguments]:
-        shape = spec.intermediate, spec.hidden
         for expert in range(spec.experts):
-            for seed, part in enumerate((*spec.activation.inputs, "down"), 3 * expert):
-                size = shape[::-1] if part == "down" else shape
-                kernel.load(expert, part, weight(spec, device, seed, *size))
+            for seed, (part, format) in enumerate(zip(spec.parts, spec.formats, strict=True)):
+                drawn = weight(format, spec.dtype, device, 3 * expert + seed, *spec.shape(part))
+                kernel.load(expert, part, drawn)
         widths = len(spec.activation.inputs) * spec.intermediate, spec.hidden
         kernel.load_bias(*(4 * random(torch.float32, device, spec.experts, n) for n in widths))
         for rows in BATCHES:

@@ -46,6 +46,7 @@ class HeadLinearOp(Op):
         self, kernel: HeadLinearKernel, spec: HeadLinearSpec, device: torch.device
     ) -> Iterator[Arguments]:
         for head in range(spec.heads):
-            kernel.load(head, weight(spec, device, head, spec.out_features, spec.in_features))
+            shape = spec.out_features, spec.in_features
+            kernel.load(head, weight(spec.weights, spec.dtype, device, head, *shape))
         for rows in BATCHES:
             yield {"x": random(spec.dtype, device, rows, spec.heads, spec.in_features)}

@@ -58,7 +58,9 @@ class LinearOp(Op):
         self, kernel: LinearKernel, spec: LinearSpec, device: torch.device
     ) -> Iterator[Arguments]:
         """Batches of each size, and then fp32 logits with a bias and a scale."""
-        kernel.load(weight(spec, device, 0, spec.out_features, spec.in_features))
+        kernel.load(
+            weight(spec.weights, spec.dtype, device, 0, spec.out_features, spec.in_features)
+        )
         for rows in BATCHES:
             yield {"x": random(spec.dtype, device, rows, spec.in_features)}
         kernel.load_bias(4 * random(torch.float32, device, spec.out_features))

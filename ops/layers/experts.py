@@ -39,13 +39,17 @@ class Experts(Traceable):
         e, h, i = (checks.positive_int("each size of down", size) for size in down.shape)
         self._device = device = down.device
         gate_up = checks.weight("gate_up", gate_up, (e, 2 * i, h), device)
-        gate_up, down = _in_one_format(gate_up, down)
+        gate_up, down = _alike(gate_up, down)
         if gate_up_bias is not None:
             gate_up_bias = checks.floats("gate_up_bias", gate_up_bias, (e, 2 * i), device)
         if down_bias is not None:
             down_bias = checks.floats("down_bias", down_bias, (e, h), device)
-        format = format_for("down", down, quantization)
-        spec = ExpertsSpec(e, h, i, activation_dtype(down, dtype), format, _activation(activation))
+        last, first = (
+            format_for("down", down, quantization),
+            format_for("gate_up", gate_up, quantization),
+        )
+        spec = ExpertsSpec(e, h, i, activation_dtype(down, dtype), None, _activation(activation))
+        spec = spec.in_formats([first, first, last])
         chosen, convert = kernel_and_converter(spec, down, backend)
         self.backend = chosen.backend
         self._kernel: ExpertsKernel = chosen.factory(spec, device)
@@ -102,13 +106,15 @@ def _activation(given: object) -> ClampedSwiGLU:
     )
 
 
-def _in_one_format(gate_up: Weight, down: Weight) -> tuple[Weight, Weight]:
+def _alike(gate_up: Weight, down: Weight) -> tuple[Weight, Weight]:
+    """Tensors of one dtype, or quantized weights: in one format if they differ only in name."""
     if isinstance(gate_up, QuantizedWeight) and isinstance(down, QuantizedWeight):
         for group in (gate_up.format.group, down.format.group, 0):
             if (first := gate_up.regrouped(group)).format == (
                 second := down.regrouped(group)
             ).format:
                 return first, second
+        return gate_up, down
     mine, wanted = (w.dtype if isinstance(w, Tensor) else w.format for w in (gate_up, down))
     if mine != wanted:
         raise ValueError(f"gate_up must be {wanted}, as down is, not {mine}")

@@ -68,7 +68,7 @@ class LatentLayout:
 
     def codes(self, pages: Tensor) -> Tensor:
         """A view by token: uint8 [blocks, block_size, head_dim, bytes of a code]."""
-        return pages.unflatten(1, (self.head_dim, self.block_size, -1)).transpose(1, 2)
+        return torch.unflatten(pages, 1, (self.head_dim, self.block_size, -1)).transpose(1, 2)
 
 
 Layout = KvLayout | LatentLayout

@@ -24,10 +24,10 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None = None, scale: float =
     """(x Wᵀ + bias) * scale.
 
     x: [tokens, in]; weight: [out, in]; bias: [out]. Returns [tokens, out], not yet rounded: the
-    caller rounds once, to x's dtype or to fp32. No tokens give an empty result. An integer weight
-    format first quantizes x.
+    caller rounds once, to x's dtype or to fp32. No tokens give an empty result. Quantized weights,
+    but for fp8, first round x to integers.
     """
-    x = weight.format.activations(x) if isinstance(weight, QuantizedWeight) else widen(x)
+    x = weight.activations(x) if isinstance(weight, QuantizedWeight) else widen(x)
     step = max(1, _WIDENED_AT_ONCE // weight.shape[1])
     slabs = (weight[first : first + step] for first in range(0, len(weight), step))
     with without_autocast(x):

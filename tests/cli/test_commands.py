@@ -22,7 +22,7 @@ from verikern.engine.loading import model
 from verikern.engine.planning import report
 from verikern.engine.planning.options import Options
 from verikern.engine.runtime.engine import Engine
-from verikern.ops.catalog import OPS, kernels
+from verikern.ops.catalog import kernels
 
 COMMAND = [sys.executable, "-c", "import sys, verikern.cli.main as m; sys.exit(m.main())"]
 SHORT = "--max-tokens", 8, "--ignore-eos"
@@ -131,7 +131,16 @@ def test_explain_needs_only_the_config(run, tiny, tmp_path):
     flags = f"--backend={TIERS[0]}", "--op-backends", "experts=reference"
     data = json.loads(run("explain", "--json", *flags, folder=folder).out)
     ops = {op["op"]: op for op in data["ops"]}
-    assert set(ops) == set(OPS) - {"quantize", "short_conv", "delta_rule", "selective_scan", "gate"}
+    assert set(ops) == {
+        "linear",
+        "experts",
+        "route",
+        "rms_norm",
+        "rope",
+        "kv_write",
+        "attention",
+        "sample",
+    }
     assert (ops["linear"]["kernel"], ops["experts"]["kernel"]) == (TIERS[0], "reference")
     assert ops["linear"]["losers"]["reference"] == [f"not preferred: {TIERS[0]} ranks higher"]
     assert not data["batch_invariant"]

@@ -44,8 +44,8 @@ def reasons(selection):
 
 
 # For each machine, its usual kernel, and the others by (quantization, dtype).
-INTEGERS = list(product(("int8", "int4"), HALVES))
-FLOATS = list(product((None, "fp8", "mxfp4"), [torch.bfloat16]))
+INTEGERS = list(product(("int8", "int4", "mxfp4"), HALVES))
+FLOATS = list(product((None, "fp8"), [torch.bfloat16]))
 WITH_AVX512_DOTS = dict.fromkeys(INTEGERS, "avx512_vnni") | dict.fromkeys(FLOATS, "avx512_bf16")
 WITH_AMX_FP16 = dict.fromkeys(product((None, "fp8"), [torch.float16]), "amx_fp16")
 MACHINES = {

@@ -19,32 +19,46 @@ constexpr int64_t kOk = 0;
 constexpr int64_t kBadIndex = 1;
 constexpr int64_t kNoMemory = 2;
 
-// Codes of quantized weights, beside kE4M3, and the dtype of MXFP4's scales.
+// Codes that weights are converted to, beside kE4M3, and the dtype of MXFP4's scales.
 constexpr int64_t kInt8 = 9;
 constexpr int64_t kInt4 = 10;
 constexpr int64_t kMxfp4 = 11;
 constexpr int64_t kE8M0 = 12;
+// Integers that are summed in blocks of kChunk. The fields of WeightArgs say the rest.
+constexpr int64_t kBlocks = 13;
 
 // A packed matrix is a run of panels, each holding kPanelWidth output features over the whole
 // depth (the input features, zero-padded to a multiple of kChunk). A few consecutive depths of one
 // feature stay together, first in the low bits:
-//   bf16         [depth / 2][kPanelWidth][2]
-//   fp16         [depth][kPanelWidth]
-//   fp8          [depth / 2][kPanelWidth][2]
-//   int8         [depth / 4][kPanelWidth][4]   plus 128, so unsigned
-//   int4, mxfp4  [depth / 8][kPanelWidth][8]
+//   bf16, fp8  [depth / 2][kPanelWidth][2]
+//   fp16       [depth][kPanelWidth]
+//   integers   [bytes / 4][kPanelWidth][4], of the bytes that reference/formats/weight_codes.py
+//              defines, but with 128 added to an int8
 // In a quantized panel a header comes before each group of depths: kPanelWidth scales, and then as
-// many bytes of zero points if there are any. So a panel is read as one stream.
+// many zero points or minimums if there are any. A block's subscales and then its subminimums, a
+// byte each with 128 added, come just before its codes. So a panel is read as one stream.
 constexpr int64_t kPanelWidth = 32;
 constexpr int64_t kChunk = 32;
 
+// Matrices of one shape and format.
 struct WeightArgs {
+  const void* panels;
+  const int32_t* order;  // [matrices][in_features]: the input of each depth; or null
+  const uint8_t* table;  // the unsigned value of each of 16 codes, four times over; or null
+  int64_t in_features;
+  int64_t out_features;  // of all a matrix's panels
+  int64_t panel_bytes;
   int64_t code;
   int64_t bits;
-  int64_t group;  // 0: the whole depth
+  int64_t highest;  // of the unsigned values
+  int64_t zero;     // the unsigned value that stands for zero
+  double unit;      // what a table's values are multiples of
+  int64_t group;    // 0: the whole depth
   int64_t header_bytes;
+  int64_t subheader_bytes;
   int64_t scale_dtype;
   int64_t zero_points;
+  int64_t minimums;
 };
 
 // Writes the codes, the scales or the zero points of `rows` contiguous rows into zeroed panels. Row
@@ -64,14 +78,12 @@ struct PackArgs {
   int64_t run_stride;
 };
 
-struct UnpackArgs : WeightArgs {
-  const void* panels;
+struct UnpackArgs {
+  const WeightArgs* matrices;
   const int64_t* features;  // the output feature of each row
-  float* out;
+  float* out;               // in the order of the depths
+  int64_t matrix;
   int64_t rows;
-  int64_t in_features;
-  int64_t out_features;
-  int64_t panel_bytes;
 };
 
 constexpr int64_t kMostCandidates = 16;
@@ -89,16 +101,14 @@ struct QuantizeArgs {
   int64_t dtype;
 };
 
-struct LinearArgs : WeightArgs {
+struct LinearArgs {
   const void* x;
-  const void* panels;
+  const WeightArgs* matrices;
   const float* bias;  // padded to whole panels, or null
   void* out;
   int64_t tokens;
   int64_t heads;  // each has a matrix, and a run of each row of x and of out
-  int64_t in_features;
   int64_t out_features;
-  int64_t panel_bytes;
   int64_t x_stride;
   int64_t out_stride;
   int64_t dtype;
@@ -106,22 +116,22 @@ struct LinearArgs : WeightArgs {
   double scale;
 };
 
-struct ExpertsArgs : WeightArgs {
+struct ExpertsArgs {
   const void* x;
   const int32_t* ids;
   const float* weights;
-  const void* gate_up;  // each panel: 16 gate features and their up features, or 32 up features
-  const void* down;
-  const float* gate_up_bias;  // in the panels' order, or null
-  const float* down_bias;     // padded to whole panels, or null
+  const WeightArgs* gate;  // null if there is none, or if each of up's panels starts with 16 gates
+  const WeightArgs* up;
+  const WeightArgs* down;
+  const float* gate_bias;  // in the panels' order, or null, as are the others
+  const float* up_bias;
+  const float* down_bias;
   void* out;
   int64_t tokens;
   int64_t top_k;
   int64_t experts;
   int64_t hidden;
   int64_t intermediate;
-  int64_t gate_up_panel_bytes;
-  int64_t down_panel_bytes;
   int64_t x_stride;
   int64_t out_stride;
   int64_t dtype;
@@ -432,7 +442,7 @@ struct CeilingArgs {
   double* result;  // [2]: FLOPs done, and a checksum that keeps the work from being optimized out
   int64_t bytes;
   int64_t rounds;
-  int64_t code;  // of the weights whose multiply-adds they are
+  int64_t highest;  // of the unsigned integers that are multiplied; 0 for floats
 };
 
 // Runs bound calls in order, and stops at the first that fails.

@@ -32,32 +32,38 @@ def gate_up(
     features: tl.tensor,
     top_k: tl.tensor,
     f: Activation | None,
+    gates: tl.tensor | None,
     S: tl.constexpr,
 ) -> None:
     """The weight's rows are gate and up by turns; or, with no `f`, up alone for a squared ReLU.
 
-    Fills each row of `out` to its stride.
+    Given `gates`, fp32 in the shape of `out`, they are up alone too. Each token's row of `x` serves
+    `top_k` pairs. Fills each row of `out` to its stride.
     """
     tile, first = place(features, S)
     expert, pair = members(groups, tile, pairs, experts, S.tokens)
     if expert >= 0:
-        PARTS: tl.constexpr = 1 if f is None else 2
+        PARTS: tl.constexpr = 1 if f is None or gates is not None else 2
         WIDTH: tl.constexpr = S.features // PARTS
         rows = tl.where(pair >= 0, pair // top_k, -1)
         y = tl.trans(product(x, rows, w, expert, first, features, S))
+        column, row = first // PARTS + tl.arange(0, WIDTH), pair.to(tl.int64)[:, None]
+        column = tl.max_contiguous(tl.multiple_of(column, WIDTH), WIDTH)
+        at, inside = row * out_stride + column, (row >= 0) & (column < out_stride)
         # Comparisons keep NaN, which minimum and maximum would drop.
         if f is None:
             y = tl.where(y < 0, 0.0, y * y)
         else:
-            gate, up = tl.split(tl.reshape(y, [S.tokens, WIDTH, 2]))
+            if gates is None:
+                gate, up = tl.split(tl.reshape(y, [S.tokens, WIDTH, 2]))
+            else:
+                gate, up = tl.load(gates + at, inside), y
             gate = tl.where(gate > f.limit, f.limit, gate)
             up = tl.where(up > f.limit, f.limit, tl.where(up < -f.limit, -f.limit, up))
             bend = tl.where(f.cubic > 0, 1.0 + f.cubic * gate * gate, 1.0)
             y = gate * _sigmoid(f.alpha * gate * bend) * (up + f.beta)
-        column, row = first // PARTS + tl.arange(0, WIDTH), pair.to(tl.int64)[:, None]
-        column = tl.max_contiguous(tl.multiple_of(column, WIDTH), WIDTH)
         y = narrow(tl.where(PARTS * column < features, y, 0.0), out.dtype.element_ty)
-        tl.store(out + row * out_stride + column, y, (row >= 0) & (column < out_stride))
+        tl.store(out + at, y, inside)
 
 
 @triton.jit
@@ -66,8 +72,8 @@ def _sigmoid(x: tl.tensor) -> tl.tensor:
     return tl.where(x < 0, small, 1.0) / (1.0 + small)
 
 
-@triton.jit(do_not_specialize=["pairs", "experts", "features"])
-def down(
+@triton.jit(do_not_specialize=["pairs", "experts", "features", "top_k"])
+def project(
     x: Inputs,
     w: Weights,
     groups: Groups,
@@ -76,13 +82,14 @@ def down(
     pairs: tl.tensor,
     experts: tl.tensor,
     features: tl.tensor,
+    top_k: tl.tensor,
     S: tl.constexpr,
 ) -> None:
-    """`out` is fp32, and its rows may be filled to their stride."""
+    """A row of `x` serves `top_k` pairs. The fp32 rows of `out` may be filled to their stride."""
     tile, first = place(features, S)
     expert, pair = members(groups, tile, pairs, experts, S.tokens)
     if expert >= 0:
-        y = product(x, pair, w, expert, first, features, S)
+        y = product(x, tl.where(pair >= 0, pair // top_k, -1), w, expert, first, features, S)
         feature, row = first + tl.arange(0, S.features)[:, None], pair.to(tl.int64)
         tl.store(out + row * out_stride + feature, y, (row >= 0) & (feature < out_stride))
 

@@ -6,6 +6,7 @@ not exist gets NaN.
 """
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -25,9 +26,15 @@ class Experts:
     def __init__(self, spec: ExpertsSpec, device: torch.device) -> None:
         self.spec = spec
         e, h, i = spec.experts, spec.hidden, spec.intermediate
-        self._parts = spec.activation.inputs
-        self._gate_up = Matrices(e, len(self._parts) * i, h, spec.dtype, spec.weights, device)
-        self._down = Matrices(e, h, i, spec.dtype, spec.weights, device)
+        self._parts, formats = spec.activation.inputs, spec.formats
+        #: The gate and the up, apart or as rows of one matrix by turns.
+        self._inputs = [
+            Matrices(
+                e, i if spec.gate_is_apart else len(self._parts) * i, h, spec.dtype, one, device
+            )
+            for one in formats[: 1 + spec.gate_is_apart]
+        ]
+        self._down = Matrices(e, h, i, spec.dtype, formats[-1], device)
         numbers = list(map(float, vars(spec.activation).values()))
         self._activation = kernels.Activation(*numbers) if "gate" in self._parts else None
 
@@ -35,21 +42,29 @@ class Experts:
         if part == "down":
             self._down.write(expert, weight)
         else:
-            self._gate_up.write(expert, weight, self._parts.index(part), len(self._parts))
+            matrices, first, step = self._place(part)
+            matrices.write(expert, weight, first, step)
 
     def load_bias(self, gate_up: Tensor | None, down: Tensor | None) -> None:
         if gate_up is not None:
-            self._gate_up.bias.copy_(torch.stack(gate_up.chunk(len(self._parts), 1), 2).flatten(1))
+            for part, bias in zip(self._parts, gate_up.chunk(len(self._parts), 1), strict=True):
+                matrices, first, step = self._place(part)
+                matrices.bias[:, first::step] = bias
         if down is not None:
             self._down.bias.copy_(down)
 
     def dequantized(self) -> tuple[Tensor, Tensor]:
-        gate_up, down = (
-            torch.arange(each.bias.numel(), device=each.device).view_as(each.bias)
-            for each in (self._gate_up, self._down)
-        )
-        gate_first = gate_up.unflatten(1, (-1, len(self._parts))).mT.flatten(1)
-        return self._gate_up.read(gate_first), self._down.read(down)
+        def read(matrices: Matrices, first: int, step: int) -> Tensor:
+            ids = torch.arange(matrices.bias.numel(), device=matrices.device)
+            return matrices.read(ids.view_as(matrices.bias)[:, first::step])
+
+        gate_up = [read(*self._place(part)) for part in self._parts]
+        return torch.cat(gate_up, dim=1), read(self._down, 0, 1)
+
+    def _place(self, part: str) -> tuple[Matrices, int, int]:
+        """The matrices that have an input's rows, its first row, and the step between them."""
+        index, apart = self._parts.index(part), self.spec.gate_is_apart
+        return (self._inputs[index], 0, 1) if apart else (self._inputs[0], index, len(self._parts))
 
     def bind(self, x: Tensor, ids: Tensor, weights: Tensor, out: Tensor) -> Callable[[], None]:
         spec, device, tokens, top_k = self.spec, self._down.device, len(x), ids.shape[-1]
@@ -72,23 +87,38 @@ class Experts:
 
     def _each_pair(self, x: Tensor, ids: Tensor) -> Tensor:
         """fp32 [tokens * top_k, at least H]: the output of each chosen expert."""
-        spec, pairs, gate_up, down = self.spec, ids.numel(), self._gate_up, self._down
-        shape = shape_for(spec.weights, spec.dtype, pairs / spec.experts)
-        tiles, options = tile_count(pairs, spec.experts, shape.tokens), shape.options()
+        spec, pairs = self.spec, ids.numel()
+
         # Scratch is taken for the call and not at binding, so that all layers share it.
-        groups = Groups(ids, None, None)
-        if pairs > FEW_PAIRS.value:
+        @cache
+        def grouped(tokens: int) -> tuple[Groups, int]:
+            tiles = tile_count(pairs, spec.experts, tokens)
+            if pairs <= FEW_PAIRS.value:
+                return Groups(ids, None, None), tiles
             groups = Groups(ids, ids.new_empty(pairs), ids.new_empty(tiles, 3))
-            group[(spec.experts,)](groups, pairs, tiles, shape.tokens, enable_fp_fusion=True)
+            group[(spec.experts,)](groups, pairs, tiles, tokens, enable_fp_fusion=True)
+            return groups, tiles
 
-        def project(kernel: Any, matrices: Matrices, x: Tensor, out: Tensor, *more: object) -> None:
-            sizes = out.shape[1], pairs, spec.experts, matrices.features
+        def project(
+            kernel: Any, matrices: Matrices, x: Tensor, out: Tensor, *more: object
+        ) -> Tensor:
+            shape = shape_for(matrices.format, spec.dtype, pairs / spec.experts)
+            groups, tiles = grouped(shape.tokens)
+            sharing = pairs // len(x)  # the pairs that have one row
+            if matrices.reordered:
+                x, sharing = x.repeat_interleave(sharing, 0), 1
+            inputs = matrices.inputs(x, ids.flatten())
+            sizes = out.shape[1], pairs, spec.experts, matrices.features, sharing
             kernel[matrices.grid(tiles, shape)](
-                matrices.inputs(x), matrices.weights, groups, out, *sizes, *more, shape, **options
+                inputs, matrices.weights, groups, out, *sizes, *more, shape, **shape.options()
             )
+            return out
 
+        def wide(features: int) -> Tensor:
+            return x.new_empty((pairs, aligned(features)), dtype=torch.float32)
+
+        *gate, up = self._inputs
+        gates = project(kernels.project, gate[0], x, wide(spec.intermediate)) if gate else None
         activated = x.new_empty(pairs, aligned(spec.intermediate))
-        project(kernels.gate_up, gate_up, x, activated, ids.shape[1], self._activation)
-        y = x.new_empty((pairs, aligned(spec.hidden)), dtype=torch.float32)
-        project(kernels.down, down, activated, y)
-        return y
+        project(kernels.gate_up, up, x, activated, self._activation, gates)
+        return project(kernels.project, self._down, activated, wide(spec.hidden))

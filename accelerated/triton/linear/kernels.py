@@ -89,10 +89,17 @@ def unpack(
     exists = (row >= 0) & (row // features < matrices)
     row = tl.where(exists, row, 0)
     matrix, feature = row // features, row % features
-    scales, zeros = groups_of(w, matrix, feature, features, block, S)
+    scales, later, offsets = widened(groups_of(w, matrix, feature, features, block, S), S)
+    if S.subscales == 2:
+        scales = tl.where(tl.arange(0, S.block) < S.block // 2, scales, later)
     weights = widen(decoded(w, matrix, feature, features, block, tl.float16, S))
     if S.zero_points:
-        weights -= zeros.to(tl.float32)
-    values = tl.where(exists, with_gain(weights, tl.float16, S) * widened(scales, S), float("nan"))
+        weights -= offsets
+    if S.integer:
+        weights += 0.0  # an integer has only one zero
+    values = with_gain(weights, tl.float16, S) * scales
+    if S.minimums:
+        values += offsets
+    values = tl.where(exists, values, float("nan"))
     at = block * S.block + tl.arange(0, S.block)
     tl.store(out + index * width + at, narrow(values, out.dtype.element_ty), at < width)

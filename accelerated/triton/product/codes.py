@@ -20,12 +20,26 @@ _BOTH_HALVES = tl.constexpr(0x10001)
 _UNITS, _UNITS_BITS = tl.constexpr(1024), tl.constexpr(0x6400)
 
 
-def to_words(packed: Tensor, bits: int) -> Tensor:
-    """uint8 [rows, a multiple of 16], codes in order and low nibble first, as int32 words."""
-    codes = packed if bits == 8 else torch.stack([packed & 15, packed >> 4], -1)
-    runs = codes.flatten(1).unflatten(1, (-1, 8 // bits, 4, 2, 2))
+def to_words(codes: Tensor, bits: int) -> Tensor:
+    """uint8 [rows, whole runs], a code of 4 or 8 bits in each, as int32 words."""
+    runs = codes.unflatten(1, (-1, 8 // bits, 4, 2, 2))
     codes = torch.einsum("nratbh->nrthab", runs).flip(4, 5).flatten(1)
     return (codes if bits == 8 else codes[:, 0::2] | codes[:, 1::2] << 4).view(torch.int32)
+
+
+def squeezed(words: Tensor, bits: int) -> Tensor:
+    """Words whose nibbles have only 2 bits, as int16; or only 1, as int8."""
+    halves = words | words >> 14
+    return halves.to(torch.int16) if bits == 2 else (halves | halves >> 7 & 0xAA).to(torch.int8)
+
+
+@triton.jit
+def spread(high: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """The inverse of `squeezed`."""
+    halves = high.to(tl.int32)
+    if BITS == 1:
+        halves = halves & 0x55 | (halves & 0xAA) << 7
+    return halves & 0x3333 | (halves & 0xCCCC) << 14
 
 
 @triton.jit
@@ -54,6 +68,16 @@ def gain(x: tl.tensor, EXPONENT: tl.constexpr, dtype: tl.constexpr) -> tl.tensor
 def nibbles(words: tl.tensor, ZERO: tl.constexpr) -> tl.tensor:
     """Unsigned 4-bit codes less ZERO, in fp16."""
     return _in_order(words, 4, 0).to(tl.float16, bitcast=True) - (_UNITS + ZERO)
+
+
+@triton.jit
+def looked_up(words: tl.tensor, TABLE: tl.constexpr, ZERO: tl.constexpr) -> tl.tensor:
+    """The byte of TABLE's four words that each 4-bit code names, less ZERO, in fp16."""
+    codes = _in_order(words, 4, 0).to(tl.int32)
+    odd = codes & 4 != 0
+    lower, upper = tl.where(odd, TABLE[1], TABLE[0]), tl.where(odd, TABLE[3], TABLE[2])
+    byte = tl.where(codes & 8 != 0, upper, lower) >> (codes & 3) * 8 & 0xFF
+    return (byte | _UNITS_BITS).to(tl.uint16).to(tl.float16, bitcast=True) - (_UNITS + ZERO)
 
 
 @triton.jit

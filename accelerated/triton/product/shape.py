@@ -1,14 +1,16 @@
 """What the matrix products are compiled for: a weight's format, and the sizes of their tiles."""
 
+import struct
 from dataclasses import dataclass
 
 import torch
 
-from ....reference.formats.weight_codes import FP8, INT4, INT8, MXFP4
+from ....reference.formats.weight_codes import FP8, INT8, MXFP4, TableCode
 from ....reference.formats.weight_formats import WeightFormat
 
-PLAIN, E4M3, E2M1, SIGNED8, UNSIGNED4 = range(5)
-_KINDS = {FP8: E4M3, MXFP4: E2M1, INT8: SIGNED8, INT4: UNSIGNED4}
+#: UNSIGNED codes have 4 to 6 bits.
+PLAIN, E4M3, E2M1, SIGNED8, UNSIGNED, TABLED = range(6)
+_KINDS = {FP8: E4M3, MXFP4: E2M1, INT8: SIGNED8}
 _PLAIN_BLOCK = 64
 #: Tensor cores would round fp32. Without them a thread holds whole blocks, so the tile is small.
 _FP32_TILING = 32, 8, 1, 8, 2
@@ -32,6 +34,14 @@ class Shape:
     #: The blocks that share a scale; 0 is the whole row.
     group: int
     zero_points: bool
+    minimums: bool
+    #: The subscales of a block: 0, 1 or 2.
+    subscales: int
+    #: The bits of a code beyond its nibble.
+    high_bits: int
+    #: The unsigned value that stands for zero, and TABLED's values as the bytes of four int32.
+    zero: int
+    table: tuple[int, ...]
     #: A program multiplies `features` rows of the weight by `tokens` tokens, `lanes` blocks at a
     #: time. Each lane has its own sums, so the warps of a narrow tile share out the depth.
     features: int
@@ -42,7 +52,7 @@ class Shape:
 
     @property
     def integer(self) -> bool:
-        return self.kind in (SIGNED8, UNSIGNED4)
+        return self.kind not in (PLAIN, E4M3)
 
     def options(self) -> dict[str, int]:
         """AMD's shared memory has no room for tiles in flight."""
@@ -52,21 +62,31 @@ class Shape:
 
 def shape_for(format: WeightFormat | None, dtype: torch.dtype, tokens: float) -> Shape:
     """For a call that multiplies each matrix by about this many tokens."""
-    block = format.block if format else _PLAIN_BLOCK
-    kind, bits = (_KINDS[format.code], format.code.bits) if format else (PLAIN, 16)
     wide = dtype == torch.float32 and not (format and format.quantizes_activations)
+    if not format:
+        plain = PLAIN, _PLAIN_BLOCK, _PLAIN_BLOCK, 0, False, False, 0, 0, 0, ()
+        return Shape(*plain, *(_FP32_TILING if wide else _tiling(16, tokens)))
+    code, block, table = format.code, format.block, tuple[int, ...]()
+    if isinstance(code, TableCode):
+        table = struct.unpack("<4i", bytes(value - code.lowest for value in code.table))
+    kind = _KINDS.get(code, TABLED if table else UNSIGNED)
     return Shape(
         kind,
         block,
-        block if kind in (PLAIN, SIGNED8) else block * bits // 32,
-        format.group // block if format else 0,
-        bool(format and format.zero_points),
-        *(_FP32_TILING if wide else _tiling(bits, tokens)),
+        block if kind == SIGNED8 else block * (8 if kind == E4M3 else 4) // 32,
+        format.group // block,
+        format.zero_points,
+        format.minimums,
+        block // format.subgroup if format.subgroup else 0,
+        code.bits % 4,
+        -code.lowest,
+        table,
+        *(_FP32_TILING if wide else _tiling(8 if block > 32 else 4, tokens)),
     )
 
 
 def _tiling(bits: int, tokens: float) -> tuple[int, int, int, int, int]:
-    """Features, tokens, lanes, warps and stages.
+    """Features, tokens, lanes, warps and stages. Every format with short blocks counts as 4 bits.
 
     Few tokens wait for memory, so their tiles are narrow and deep: that gives many programs, each
     with several steps' weights in flight. Many tokens wait for the tensor cores.

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ....ops.random_weights import random_weight
-from ....reference.formats.weight_codes import FP8, INT4, INT8
+from ....reference.formats.weight_codes import FP8, INT4, INT5, INT6, INT8, IQ4, UINT4, UINT5
 from ....reference.formats.weight_formats import QuantizedWeight, Weight, WeightFormat
 from ....reference.ops.quantize import CONVERSIONS
 
@@ -28,6 +28,27 @@ WEIGHT_FORMATS = (
     WeightFormat(INT4, 96, torch.float32, zero_points=True),
     WeightFormat(INT4, 128, torch.float16, zero_points=True),
 )
+
+#: The other block formats: GGUF's, and GPTQ's with 8 bits or with act-order.
+BLOCK_FORMATS = (
+    WeightFormat(INT8, 32, torch.float16),
+    WeightFormat(INT8, 64, torch.bfloat16, zero_points=True),
+    WeightFormat(INT5, 32, torch.float16),
+    WeightFormat(UINT4, 256, torch.float16, subgroup=32),
+    WeightFormat(UINT5, 32, torch.float16),
+    WeightFormat(INT6, 256, torch.float16, subgroup=16),
+    WeightFormat(IQ4, 256, torch.float16, subgroup=32),
+    WeightFormat(INT4, 64, torch.float16, zero_points=True, reordered=True),
+)
+#: Those that only combine what the above have.
+RARER_FORMATS = (
+    WeightFormat(UINT4, 32, torch.float16),
+    WeightFormat(UINT5, 256, torch.float16, subgroup=32),
+    WeightFormat(IQ4, 32, torch.float16),
+    WeightFormat(INT8, 128, torch.float16, reordered=True),
+    WeightFormat(INT8, 0, torch.float32, zero_points=True),
+)
+EVERY_FORMAT = *WEIGHT_FORMATS, *BLOCK_FORMATS, *RARER_FORMATS
 
 #: The activations' dtype and the weights' format, for the cases at real sizes.
 PRODUCT_FORMATS = (
@@ -58,16 +79,18 @@ def weights(
 
 
 def parts_of(name: str, weight: Weight) -> dict[str, Tensor]:
-    parts = weight.parts if isinstance(weight, QuantizedWeight) else (weight,)
-    return dict(zip(_part_names(name), parts, strict=False))
+    parts = weight.named_parts if isinstance(weight, QuantizedWeight) else {"codes": weight}
+    return {_input_name(name, part): tensor for part, tensor in parts.items()}
 
 
 def weight_in(
     inputs: Mapping[str, Tensor], name: str, format: WeightFormat | None, in_features: int
 ) -> Weight:
     """The weight whose parts are among these inputs."""
-    parts = [inputs[part] for part in _part_names(name) if part in inputs]
-    return QuantizedWeight(format, in_features, *parts) if format else parts[0]
+    if not format:
+        return inputs[name]
+    parts = *format.row(in_features), *["order"] * format.reordered
+    return QuantizedWeight(format, in_features, **{p: inputs[_input_name(name, p)] for p in parts})
 
 
 def mask_of(count: int, indices: Tensor) -> Tensor:
@@ -75,8 +98,8 @@ def mask_of(count: int, indices: Tensor) -> Tensor:
     return torch.zeros(count, dtype=torch.bool).index_fill(0, indices[indices >= 0].long(), True)
 
 
-def _part_names(name: str) -> tuple[str, ...]:
-    return name, f"{name}_scales", f"{name}_zeros"
+def _input_name(name: str, part: str) -> str:
+    return name if part == "codes" else f"{name}_{part}"
 
 
 def activations(

@@ -77,8 +77,8 @@ def test_every_thread_releases_its_tiles(report):
 
 
 def test_integer_formats_give_the_bits_of_avx512(report):
-    integers = [layer for layer in report["layers"] if layer["quantization"] in ("int8", "int4")]
-    assert [layer["same_bits_as_avx512"] for layer in integers] == [True] * 4
+    integers = [layer for layer in report["layers"] if layer["quantization"] not in (None, "fp8")]
+    assert [layer["same_bits_as_avx512"] for layer in integers] == [True] * 6
 
 
 def test_an_infinite_activation_stays_infinite_when_it_is_split(report):

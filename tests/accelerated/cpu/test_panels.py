@@ -7,14 +7,14 @@ import pytest
 import torch
 
 from verikern.accelerated.cpu.panels import WIDTH, Panels
-from verikern.conformance.records.shared.values import WEIGHT_FORMATS
+from verikern.conformance.records.shared.values import EVERY_FORMAT
 from verikern.ops.random_weights import random_weight
 from verikern.reference.formats.weight_formats import values_of
 
 KINDS = [
     (None, torch.bfloat16),
     (None, torch.float16),
-    *((f, torch.bfloat16) for f in WEIGHT_FORMATS),
+    *((f, torch.bfloat16) for f in EVERY_FORMAT),
 ]
 
 
@@ -35,7 +35,9 @@ def test_pieces_in_any_order_pack_as_the_whole_does_and_read_back(format, dtype)
         assert torch.equal(whole.read(1, torch.arange(len(weight))), values_of(weight)), seed
 
 
-@pytest.mark.parametrize(("format", "dtype"), KINDS, ids=str)
+@pytest.mark.parametrize(
+    ("format", "dtype"), [k for k in KINDS if not (k[0] and k[0].reordered)], ids=str
+)
 def test_interleaved_matrices_leave_each_other_alone(format, dtype):
     run = WIDTH // 2
     for seed in range(6):

@@ -16,7 +16,7 @@ from verikern.conformance.records import RECORDS
 from verikern.conformance.records.experts import ExpertsCase
 from verikern.conformance.records.head_linear import HeadLinearCase
 from verikern.conformance.records.linear import LinearCase
-from verikern.conformance.records.shared.values import WEIGHT_FORMATS
+from verikern.conformance.records.shared.values import BLOCK_FORMATS, EVERY_FORMAT, WEIGHT_FORMATS
 from verikern.conformance.records.ungated_experts import UngatedCase
 from verikern.ops import selfcheck
 from verikern.ops.catalog import KERNELS
@@ -43,7 +43,30 @@ def assert_conforms(op, case):
     assert result.status == "passed", str(result)
 
 
-@pytest.mark.parametrize("weights", [None, *WEIGHT_FORMATS], ids=str)
+@pytest.mark.parametrize("weights", BLOCK_FORMATS, ids=str)
+def test_linear_conforms_in_the_block_formats(weights):
+    assert_conforms("linear", LinearCase(BF16, 3, 21, 290, bias=True, weights=weights))
+    assert_conforms("linear", LinearCase(BF16, 3, 21, 290, lookup=True, weights=weights))
+
+
+def test_experts_and_heads_conform_in_mixed_and_reordered_formats():
+    mix, reordered = (None, *BLOCK_FORMATS[-3:-1]), BLOCK_FORMATS[-1]
+    assert_conforms("experts", ExpertsCase(BF16, 40, experts=3, routing="any", bias=True, mix=mix))
+    assert_conforms("experts", ExpertsCase(FP16, 3, 70, 70, routing="any", weights=reordered))
+    assert_conforms("head_linear", HeadLinearCase(BF16, 2, 3, 9, 70, weights=reordered))
+
+
+@pytest.mark.parametrize(
+    "weights",
+    [
+        None,
+        *(
+            f if f in WEIGHT_FORMATS else pytest.param(f, marks=pytest.mark.slow)
+            for f in EVERY_FORMAT
+        ),
+    ],
+    ids=str,
+)
 def test_linear_conforms_in_every_format_and_tile(weights):
     for tokens, dtype in zip(TOKENS, (BF16, FP16, BF16), strict=True):
         assert_conforms("linear", LinearCase(dtype, tokens, 21, 290, bias=True, weights=weights))
@@ -152,7 +175,18 @@ def test_they_compile_to_matrix_instructions_without_spills(target, weights):
     found = launches(cases, [target])[target]
     assert [(name, used.scratch) for name, used in found if used.scratch] == []
     assert max(used.shared for _, used in found) <= SHARED_MEMORY[target]
-    products = [used for name, used in found if name in ("linear", "gate_up", "down")]
+    products = [used for name, used in found if name in ("linear", "gate_up", "project")]
     assert len(products) == 5
     for used in products:
         assert any(re.match(MATRIX_INSTRUCTIONS[target], i) for i in used.instructions)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("weights", BLOCK_FORMATS[:-1], ids=str)
+def test_the_block_formats_compile_to_matrix_instructions_without_spills(weights):
+    cases = [("linear", LinearCase(BF16, n, 128, 256, weights=weights)) for n in TOKENS[::2]]
+    for target, found in launches(cases, list(TARGETS)).items():
+        assert [(target, name, used.scratch) for name, used in found if used.scratch] == []
+        assert max(used.shared for _, used in found) <= SHARED_MEMORY[target]
+        for used in (used for name, used in found if name == "linear"):
+            assert any(re.match(MATRIX_INSTRUCTIONS[target], i) for i in used.instructions)

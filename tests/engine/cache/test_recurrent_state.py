@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
@@ -114,12 +115,14 @@ def test_a_long_answer_does_not_evict_its_prompts_snapshots(tiny):
     assert generate(llm, [prompt + random_ids(50, 1)])[0].num_cached_tokens == 128
 
 
-@pytest.mark.parametrize(("name", "tokens"), [("auto", 128), ("fp8", 256)])
-def test_beside_large_states_a_block_has_more_tokens(name, tokens):
+@pytest.mark.parametrize("name", ["auto", "fp8"])
+def test_beside_large_states_a_block_has_more_tokens(name):
     state = RecurrentState((48, 64, 128))
     attention = KvState(
         KvLayout(BLOCK_SIZE, 4, 128, torch.bfloat16, KV_FORMATS[name]), None, 12, ""
     )
     layout = lay_out([state] * 36 + [attention] * 4)
-    assert layout.block_size == tokens and layout.block_bytes <= 2 * state.page_bytes
+    small = replace(layout, block_size=BLOCK_SIZE)
+    assert layout.block_size > BLOCK_SIZE and layout.block_bytes <= 2 * state.page_bytes
+    assert layout.blocks_for(8192, 8192) <= 0.75 * small.blocks_for(8192, 8192)
     assert lay_out([attention] * 4).block_size == BLOCK_SIZE

@@ -41,12 +41,13 @@ MODELS = {
 SCHEMES = {
     "llm_compressor": (
         ["gptq", "FP8_DYNAMIC", "W8A8"],
-        ["smoothquant", "static", "FP8_BLOCK", "W4A16_ASYM", "W8A16", "W4A8"],
+        ["smoothquant", "static", "FP8_BLOCK", "W4A16_ASYM", "W8A16", "W4A8", "act-order"],
     ),
     "gptqmodel": (
         ["gptq", "awq", "fp8"],
         [
             *("gptq-asymmetric", "gptq-dynamic", "gptq-static-groups"),
+            *("gptq-act-order", "gptq-8-bits"),
             *("awq-asymmetric", "fp8-tensor", "fp8-block"),
         ],
     ),

@@ -105,7 +105,7 @@ def test_a_side_file_may_differ_in_what_is_harmless():
     ("settings", "name", "side", "kind", "message"),
     [
         (GPTQ, "quantize", {"rotation": "hadamard"}, vk.UnsupportedError, ": rotation='hadamard'"),
-        (GPTQ, "quantize", {"desc_act": True}, vk.UnsupportedError, ": act-order"),
+        (GPTQ, "quantize", {"desc_act": True}, ValueError, " and config.json disagree on desc_act"),
         (GPTQ, "quantize", {"sym": False}, ValueError, " and config.json disagree on sym"),
         (AWQ, "quant", {"version": "GEMV"}, vk.UnsupportedError, ": version='gemv'"),
         (AWQ, "quant", {"q_group_size": 64}, ValueError, ": group_size is 128, but q_group_size"),

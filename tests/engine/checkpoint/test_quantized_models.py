@@ -163,13 +163,11 @@ def _settings(method, /, **settings):
         ({"bits": 4, "group_size": 64}, "(None)"),
         (_settings("mxfp4"), "(mxfp4) is not implemented for llama"),
         (_settings("gptq", bits=2), "bits=2"),
-        (_settings("gptq", bits=8, sym=False), "asymmetric int8"),
         (_settings("gptq", rotation="hadamard"), "rotation='hadamard'"),
         (_settings("gptq", adapter={"name": "lora", "rank": 8}), "adapter={'name': 'lora'"),
         (_settings("gptq", method="qqq"), "method='qqq'"),
         (_settings("gptq", format="gptq_p"), "format='gptq_p'"),
         (_settings("gptq", dynamic={"+:.*mlp": {"bits": 3}}), "bits=3"),
-        (_settings("gptq", desc_act=True), "act-order"),
         (_settings("gptq", checkpoint_format="marlin"), "checkpoint_format='marlin'"),
         (_settings("gptq", pack_dtype="int16"), "pack_dtype='int16'"),
         (_settings("gptq", group_size=16), "a scale for every 16 weights"),
@@ -180,7 +178,6 @@ def _settings(method, /, **settings):
         (_settings("awq", version="GEMV"), "version='gemv'"),
         (_settings("awq", desc_act=True), "desc_act=True"),
         (_settings("awq", backend="llm-awq"), "llm-awq"),
-        (_settings("awq", modules_to_not_convert=["up_proj"]), "up_proj.weight is unquantized"),
         (_settings("fp8", fmt="e5m2"), "fmt='e5m2'"),
         (_settings("fp8", format="float8_e4m3fnuz"), "format='float8_e4m3fnuz'"),
         (_settings("fp8", weight_scale_semantics="log"), "weight_scale_semantics='log'"),
@@ -190,7 +187,7 @@ def _settings(method, /, **settings):
         (_ct(kv_cache_scheme={"symmetric": False}), "kv_cache_scheme.symmetric=False"),
         (_ct(format="marlin-24"), "marlin-24"),
         (_ct(format="dense"), "format dense"),
-        (_ct(INT4 | {"actorder": "group"}), "act-order"),
+        (_ct(INT4 | {"actorder": "random"}), "actorder='random'"),
         (_ct(INT4 | {"strategy": "tensor_group"}), "strategy='tensor_group'"),
         (_ct(INT8 | {"symmetric": False}, "int-quantized"), "asymmetric int8"),
         (_ct(sparsity_config={"format": "sparse-24-bitmask"}), "sparsity_config (sparse-24"),
@@ -243,7 +240,8 @@ def _changed(folder, tmp_path, name, change):
         ("awq", "qzeros", lambda t: None, ValueError),
         ("awq", "qweight", lambda t: t.view(32, -1), ValueError),
         ("ct-w4a16-zp", "weight_shape", lambda t: t - 1, ValueError),
-        ("gptq-v1", "g_idx", lambda t: t.flip(0), vk.UnsupportedError),
+        ("gptq-v1", "g_idx", lambda t: t.flip(0), ValueError),
+        ("gptq-act-order", "g_idx", lambda t: None, ValueError),
     ],
 )
 def test_a_wrong_part_is_named_before_loading(
@@ -338,3 +336,14 @@ def test_a_config_that_only_claims_to_be_quantized_is_named(tiny, tmp_path):
 def test_packed_tensors_without_a_quantization_config_are_named(ready, tmp_path, name):
     with pytest.raises(ValueError, match=r"tensor model.* is quantized, but config\.json has no"):
         vk.LLM(copy(ready(name)[0], tmp_path, quantization_config=None))
+
+
+def test_act_order_is_refused_where_it_cannot_hold(ready, tmp_path):
+    folder = copy(ready("gptq-act-order")[0], tmp_path)
+    with pytest.raises(vk.UnsupportedError, match="has act-order, and cannot be cut by columns"):
+        vk.LLM(folder, tensor_parallel_size=2)
+    tensors = load_file(folder / "model.safetensors")
+    tensors["model.layers.0.self_attn.q_proj.g_idx"].zero_()
+    save_file(tensors, folder / "model.safetensors")
+    with pytest.raises(ValueError, match=r"q_proj\.g_idx does not put 64 columns in each group"):
+        vk.LLM(folder)

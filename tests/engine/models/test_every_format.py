@@ -22,10 +22,15 @@ def distance(one, other):
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_weight_format_is_native_and_near(tiny, kind):
     exact = logits(vk.LLM(tiny(kind))._engine, TOKENS)
-    # Unrelated logits would be 1.4 away.
-    for quantization, most in {"int8": 0.1, "fp8": 0.25, "int4": 0.7, "mxfp4": 0.8}.items():
-        engine = vk.LLM(tiny(kind), quantization=quantization)._engine
-        assert 0 < distance(logits(engine, TOKENS), exact) < most, quantization
+
+    def moved(quantization, **options):
+        engine = vk.LLM(tiny(kind), quantization=quantization, **options)._engine
+        return distance(logits(engine, TOKENS), exact)
+
+    # How far a format moves the logits depends on the model, so the reference is the measure.
+    eight, four = moved("int8", backend="reference"), moved("int4", backend="reference")
+    assert 0 < moved("int8") < 1.5 * eight < 0.7  # unrelated logits would be 1.4 away
+    assert moved("fp8") < four and max(moved("int4"), moved("mxfp4")) < 1.5 * four
     assert not vk.notices()  # the reference would have left one
 
 

@@ -23,10 +23,10 @@ inline int64_t tile_ceiling(const CeilingArgs& a, int threads) {
   reading.rounds = 0;
   ceiling(reading, threads);
   const int64_t steps = ceil_div(a.rounds, 4);
-  const bool bytes = a.code == kInt8 || a.code == kInt4;
+  const bool bytes = a.highest;
 #pragma omp parallel for num_threads(threads)
   for (int t = 0; t < threads; ++t)
-    bytes ? multiply_tiles<IntegerInput<8>>(steps) : multiply_tiles<VerbatimInput<kBf16>>(steps);
+    bytes ? multiply_tiles<Int8Input>(steps) : multiply_tiles<VerbatimInput<kBf16>>(steps);
   a.result[0] = 2.0 * kTileHeight * kLanes * (bytes ? kTileRowBytes : kChunk) * 4 * steps * threads;
   return kOk;
 }

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "amx/tiles.h"
-#include "core/scaled.h"
+#include "core/block_formats.h"
 
 namespace vk::VK_TIER {
 
@@ -28,7 +28,7 @@ struct VerbatimInput {
   };
 
   template <class T>
-  static void stage(Step* steps, int64_t row, int64_t, const T* x, int64_t width) {
+  static void stage(Step* steps, int64_t row, const PanelShape&, const T* x, int64_t width) {
     for (; width >= kStepDepth; width -= kStepDepth, x += kStepDepth, ++steps)
       write(steps->values[0][row], read<u32v>(x));
     if (!width) return;
@@ -55,8 +55,8 @@ struct SplitInput : VerbatimInput<kBf16> {
   };
 
   template <class T>
-  static void stage(Step* steps, int64_t row, int64_t depth, const T* x, int64_t width) {
-    for (int64_t k = 0; k < depth; k += kStepDepth, ++steps) {
+  static void stage(Step* steps, int64_t row, const PanelShape& shape, const T* x, int64_t width) {
+    for (int64_t k = 0; k < shape.depth; k += kStepDepth, ++steps) {
       VK_UNROLL
       for (int i = 0; i < kStepDepth; i += kLanes) {
         const Halves halves(load(x + k + i, width - k - i));
@@ -67,37 +67,56 @@ struct SplitInput : VerbatimInput<kBf16> {
   }
 };
 
-// Quantized in blocks, for weights of kBits. A step of 4-bit ones is a whole block, and fills only
-// half the width of a tile.
-template <int kBits>
-struct IntegerInput {
-  static constexpr int kBlockDepth = block_depth(kBits);
-  static constexpr int kStepDepth = min(kBlockDepth, kTileRowBytes), kPlanes = 1;
+struct ByteInput {
+  static constexpr int kPlanes = 1;
 
-  // A block's factors are in its first step.
+  template <int kSums, int kA, int kB>
+  static VK_INLINE void multiply() {
+    multiply_byte_tiles<kSums, kA, kB>();
+  }
+};
+
+struct Int8Input : ByteInput {
+  static constexpr int kStepDepth = kTileRowBytes;
+
+  // A long block's factors are in its first step.
   struct Step {
     int8_t values[kPlanes][kTileHeight][kStepDepth];
     float scale[kTileHeight], negated_sum[kTileHeight];
   };
 
   template <class T>
-  static void stage(Step* steps, int64_t row, int64_t depth, const T* x, int64_t width) {
-    for (int64_t k = 0; k < depth; k += kBlockDepth) {
-      const IntegerBlock<kBlockDepth> block(x + k, width - k);
+  static void stage(Step* steps, int64_t row, const PanelShape& shape, const T* x, int64_t width) {
+    for (int64_t k = 0; k < shape.depth; k += kLongBlock) {
+      const IntegerBlock<kLongBlock> block(x + k, width - k);
       steps->scale[row] = block.scale;
-      steps->negated_sum[row] = block.negated_sum;
-      for (int64_t done = 0; done < min(kBlockDepth, depth - k); done += kStepDepth, ++steps) {
+      steps->negated_sum[row] = block.negated_sum();
+      for (int64_t done = 0; done < min(kLongBlock, shape.depth - k); done += kStepDepth, ++steps) {
         VK_UNROLL
         for (int i = 0; i < kStepDepth; i += kLanes)
           store_int(steps->values[0][row] + i, block.codes[(done + i) / kLanes]);
-        if constexpr (kBits == 4) put_by_fields<8>(steps->values[0][row]);
       }
     }
   }
+};
 
-  template <int kSums, int kA, int kB>
-  static VK_INLINE void multiply() {
-    multiply_byte_tiles<kSums, kA, kB>();
+// A step is a whole block, and fills only half the width of a tile.
+template <class Format>
+struct BlockInput : ByteInput {
+  static constexpr int kStepDepth = kChunk;
+
+  struct Step {
+    int8_t values[kPlanes][kTileHeight][kStepDepth];
+    typename Format::Factors factors[kTileHeight];
+  };
+
+  template <class T>
+  static void stage(Step* steps, int64_t row, const PanelShape& shape, const T* x, int64_t width) {
+    for (int64_t k = 0; k < shape.depth; k += kChunk, ++steps) {
+      const IntegerBlock<kChunk> block(x + k, width - k);
+      stage_integers<Format::Codes::kBits>(steps->values[0][row], block.codes);
+      steps->factors[row].set(block, shape);
+    }
   }
 };
 

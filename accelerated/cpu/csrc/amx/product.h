@@ -42,10 +42,10 @@ class TileProduct {
   }
 
   template <class T>
-  static void stage(char* block, StagedRow row, int64_t depth, const T* x, int64_t width) {
-    Step* steps =
-        reinterpret_cast<Step*>(block) + row.index / kTileHeight * ceil_div(depth, kStepDepth);
-    Input::stage(steps, row.index % kTileHeight, depth, x, width);
+  static void stage(char* block, StagedRow row, const PanelShape& shape, const T* x,
+                    int64_t width) {
+    const int64_t first = row.index / kTileHeight * ceil_div(shape.depth, kStepDepth);
+    Input::stage(reinterpret_cast<Step*>(block) + first, row.index % kTileHeight, shape, x, width);
   }
 
   // As Tiled::multiply. A tile load cannot take its data from a store that is still under way, so a
@@ -67,7 +67,7 @@ class TileProduct {
         if (Weights::kDecoded) ahead.step();
         cursor.enter(shape, kStepDepth);
         const PackedStep packed{shape, cursor.header, cursor.codes, end - k - s * kStepDepth};
-        piece_[s] = {cursor.header, Weights::tiles(packed, decoded_[s])};
+        piece_[s] = {cursor.header, cursor.codes, Weights::tiles(packed, decoded_[s])};
         cursor.codes += kStepDepth * shape.depth_bytes;
       }
       const Step* x = reinterpret_cast<const Step*>(block) + k / kStepDepth;
@@ -75,7 +75,7 @@ class TileProduct {
         for (int64_t s = 0; s < steps; s += kBlockSteps) {
           const Stored stored{dots_[waiting.dots == dots_[0]],
                               {x + s, x + row_steps + s},
-                              piece_[s].header,
+                              piece_[s],
                               sums + row * kPanelWidth,
                               min(kRowStep, rows - row)};
           with_constant<2>(ceil_div(stored.rows, kTileHeight), [&](auto halves) {
@@ -92,7 +92,7 @@ class TileProduct {
 
  private:
   struct WeightStep {
-    const char *header, *tiles;
+    const char *header, *codes, *tiles;
   };
 
   // One block's sums for up to kRowStep rows. They are added to the running sums one block late,
@@ -100,7 +100,7 @@ class TileProduct {
   struct Stored {
     char* dots;
     const Step* x[2];  // of the upper and the lower rows
-    const char* header;
+    WeightStep w;
     float* sums;
     int64_t rows;
   };
@@ -146,8 +146,8 @@ class TileProduct {
 
   static VK_INLINE void add_to_sums(const Stored& from, const PanelShape& shape) {
     if (!from.rows) return;
-    const typename Weights::Scaling scalings[] = {{from.header, shape, 0},
-                                                  {from.header, shape, kLanes}};
+    const PackedStep packed{shape, from.w.header, from.w.codes, 0};
+    const typename Weights::Scaling scalings[] = {{packed, 0}, {packed, kLanes}};
     const char* dots = from.dots;
     float* sums = from.sums;
     for (int64_t first = 0; first < from.rows; first += kTileHeight) {
@@ -165,13 +165,5 @@ class TileProduct {
   alignas(kCacheLine) char decoded_[kPieceSteps][Weights::kPlanes * kRowBytes / 4 * kStepBytes];
   alignas(kCacheLine) char dots_[2][kRowStep * kStepBytes];
 };
-
-#ifdef VK_VNNI
-// Integer sums are exact, so VNNI gives the same bits. It needs fewer cycles for up to 4 rows of
-// int8, or 8 of int4, whose tiles are half empty and are stored four times as often.
-template <int kBits>
-using IntegerProduct = ByRows<32 / kBits, Tiled<ScaledMicro<VnniStep<kBits>, true>>,
-                              TileProduct<IntegerInput<kBits>, IntegerWeights<kBits>>>;
-#endif
 
 }  // namespace vk::VK_TIER

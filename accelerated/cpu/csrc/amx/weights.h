@@ -40,7 +40,7 @@ struct UnscaledWeights {
   static constexpr bool kDecoded = true;
 
   struct Scaling {
-    VK_INLINE Scaling(const char*, const PanelShape&, int64_t) {}
+    VK_INLINE Scaling(const PackedStep&, int64_t) {}
 
     template <class Step>
     VK_INLINE f32v add(f32v running, u32v dot, const Step&, int64_t) const {
@@ -78,24 +78,10 @@ struct SplitWeights : UnscaledWeights {
   }
 };
 
-// A scale is a power of two, so bf16 holds the scaled weight, and tiles can sum across groups.
-struct Mxfp4Weights : UnscaledWeights {
-  static VK_INLINE const char* tiles(const PackedStep& w, char* buffer) {
-    const f32v scales[] = {load_scales(w.header, kE8M0, 0), load_scales(w.header, kE8M0, kLanes)};
-    return fill_plane(buffer, [&](int row, int column) {
-      const auto weight = [&](int k) {
-        const f32v value = Mxfp4Step::decode(w.codes + k / 8 * kStepBytes, k % 8, column, 0);
-        return (u32v)(value * scales[column / kLanes]);
-      };
-      return bf16_pair(weight(2 * row), weight(2 * row + 1));
-    });
-  }
-};
-
 // Decoded to kDtype. No weight is NaN.
 template <int64_t kDtype>
 struct Fp8Weights {
-  static constexpr int kBlockDepth = block_depth(8), kPlanes = 1;
+  static constexpr int kBlockDepth = kLongBlock, kPlanes = 1;
   static constexpr bool kDecoded = true;
 
   static VK_INLINE const char* tiles(const PackedStep& w, char* buffer) {
@@ -110,9 +96,9 @@ struct Fp8Weights {
   struct Scaling {
     f32v scales;
 
-    VK_INLINE Scaling(const char* header, const PanelShape& shape, int64_t column)
-        : scales(load_scales(header, shape.scale_dtype, column) * (kDtype == kFp16 ? 256.f : 1.f)) {
-    }
+    VK_INLINE Scaling(const PackedStep& w, int64_t column)
+        : scales(load_scales(w.header, w.shape.scale_dtype, column) *
+                 (kDtype == kFp16 ? 256.f : 1.f)) {}
 
     template <class Step>
     VK_INLINE f32v add(f32v running, u32v dot, const Step&, int64_t) const {
@@ -121,34 +107,52 @@ struct Fp8Weights {
   };
 };
 
-template <int kBits>
-struct IntegerWeights {
-  static constexpr int kBlockDepth = block_depth(kBits), kPlanes = 1;
-  static constexpr bool kDecoded = kBits == 4;
+struct Int8Weights {
+  static constexpr int kBlockDepth = kLongBlock, kPlanes = 1;
+  static constexpr bool kDecoded = false;
 
+  // A panel may end half way down a tile. The rest of the buffer meets zeros in the input.
   static VK_INLINE const char* tiles(const PackedStep& w, char* buffer) {
-    if constexpr (kBits == 4) {
-      return fill_plane<kBlockDepth / 4>(buffer, [&](int row, int column) {
-        return load_lanes(w.codes + row / 2 * kStepBytes, column) >> row % 2 * 4 & 0x0F0F0F0F;
-      });
-    } else {
-      // A panel may end half way down a tile. The rest of the buffer meets zeros in the input.
-      if (w.depth > kChunk) return w.codes;
-      return static_cast<char*>(std::memcpy(buffer, w.codes, kChunk * kPanelWidth));
-    }
+    if (w.depth > kChunk) return w.codes;
+    return static_cast<char*>(std::memcpy(buffer, w.codes, kChunk * kPanelWidth));
   }
 
   struct Scaling {
-    f32v scales, zero_points;
+    f32v scales;
 
-    VK_INLINE Scaling(const char* header, const PanelShape& shape, int64_t column)
-        : scales(load_scales(header, shape.scale_dtype, column)),
-          zero_points(load_zero_points<kBits>(header, shape, column)) {}
+    VK_INLINE Scaling(const PackedStep& w, int64_t column)
+        : scales(load_scales(w.header, w.shape.scale_dtype, column)) {}
 
     template <class Step>
     VK_INLINE f32v add(f32v running, u32v dot, const Step& x, int64_t row) const {
-      return add_integer_block(running, to_float((i32v)dot), zero_points, x.negated_sum[row],
-                               scales, x.scale[row]);
+      return add_int8_block(running, to_float((i32v)dot), x.negated_sum[row], scales, x.scale[row]);
+    }
+  };
+};
+
+template <class Format>
+struct BlockWeights {
+  using Codes = typename Format::Codes;
+  static constexpr int kBlockDepth = kChunk, kPlanes = 1;
+  static constexpr bool kDecoded = Codes::kBits < 8;
+
+  static VK_INLINE const char* tiles(const PackedStep& w, char* buffer) {
+    if (!kDecoded) return w.codes;
+    const char* const codes = w.codes + w.shape.subheader_bytes;
+    const u32v table = Codes::table(w.shape);
+    return fill_plane<kQuads>(
+        buffer, [&](int row, int column) { return Codes::quad(codes + column * 4, row, table); });
+  }
+
+  struct Scaling {
+    typename Format::Scaling own;
+
+    VK_INLINE Scaling(const PackedStep& w, int64_t column)
+        : own(Format::Scaling::at(w.header, w.codes, w.shape, column)) {}
+
+    template <class Step>
+    VK_INLINE f32v add(f32v running, u32v dot, const Step& x, int64_t row) const {
+      return own.add(running, {to_float((i32v)(dot + x.factors[row].start(0)))}, x.factors[row]);
     }
   };
 };

@@ -5,7 +5,8 @@
 
 namespace vk::VK_TIER {
 
-constexpr int block_depth(int bits) { return bits == 8 ? 128 : 32; }
+// The depths that int8 and fp8 sum before they scale, unless they are block formats.
+constexpr int kLongBlock = 128;
 
 // The scales of kLanes output features, from a group's header.
 VK_INLINE f32v load_scales(const char* header, int64_t dtype, int64_t column) {
@@ -15,57 +16,44 @@ VK_INLINE f32v load_scales(const char* header, int64_t dtype, int64_t column) {
   return (f32v)(load_bytes(reinterpret_cast<const uint8_t*>(header) + column) << 23);
 }
 
-// The codes that stand for zero.
-template <int kBits>
-VK_INLINE f32v load_zero_points(const char* header, const PanelShape& shape, int64_t column) {
-  if (kBits == 8 || !shape.zero_points) return splat(1 << (kBits - 1));
-  const char* zeros = header + shape.header_bytes - kPanelWidth;
-  return to_float((i32v)load_bytes(reinterpret_cast<const uint8_t*>(zeros) + column));
-}
-
-// Adds a block's exact sum of unsigned codes times integer activations to an output's running sum.
-// `negated_sum` is of the block's activations. Every integer kernel ends a block with this, so all
-// that have fused multiply-adds give the same bits.
-VK_INLINE f32v add_integer_block(f32v running, f32v dot, f32v zero_points, float negated_sum,
-                                 f32v weight_scales, float activation_scale) {
-  const f32v exact = fma(zero_points, splat(negated_sum), dot);
+// Adds a long block's exact sum of int8 codes, each plus 128, times integer activations to an
+// output's running sum. `negated_sum` is of those activations. Every int8 kernel ends a block with
+// this, so all that have fused multiply-adds give the same bits.
+VK_INLINE f32v add_int8_block(f32v running, f32v dot, float negated_sum, f32v weight_scales,
+                              float activation_scale) {
+  const f32v exact = fma(splat(128), splat(negated_sum), dot);
   return fma(exact, weight_scales * activation_scale, running);
 }
 
-// One block of a row of activations.
+// A block of a row of activations, as integers from -127 to 127 and their scale.
+// reference/formats/weight_formats.py defines the rounding.
 template <int kDepth>
-struct Block {
-  f32v values[kDepth / kLanes];
-  float top;  // the largest magnitude, or NaN
+struct IntegerBlock {
+  i32v codes[kDepth / kLanes];
+  float scale;
 
   template <class T>
-  VK_INLINE Block(const T* x, int64_t width) {
+  VK_INLINE IntegerBlock(const T* x, int64_t width) {
+    f32v values[kDepth / kLanes];
     i32v largest = {};  // as integers, magnitudes order as they do as floats, with NaN on top
     for (int v = 0; v < kDepth / kLanes; ++v) {
       values[v] = load(x + v * kLanes, width - v * kLanes);
       largest = max((i32v)values[v] & 0x7FFFFFFF, largest);
     }
-    top = ((f32v)fold_lanes(largest, [](i32v a, i32v b) { return max(a, b); }))[0];
-  }
-};
-
-// A block as integers from -127 to 127 and their scale. reference/formats/weight_formats.py defines
-// the rounding.
-template <int kDepth>
-struct IntegerBlock {
-  i32v codes[kDepth / kLanes];
-  float scale, negated_sum;
-
-  template <class T>
-  VK_INLINE IntegerBlock(const T* x, int64_t width) {
-    const auto [values, top] = Block<kDepth>(x, width);
+    const float top = ((f32v)fold_lanes(largest, [](i32v a, i32v b) { return max(a, b); }))[0];
     const bool usable = top >= kNegligible && top < kInfinity;
     const float inverse = usable ? 127 / top : 0;
     scale = usable ? top / 127 : top - top;
-    u32v sum = {};  // may wrap, as a NaN's code is arbitrary
-    for (int v = 0; v < kDepth / kLanes; ++v)
-      sum += (u32v)(codes[v] = nearest_int(values[v] * inverse));
-    negated_sum = static_cast<int32_t>(fold_lanes(-sum, [](u32v a, u32v b) { return a + b; })[0]);
+    for (int v = 0; v < kDepth / kLanes; ++v) codes[v] = nearest_int(values[v] * inverse);
+  }
+
+  // Of one of kParts equal parts. It may wrap, as a NaN's code is arbitrary.
+  template <int kParts = 1>
+  VK_INLINE int32_t negated_sum(int part = 0) const {
+    constexpr int kVectors = kDepth / kLanes / kParts;
+    u32v sum = {};
+    for (int v = 0; v < kVectors; ++v) sum -= (u32v)codes[part * kVectors + v];
+    return fold_lanes(sum, [](u32v a, u32v b) { return a + b; })[0];
   }
 };
 

@@ -1,5 +1,5 @@
-// The microkernel for quantized weights. It sums one block of depths at a time, 128 of 8-bit codes
-// or 32 of 4-bit ones, then scales that sum and adds it to the output's running fp32 sum.
+// The microkernel for int8 and fp8 weights. It sums a long block of depths at a time, then scales
+// that sum and adds it to the output's running fp32 sum.
 #pragma once
 
 #include "core/blocks.h"
@@ -8,26 +8,9 @@
 
 namespace vk::VK_TIER {
 
-// Puts each run of kRun elements in a chunk's row in the order of a step with kByFields.
-template <int kRun, class T>
-VK_INLINE void put_by_fields(T* row) {
-  typedef uint8_t Bytes __attribute__((vector_size(16)));
-  constexpr int kFields = 4 / sizeof(T);
-  Bytes order = {};
-  VK_UNROLL
-  for (unsigned byte = 0; byte < sizeof(Bytes); ++byte) {
-    const int to = byte / sizeof(T), place = to % kRun;
-    const int from = to - place + place % kFields * (kRun / kFields) + place / kFields;
-    order[byte] = from * sizeof(T) + byte % sizeof(T);
-  }
-  VK_UNROLL
-  for (T* at = row; at < row + kChunk; at += sizeof(Bytes) / sizeof(T))
-    write(at, permuted(read<Bytes>(at), order));
-}
-
 template <class Step, bool kInteger>
 struct ScaledMicro {
-  static constexpr int kStepDepth = Step::kStepDepth, kBlockDepth = block_depth(Step::kBits);
+  static constexpr int kStepDepth = Step::kStepDepth, kBlockDepth = kLongBlock;
 
   // Widening codes is much of the work of a tile with few rows, so several such tiles share it.
   using Decoded = DecodedStep<Step>;
@@ -45,20 +28,13 @@ struct ScaledMicro {
   static void stage(Chunk* chunks, int64_t row, int64_t depth, const T* x, int64_t width) {
     if constexpr (!kInteger) {
       stage_values(chunks, row, depth, x, width);
-      if constexpr (Step::kByFields)
-        for (int64_t i = 0; i < depth / kChunk; ++i)
-          put_by_fields<kStepDepth>(chunks[i].values[row]);
     } else {
       for (int64_t k = 0; k < depth; k += kBlockDepth) {
         const IntegerBlock<kBlockDepth> block(x + k, width - k);
         chunks->scale[row] = block.scale;
-        chunks->negated_sum[row] = block.negated_sum;
-        for (int64_t done = 0; done < min(kBlockDepth, depth - k); done += kChunk, ++chunks) {
-          VK_UNROLL
-          for (int i = 0; i < kChunk; i += kLanes)
-            store_int(chunks->values[row] + i, block.codes[(done + i) / kLanes]);
-          if constexpr (Step::kByFields) put_by_fields<kStepDepth>(chunks->values[row]);
-        }
+        chunks->negated_sum[row] = block.negated_sum();
+        for (int64_t done = 0; done < min(kBlockDepth, depth - k); done += kChunk, ++chunks)
+          stage_integers<8>(chunks->values[row], block.codes + done / kLanes);
       }
     }
   }
@@ -90,7 +66,8 @@ struct ScaledMicro {
       Sum tile[R][C] = {};
       const Chunk *chunk = x, *end = x + min(left, kBlockChunks);
       do {
-        for_steps<kChunk / kStepDepth>([&](int step) __attribute__((always_inline)) {
+#pragma GCC unroll 1
+        for (int step = 0; step < kChunk / kStepDepth; ++step) {
           ahead.step<C>();
           const auto* values = chunk->values[0] + step * kStepDepth;
           if constexpr (kDecoded) {
@@ -100,8 +77,8 @@ struct ScaledMicro {
             Step::step(tile, values, w.codes, column);
           }
           w.codes += kStepBytes;
-        });
-      } while (kBlockChunks > 1 && ++chunk < end);
+        }
+      } while (++chunk < end);
       add_block(sums, tile, *x, w.header, shape, column);
     }
   }
@@ -122,10 +99,9 @@ struct ScaledMicro {
   using Sum = typename Step::Sum;
   static constexpr int kBlockChunks = kBlockDepth / kChunk;
 
-  // The steps in a turn of R rows. One row of 8-bit codes on AVX2 reads faster in half turns.
+  // The steps in a turn of R rows. One row on AVX2 reads faster in half turns.
   template <int R>
-  static constexpr int kSteps =
-      kLanes == 8 && Step::kBits == 8 && R == 1 ? kTurnSteps / 2 : kTurnSteps;
+  static constexpr int kSteps = kLanes == 8 && R == 1 ? kTurnSteps / 2 : kTurnSteps;
   template <int R>
   static constexpr int kTurnDepth = kSteps<R> * kStepDepth;
 
@@ -148,7 +124,7 @@ struct ScaledMicro {
     BlockCursor cursor({shape, first, 0, shape.depth});
     for (int64_t left = shape.depth; left > 0; left -= kBlockDepth, x += kBlockChunks) {
       cursor.enter(shape, kBlockDepth);
-      const uint64_t depth = kBlockChunks == 1 ? kChunk : min(left, kBlockDepth);
+      const uint64_t depth = min(left, kBlockDepth);
       const int64_t last_hop = left > kBlockDepth ? kHop + cursor.gap(shape) : 0;
       Sum parked[kStreams][kParts][R][C];
       for (uint64_t k = 0; k < depth; k += kTurnDepth<R>, cursor.codes += kHop) {
@@ -181,18 +157,6 @@ struct ScaledMicro {
   }
 
  private:
-  // Only the short steps of int4 gain from unrolling.
-  template <int kCount, class Body>
-  static VK_INLINE void for_steps(Body body) {
-    if constexpr (kInteger && kBlockChunks == 1) {
-      VK_UNROLL
-      for (int step = 0; step < kCount; ++step) body(step);
-    } else {
-#pragma GCC unroll 1
-      for (int step = 0; step < kCount; ++step) body(step);
-    }
-  }
-
   // Adds the turn at `offset` in each of S panels to its tile.
   template <int S, int R, int C>
   static VK_INLINE void take_turn(Sum (&tiles)[S][R][C], const typename Step::Staged* x,
@@ -200,12 +164,9 @@ struct ScaledMicro {
                                   int64_t lead) {
     const char* codes[S];
     VK_UNROLL
-    for (int i = 0; i < S; ++i) {
-      codes[i] = panels[i] + offset;
-      // With a header in every turn, the steps' own prefetches would leave lines out.
-      if (kBlockChunks == 1) __builtin_prefetch(codes[i] + lead - kCacheLine, 0, 3);
-    }
-    for_steps<kSteps<R>>([&](int step) __attribute__((always_inline)) {
+    for (int i = 0; i < S; ++i) codes[i] = panels[i] + offset;
+#pragma GCC unroll 1
+    for (int step = 0; step < kSteps<R>; ++step) {
       VK_UNROLL
       for (int i = 0; i < S; ++i) {
         const char* w = codes[i] + step * kStepBytes;
@@ -213,7 +174,7 @@ struct ScaledMicro {
         Step::step(tiles[i], x + step * kStepDepth, w, column);
         if constexpr (S > 1) for_tile<R, C>([&](int r, int c) { settle(tiles[i][r][c]); });
       }
-    });
+    }
   }
 
   template <int R, int C>
@@ -225,19 +186,15 @@ struct ScaledMicro {
   static VK_INLINE void add_block(float* sums, const Sum (&tile)[R][C], const Chunk& x,
                                   const char* header, const PanelShape& shape, int64_t column) {
     if (R > 2) asm("" ::: "memory");  // or GCC keeps a second copy of the running sums
-    f32v scales[C], zeros[C];
-    const int64_t dtype = !kInteger && Step::kBits == 4 ? kE8M0 : shape.scale_dtype;
+    f32v scales[C];
     VK_UNROLL
-    for (int c = 0; c < C; ++c) {
-      scales[c] = load_scales(header, dtype, column + c * kLanes) * Step::kGain;
-      zeros[c] = load_zero_points<Step::kBits>(header, shape, column + c * kLanes);
-    }
+    for (int c = 0; c < C; ++c)
+      scales[c] = load_scales(header, shape.scale_dtype, column + c * kLanes) * Step::kGain;
     for_tile<R, C>([&](int r, int c) {
       const f32v running = load(sum_at(sums, r, c)), dot = Step::total(tile[r][c]);
       store(sum_at(sums, r, c),
-            kInteger
-                ? add_integer_block(running, dot, zeros[c], x.negated_sum[r], scales[c], x.scale[r])
-                : fma(dot, scales[c], running));
+            kInteger ? add_int8_block(running, dot, x.negated_sum[r], scales[c], x.scale[r])
+                     : fma(dot, scales[c], running));
     });
   }
 };

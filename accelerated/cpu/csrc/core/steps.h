@@ -3,16 +3,12 @@
 // A step adds kStepDepth consecutive depths to the sums of R rows by C vectors of output features.
 // The operations on one sum are the same for every R and C, which is what makes results independent
 // of the batch. `x` points into a staged chunk, whose rows are kChunk apart.
-//
-// A step with kByFields splits a lane into fields as wide as an activation, and takes the first
-// code of every field, then the second, and so on. Activations are staged in that order.
 #pragma once
 
+#include "core/dots.h"
 #include "core/tile.h"
 
 namespace vk::VK_TIER {
-
-VK_INLINE u32v load_lanes(const char* w, int64_t column) { return read<u32v>(w + column * 4); }
 
 // A step is Self::kPasses passes. Pass i multiplies one decoded vector of weights for each column
 // by the i-th 32 bits of each row of activations.
@@ -21,7 +17,6 @@ struct BasicStep {
   using Staged = Element;
   static constexpr int kBits = kWidth, kStepDepth = 32 / kBits;
   static constexpr int kFields = 4 / sizeof(Staged), kPasses = kStepDepth / kFields;
-  static constexpr bool kByFields = false;
   static constexpr float kGain = 1;  // what a decoded weight is still to be multiplied by
 
   // Calls use(pass, weights[C]) for each pass in order.
@@ -123,7 +118,8 @@ struct Fp8Step : WidenedStep<Fp8Step, 8> {
   }
 
 #if VK_LANES == 8
-  // Writes the step's weights out as a panel of fp16.
+  // Writes the step's weights out as a panel of fp16. Zen 3 widens that from memory at three times
+  // the rate that it splits and widens a register.
   template <int C, class Use>
   static VK_INLINE void decode_all(const char* w, int64_t column, Use use) {
     i16w panel[kStepDepth][kPanelVectors / 2];
@@ -139,31 +135,12 @@ struct Fp8Step : WidenedStep<Fp8Step, 8> {
 #endif
 };
 
-struct Mxfp4Step : WidenedStep<Mxfp4Step, 4> {
-  static VK_INLINE f32v decode(const char* w, int k, int64_t column, int c) {
-    alignas(kCacheLine) static constexpr float kValues[16] = {0,    0.5,  1,  1.5,  2,  3,  4,  6,
-                                                              -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
-    return look_up<4>(kValues, in_register(load_lanes(w, column + c * kLanes)) >> 4 * k);
-  }
-};
-
-// Unsigned codes times activations from -127 to 127. A block's sum stays below 2^24, so fp32 gives
-// the same exact result as the integer instructions below.
-template <int kWidth>
-struct IntegersAsFloatsStep : WidenedStep<IntegersAsFloatsStep<kWidth>, kWidth> {
-  static VK_INLINE f32v decode(const char* w, int k, int64_t column, int c) {
-    const u32v codes = load_lanes(w, column + c * kLanes) >> kWidth * k & ((1 << kWidth) - 1);
-    return to_float((i32v)codes);
-  }
-};
-
 #ifdef VK_BF16_DOT
 // Decodes weights to pairs of bf16, exactly, and multiplies them by pairs of bf16 activations.
 template <class Self, int kWidth>
 struct PairStep : BasicStep<Self, kWidth, Bf16> {
   using Vector = u32v;
   using Sum = f32v;
-  static constexpr bool kByFields = kWidth == 4;
   static VK_INLINE f32v add(u32v x, u32v weights, f32v sum) { return dot_bf16(weights, x, sum); }
   static VK_INLINE f32v total(f32v sum) { return sum; }
 };
@@ -179,63 +156,18 @@ struct Fp8PairStep : PairStep<Fp8PairStep, 8> {
     return load_e4m3_as_bf16(w + (pair * kPanelWidth + column + c * kLanes) * 2);
   }
 };
-
-// The table is there twice, as an index has a fifth bit: the lowest of the next code.
-struct Mxfp4PairStep : PairStep<Mxfp4PairStep, 4> {
-  static VK_INLINE u32v decode(const char* w, int pair, int64_t column, int c) {
-    constexpr u16w kValues = {0x0000, 0x3F00, 0x3F80, 0x3FC0, 0x4000, 0x4040, 0x4080, 0x40C0,
-                              0x8000, 0xBF00, 0xBF80, 0xBFC0, 0xC000, 0xC040, 0xC080, 0xC0C0,
-                              0x0000, 0x3F00, 0x3F80, 0x3FC0, 0x4000, 0x4040, 0x4080, 0x40C0,
-                              0x8000, 0xBF00, 0xBF80, 0xBFC0, 0xC000, 0xC040, 0xC080, 0xC0C0};
-    return (u32v)look_up_words(kValues, (u16w)(load_lanes(w, column + c * kLanes) >> 4 * pair));
-  }
-};
 #endif
 
-// A field holds one code or two.
-template <class Self, int kWidth, class Field>
-struct IntegerStep : BasicStep<Self, kWidth, Field> {
-  using Vector = u32v;
-  static constexpr bool kByFields = kWidth < 8 * sizeof(Field);
+struct Int8Step : BasicStep<Int8Step, 8, Dot<255>::Staged> {
+  using D = Dot<255>;
+  using Vector = D::Vector;
+  using Sum = D::Sum;
+  static VK_INLINE Sum add(Vector x, Vector weights, Sum sum) { return D::add(x, weights, sum); }
+  static VK_INLINE f32v total(Sum sum) { return D::total(sum); }
 
-  static VK_INLINE u32v decode(const char* w, int odd, int64_t column, int c) {
-    constexpr uint32_t kMask = !kByFields ? ~0u : kWidth == 4 ? 0x0F0F0F0F : 0x00FF00FF;
-    const u32v lanes = load_lanes(w, column + c * kLanes);
-    return odd && kWidth == 8 ? (u32v)((u16w)lanes >> 8) : lanes >> odd * kWidth & kMask;
+  static VK_INLINE Vector decode(const char* w, int pass, int64_t column, int c) {
+    return D::operand(load_lanes(w, column + c * kLanes), pass);
   }
 };
-
-#if defined(VK_VNNI)
-template <int kWidth>
-struct VnniStep : IntegerStep<VnniStep<kWidth>, kWidth, int8_t> {
-  using Sum = i32v;
-  static VK_INLINE i32v add(u32v x, u32v codes, i32v sum) { return dot_bytes(codes, x, sum); }
-  static VK_INLINE f32v total(i32v sum) { return to_float(sum); }
-};
-
-using Int8Step = VnniStep<8>;
-using Int4Step = VnniStep<4>;
-#elif defined(__AVX2__)
-// In words, since a pair of byte products would saturate.
-struct Int8Step : IntegerStep<Int8Step, 8, int16_t> {
-  using Sum = i32v;
-  static VK_INLINE i32v add(u32v x, u32v codes, i32v sum) { return sum + pair_words(codes, x); }
-  static VK_INLINE f32v total(i32v sum) { return to_float(sum); }
-};
-
-// A word takes 16 products of a block, which are at most 16 * 15 * 127, and so fit.
-struct Int4Step : IntegerStep<Int4Step, 4, int8_t> {
-  using Sum = i16w;
-  static VK_INLINE i16w add(u32v x, u32v codes, i16w sum) {
-    return (i16w)((u16w)sum + (u16w)pair_bytes(codes, x));  // MXFP4's terms may wrap
-  }
-  static VK_INLINE f32v total(i16w sum) {
-    return to_float(pair_words((u32v)sum, splat_bits(0x00010001)));
-  }
-};
-#else
-using Int8Step = IntegersAsFloatsStep<8>;
-using Int4Step = IntegersAsFloatsStep<4>;
-#endif
 
 }  // namespace vk::VK_TIER

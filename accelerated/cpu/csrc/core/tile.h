@@ -15,18 +15,23 @@ constexpr int64_t kLoneBytes = 16384;     // the piece of a lone tile
 
 // The layout of every panel of a matrix, as abi.h describes it.
 struct PanelShape {
-  int64_t depth, bytes, depth_bytes, header_bytes, scale_dtype;
+  const uint8_t* table;
+  int64_t depth, bytes, depth_bytes, header_bytes, subheader_bytes, scale_dtype;
   uint32_t group;  // 32 bits, where division is several times faster on older CPUs
-  bool zero_points;
+  uint32_t zero;
+  float unit;
 
-  PanelShape(const WeightArgs& a, int64_t in_features, int64_t panel_bytes)
-      : depth(round_up(in_features, kChunk)),
-        bytes(panel_bytes),
-        depth_bytes(kPanelWidth * a.bits / 8),
+  explicit PanelShape(const WeightArgs& a)
+      : table(a.table),
+        depth(round_up(a.in_features, kChunk)),
+        bytes(a.panel_bytes),
+        depth_bytes(kPanelWidth * a.bits / 8 + a.subheader_bytes / kChunk),
         header_bytes(a.header_bytes),
+        subheader_bytes(a.subheader_bytes),
         scale_dtype(a.scale_dtype),
         group(a.group ? a.group : round_up(depth, kPieceDepth)),
-        zero_points(a.zero_points) {}
+        zero(a.zero),
+        unit(a.unit) {}
 
   // Where depth k starts; at a group's start, that is its header.
   int64_t offset(uint32_t k) const {
@@ -81,6 +86,8 @@ VK_INLINE void for_tile(Body body) {
   }
 }
 
+VK_INLINE u32v load_lanes(const char* w, int64_t column) { return read<u32v>(w + column * 4); }
+
 // Vector c of row r, in sums[rows][kPanelWidth].
 VK_INLINE float* sum_at(float* sums, int r, int c) { return sums + r * kPanelWidth + c * kLanes; }
 
@@ -96,7 +103,9 @@ struct Tiled {
   }
 
   template <class T>
-  static void stage(char* block, StagedRow row, int64_t depth, const T* x, int64_t width) {
+  static void stage(char* block, StagedRow row, const PanelShape& shape, const T* x,
+                    int64_t width) {
+    const int64_t depth = shape.depth;
     Micro::stage(reinterpret_cast<Chunk*>(block) + row.index / kTileRows * (depth / kChunk),
                  row.index % kTileRows, depth, x, width);
   }
@@ -123,9 +132,6 @@ struct Tiled {
   }
 
  private:
-  // A piece that several tiles share. With 4-bit codes, twice the depth fits.
-  static constexpr int64_t kSharedDepth = Micro::kStepDepth == 8 ? 2 * kPieceDepth : kPieceDepth;
-
   // Pieces are near equal, as each fetches as many bytes ahead as it has.
   static int64_t lone_depth(uint32_t depth) {
     constexpr int64_t kMost = kLoneBytes / kStepBytes * Micro::kStepDepth;
@@ -140,7 +146,7 @@ struct Tiled {
     const PanelShape& shape = slab.shape;
     const uint32_t tiles = ceil_div(rows, kTileRows);
     const int64_t depth = kDecoded    ? Micro::kDecodedDepth
-                          : tiles > 1 ? kSharedDepth
+                          : tiles > 1 ? kPieceDepth
                                       : lone_depth(slab.end - slab.begin);
     for (int64_t k = slab.begin, at = shape.offset(k), end, next; k < slab.end;
          k = end, at = next) {

@@ -23,13 +23,6 @@ VK_INLINE u16v half_of(i16w x, int half) {
                      : _mm256_castsi256_si128((__m256i)x));
 }
 
-// Has `x` stored, and read back by its next uses. Zen 3 widens fp16 from memory at three times the
-// rate that it splits and widens a register.
-template <class T>
-VK_INLINE void in_memory(T& x) {
-  asm("" : "+m"(x));
-}
-
 VK_INLINE f32v from_fp16(u16v x) { return _mm256_cvtph_ps((__m128i)x); }
 VK_INLINE u16v to_fp16(f32v x) { return (u16v)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
 
@@ -60,34 +53,6 @@ VK_INLINE f32v look_up(const float* table, u32v index) {
   if (kBits <= 3) return low;
   const f32v high = _mm256_permutevar8x32_ps(read<f32v>(table + kLanes), (__m256i)index);
   return _mm256_blendv_ps(low, high, (f32v)(index << 28));
-}
-
-// table[i] for each byte i, which must be below 16.
-VK_INLINE u32v look_up_bytes(const uint8_t (&table)[16], u32v indices) {
-  const __m256i twice = _mm256_broadcastsi128_si256(read<__m128i>(table));
-  return (u32v)_mm256_shuffle_epi8(twice, (__m256i)indices);
-}
-
-VK_INLINE bool any_bits(u32v x) { return !_mm256_testz_si256((__m256i)x, (__m256i)x); }
-
-// For |x| < 2^31, with ties to even.
-VK_INLINE i32v nearest_int32(f32v x) { return (i32v)_mm256_cvtps_epi32(x); }
-
-// planes[i] has byte i of 32 integers: the even ones in order, and then the odd ones.
-VK_INLINE void byte_planes(u32v (&planes)[4], const i32v (&integers)[4]) {
-  const __m256i by_parity = _mm256_setr_epi32(0, 2, 4, 6, 1, 3, 5, 7);
-  const __m256i by_byte = _mm256_broadcastsi128_si256(
-      _mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15));
-  __m256i v[4];
-  for (int i = 0; i < 4; ++i)
-    v[i] =
-        _mm256_shuffle_epi8(_mm256_permutevar8x32_epi32((__m256i)integers[i], by_parity), by_byte);
-  for (int i = 0; i < 4; i += 2) {
-    const __m256i first = i ? _mm256_unpackhi_epi32(v[0], v[1]) : _mm256_unpacklo_epi32(v[0], v[1]);
-    const __m256i last = i ? _mm256_unpackhi_epi32(v[2], v[3]) : _mm256_unpacklo_epi32(v[2], v[3]);
-    planes[i] = (u32v)_mm256_unpacklo_epi64(first, last);
-    planes[i + 1] = (u32v)_mm256_unpackhi_epi64(first, last);
-  }
 }
 
 }  // namespace vk::VK_TIER

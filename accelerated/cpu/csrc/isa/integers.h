@@ -23,6 +23,11 @@ VK_INLINE i32v pair_words(u32v a, u32v b) {
   return (i32v)VK_WIDE(madd_epi16, (Register)a, (Register)b);
 }
 
+// table[i] for each byte i, which is below 16. The table repeats to fill its vector.
+VK_INLINE u32v look_up_bytes(u32v table, u32v indices) {
+  return (u32v)VK_WIDE(shuffle_epi8, (Register)table, (Register)indices);
+}
+
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
 // Adds to each lane its four products of an unsigned byte of `a` and a signed one of `b`. GCC 12's
 // intrinsic copies the sum to another register and back.

@@ -33,6 +33,12 @@ VK_INLINE void write(void* to, T value) {
   std::memcpy(to, &value, sizeof(T));
 }
 
+// Has `x` stored, and read back by its next uses.
+template <class T>
+VK_INLINE void in_memory(T& x) {
+  asm("" : "+m"(x));
+}
+
 // Subtracting +0 changes no value, -0 included, so the compiler emits just a broadcast.
 VK_INLINE f32v splat(float x) { return x - f32v{}; }
 VK_INLINE u32v splat_bits(uint32_t x) { return x + u32v{}; }

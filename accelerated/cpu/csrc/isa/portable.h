@@ -70,4 +70,12 @@ VK_INLINE f32v look_up(const float* table, u32v index) {
   return lanes;
 }
 
+// table[i] for each byte i, which is below 16. The table repeats to fill its vector.
+VK_INLINE u32v look_up_bytes(u32v table, u32v indices) {
+  typedef uint8_t Bytes __attribute__((vector_size(sizeof(u32v))));
+  Bytes found = {};
+  for (unsigned i = 0; i < sizeof(Bytes); ++i) found[i] = ((Bytes)table)[((Bytes)indices)[i]];
+  return (u32v)found;
+}
+
 }  // namespace vk::VK_TIER

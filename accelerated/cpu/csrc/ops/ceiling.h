@@ -3,9 +3,6 @@
 
 #include "core/steps.h"
 #include "core/threads.h"
-#if VK_LANES == 8
-#include "core/terms.h"
-#endif
 
 namespace vk::VK_TIER {
 
@@ -48,23 +45,18 @@ struct Work {
 };
 
 // The innermost operation of an integer product. A portable tier does those in fp32.
-template <class Step>
+template <class D>
 Work integer_work(int64_t rounds, float seed) {
-  using Sum = typename Step::Sum;
-  const auto add = [](Sum sum, u32v x) { return Step::add(x, (u32v)sum, sum); };
-  return {Step::kFields, multiply_adds<Sum>(rounds, seed, add)};
+  using Sum = typename D::Sum;
+  const auto add = [](Sum sum, u32v x) { return D::add(x, (u32v)sum, sum); };
+  return {4 / D::kOperands, multiply_adds<Sum>(rounds, seed, add)};
 }
 
-inline Work work_of([[maybe_unused]] int64_t code, int64_t rounds, float seed) {
+inline Work work_of([[maybe_unused]] int64_t highest, int64_t rounds, float seed) {
 #ifdef __AVX2__
-  if (code == kInt8) return integer_work<Int8Step>(rounds, seed);
-  if (code == kInt4) return integer_work<Int4Step>(rounds, seed);
-#endif
-#if VK_LANES == 8
-  if (code == kMxfp4) {  // at best
-    const Work work = integer_work<Int4Step>(rounds, seed);
-    return {work.products_per_lane / Mxfp4Terms::kLeast, work.checksum};
-  }
+  if (highest)
+    return highest < 128 ? integer_work<Dot<15>>(rounds, seed)
+                         : integer_work<Dot<255>>(rounds, seed);
 #endif
 #ifdef VK_BF16_DOT
   return {2, multiply_adds<f32v>(rounds, seed, [](f32v s, u32v x) { return dot_bf16(x, x, s); })};
@@ -80,7 +72,7 @@ inline int64_t ceiling(const CeilingArgs& a, int threads) {
   for (int t = 0; t < threads; ++t) {
     const int64_t part = a.bytes / threads / kCacheLine * kCacheLine;
     checksum += read_streams(static_cast<const char*>(a.data) + t * part, part);
-    const Work work = work_of(a.code, a.rounds, 1.0f / (t + 2));
+    const Work work = work_of(a.highest, a.rounds, 1.0f / (t + 2));
     checksum += work.checksum;
     flops += 2.0 * a.rounds * kAccumulators * kLanes * work.products_per_lane;
   }

@@ -1,7 +1,7 @@
 // The fused MoE layer: group by expert, gate/up with the activation, down, combine.
 #pragma once
 
-#include "core/matmul.h"
+#include "core/products.h"
 
 namespace vk::VK_TIER {
 
@@ -19,67 +19,57 @@ VK_INLINE f32v clamped_swiglu(f32v gate, f32v up, float limit, float alpha, floa
   return gate * (z < 0.0f ? e : splat(1.0f)) / (e + 1.0f) * (up + beta);
 }
 
-// Sorts choices (token * top_k + rank) into rows by expert. Returns the number of blocks.
-template <class Product>
-int64_t group_by_expert(const int32_t* ids, int64_t choices, int64_t experts, int64_t* cursors,
-                        int64_t* choice_of_row, RowBlock* blocks) {
-  std::memset(cursors, 0, experts * sizeof(int64_t));
-  for (int64_t i = 0; i < choices; ++i)
-    if (ids[i] >= 0) ++cursors[ids[i]];
-  int64_t count = 0;
-  for (int64_t e = 0, row = 0; e < experts; ++e) {
-    const int64_t rows = cursors[e];
-    count += cut_rows<Product>(blocks + count, e, row, rows);
-    cursors[e] = row;
-    row += rows;
-  }
-  for (int64_t i = 0; i < choices; ++i)
-    if (ids[i] >= 0) choice_of_row[cursors[ids[i]]++] = i;
-  return count;
-}
-
 class ExpertsPass {
  public:
-  ExpertsPass(const ExpertsArgs& args, int threads)
-      : a_(args),
-        threads_(threads),
-        gate_up_(a_, a_.gate_up, a_.gate_up_panel_bytes,
-                 a_.gated ? 2 * round_up(a_.intermediate, kGateWidth) : a_.intermediate, a_.hidden),
-        down_(a_, a_.down, a_.down_panel_bytes, a_.hidden, a_.intermediate) {}
+  ExpertsPass(const ExpertsArgs& args, int threads) : a_(args), threads_(threads) {}
 
-  template <class Product>
   int64_t run() {
-    const int64_t choices = a_.tokens * a_.top_k, used = min(a_.experts, choices);
+    const int64_t choices = a_.tokens * a_.top_k, panels = a_.down->out_features / kPanelWidth;
+    const WeightArgs& gates = a_.gate ? *a_.gate : *a_.up;
+    const WeightArgs* const all[] = {&gates, a_.up, a_.down};
+    for (const WeightArgs* weights : all)
+      if (!product_for(*weights, a_.dtype)) return kBadIndex;
     Scratch scratch;
-    Matmul<Product> first(gate_up_, a_.dtype, scratch, threads_);
-    Matmul<Product> second(down_, a_.dtype, scratch, threads_);
+    const auto matmul = [&](const WeightArgs& weights) {
+      return Matmul(weights, *product_for(weights, a_.dtype), a_.dtype, choices,
+                    min(a_.experts, choices), scratch, threads_);
+    };
+    Matmul gate = matmul(gates), up = matmul(*a_.up), down = matmul(*a_.down);
     int64_t* cursors = scratch.take<int64_t>(a_.experts);
-    RowBlock* blocks = scratch.take<RowBlock>(choices / Product::kBlockRows + used);
     choice_of_row_ = scratch.take<int64_t>(choices);
     activations_ = scratch.take<uint16_t>(choices * activation_stride());
     outputs_ = scratch.take<float>(choices * output_stride());
+    gates_ = scratch.take<float>(a_.gate ? choices * activation_stride() : 1);
     if (!scratch.ok()) return kNoMemory;
 
-    const int64_t count =
-        group_by_expert<Product>(a_.ids, choices, a_.experts, cursors, choice_of_row_, blocks);
-    first.plan(blocks, count);
-    second.plan(blocks, count);
+    group_by_expert(cursors, [&](int64_t expert, int64_t first, int64_t rows) {
+      if (a_.gate) gate.add(expert, first, rows);
+      up.add(expert, first, rows);
+      down.add(expert, first, rows);
+    });
+    if (a_.gate) gate.plan();
+    up.plan();
+    down.plan();
     const bool bf16 = a_.dtype == kBf16;
+    const auto token_of = [&](int64_t row) { return input(row); };
     parallel(threads_, [&](int thread) {
-      first.run(
-          thread, [&](int64_t row) { return input(row); },
-          [&](const RowBlock& block, int64_t p, const float* sums) {
-            if (!a_.gated)
-              return bf16 ? square<Bf16>(block, p, sums) : square<Fp16>(block, p, sums);
-            bf16 ? activate<Bf16>(block, p, sums) : activate<Fp16>(block, p, sums);
-          });
+      if (a_.gate) {
+        gate.run(thread, token_of, [&](const RowBlock& block, int64_t p, const float* sums) {
+          keep(block, p, sums);
+        });
+        barrier();
+      }
+      up.run(thread, token_of, [&](const RowBlock& block, int64_t p, const float* sums) {
+        if (!a_.gated) return bf16 ? square<Bf16>(block, p, sums) : square<Fp16>(block, p, sums);
+        bf16 ? activate<Bf16>(block, p, sums) : activate<Fp16>(block, p, sums);
+      });
       barrier();
-      second.run(
+      down.run(
           thread, [&](int64_t row) { return activations_ + row * activation_stride(); },
           [&](const RowBlock& block, int64_t p, const float* sums) { scatter(block, p, sums); });
       barrier();
-      share(a_.tokens * down_.panels, [&](int64_t i) {
-        const int64_t token = i / down_.panels, panel = i % down_.panels;
+      share(a_.tokens * panels, [&](int64_t i) {
+        const int64_t token = i / panels, panel = i % panels;
         bf16 ? combine<Bf16>(token, panel) : combine<Fp16>(token, panel);
       });
     });
@@ -89,55 +79,87 @@ class ExpertsPass {
  private:
   // The extra cache lines keep the rows of a block out of one cache set.
   int64_t activation_stride() const { return round_up(a_.intermediate, kChunk) + kChunk; }
-  int64_t output_stride() const { return (down_.panels + 1) * kPanelWidth; }
+  int64_t output_stride() const { return a_.down->out_features + kPanelWidth; }
 
   const uint16_t* input(int64_t row) const {
     return static_cast<const uint16_t*>(a_.x) + choice_of_row_[row] / a_.top_k * a_.x_stride;
   }
 
+  // Sorts choices (token * top_k + rank) into rows by expert, and tells `take` each one's rows.
+  template <class Take>
+  void group_by_expert(int64_t* cursors, Take take) {
+    const int64_t choices = a_.tokens * a_.top_k;
+    std::memset(cursors, 0, a_.experts * sizeof(int64_t));
+    for (int64_t i = 0; i < choices; ++i)
+      if (a_.ids[i] >= 0) ++cursors[a_.ids[i]];
+    for (int64_t e = 0, row = 0; e < a_.experts; ++e) {
+      const int64_t rows = cursors[e];
+      take(e, row, rows);
+      cursors[e] = row;
+      row += rows;
+    }
+    for (int64_t i = 0; i < choices; ++i)
+      if (a_.ids[i] >= 0) choice_of_row_[cursors[a_.ids[i]]++] = i;
+  }
+
+  // A panel's sums, with any biases.
+  struct Biased {
+    const float *sums, *biases;
+
+    Biased(const float* own, const float* all, const WeightArgs& w, const RowBlock& block,
+           int64_t panel)
+        : sums(own),
+          biases(all ? all + block.matrix * w.out_features + panel * kPanelWidth : all) {}
+
+    VK_INLINE f32v at(int64_t row, int column) const {
+      const f32v y = load(sums + row * kPanelWidth + column);
+      return biases ? y + load(biases + column) : y;
+    }
+  };
+
+  VK_OUTLINE void keep(const RowBlock& block, int64_t panel, const float* sums) const {
+    const Biased gate(sums, a_.gate_bias, *a_.gate, block, panel);
+    float* to = gates_ + block.first * activation_stride() + panel * kPanelWidth;
+    for (int64_t r = 0; r < block.rows; ++r, to += activation_stride())
+      for (int c = 0; c < kPanelWidth; c += kLanes) store(to + c, gate.at(r, c));
+  }
+
   template <class T>
   VK_OUTLINE void activate(const RowBlock& block, int64_t panel, const float* sums) const {
-    const int64_t bias_at = (block.matrix * gate_up_.panels + panel) * kPanelWidth;
-    const int64_t stride = activation_stride();
+    const Biased y(sums, a_.up_bias, *a_.up, block, panel);
+    const bool apart = a_.gate;
+    const int64_t stride = activation_stride(), width = apart ? kPanelWidth : kGateWidth;
     const float limit = a_.limit, alpha = a_.alpha, beta = a_.beta, cubic = a_.cubic;
-    T* to = reinterpret_cast<T*>(activations_) + block.first * stride + panel * kGateWidth;
-    for (int64_t r = 0; r < block.rows; ++r, sums += kPanelWidth, to += stride) {
-      for (int c = 0; c < kGateWidth; c += kLanes) {
-        f32v gate = load(sums + c), up = load(sums + kGateWidth + c);
-        if (a_.gate_up_bias) {
-          gate += load(a_.gate_up_bias + bias_at + c);
-          up += load(a_.gate_up_bias + bias_at + kGateWidth + c);
-        }
-        store(to + c, clamped_swiglu(gate, up, limit, alpha, beta, cubic));
+    T* const to = reinterpret_cast<T*>(activations_);
+    for (int64_t r = 0, at = block.first * stride + panel * width; r < block.rows;
+         ++r, at += stride) {
+      for (int c = 0; c < width; c += kLanes) {
+        const f32v gate = apart ? load(gates_ + at + c) : y.at(r, c);
+        const f32v up = y.at(r, kPanelWidth - width + c);
+        store(to + at + c, clamped_swiglu(gate, up, limit, alpha, beta, cubic));
       }
     }
   }
 
   template <class T>
   VK_OUTLINE void square(const RowBlock& block, int64_t panel, const float* sums) const {
-    const int64_t bias_at = (block.matrix * gate_up_.panels + panel) * kPanelWidth;
+    const Biased y(sums, a_.up_bias, *a_.up, block, panel);
     const int64_t stride = activation_stride();
     T* to = reinterpret_cast<T*>(activations_) + block.first * stride + panel * kPanelWidth;
-    for (int64_t r = 0; r < block.rows; ++r, sums += kPanelWidth, to += stride) {
+    for (int64_t r = 0; r < block.rows; ++r, to += stride) {
       for (int c = 0; c < kPanelWidth; c += kLanes) {
-        f32v up = load(sums + c);
-        if (a_.gate_up_bias) up += load(a_.gate_up_bias + bias_at + c);
-        up = max(f32v{}, up);
+        const f32v up = max(f32v{}, y.at(r, c));
         store(to + c, up * up);
       }
     }
   }
 
   VK_OUTLINE void scatter(const RowBlock& block, int64_t panel, const float* sums) const {
-    const int64_t bias_at = (block.matrix * down_.panels + panel) * kPanelWidth;
-    for (int64_t r = 0; r < block.rows; ++r, sums += kPanelWidth) {
+    const Biased y(sums, a_.down_bias, *a_.down, block, panel);
+    for (int64_t r = 0; r < block.rows; ++r) {
       float* to =
           outputs_ + choice_of_row_[block.first + r] * output_stride() + panel * kPanelWidth;
-      for (int c = 0; c < kPanelWidth; c += kLanes) {
-        f32v y = load(sums + c);
-        if (a_.down_bias) y += load(a_.down_bias + bias_at + c);
-        store(to + c, y);
-      }
+      for (int c = 0; c < kPanelWidth; c += kLanes) store(to + c, y.at(r, c));
     }
   }
 
@@ -159,14 +181,12 @@ class ExpertsPass {
 
   const ExpertsArgs a_;
   const int threads_;
-  const Matrices gate_up_, down_;
   int64_t* choice_of_row_ = nullptr;
   uint16_t* activations_ = nullptr;
-  float* outputs_ = nullptr;
+  float *gates_ = nullptr, *outputs_ = nullptr;
 };
 
-template <class Product>
-int64_t experts(const ExpertsArgs& a, int threads) {
+inline int64_t experts(const ExpertsArgs& a, int threads) {
   for (int64_t i = 0; i < a.tokens * a.top_k; ++i)
     if (a.ids[i] < -1 || a.ids[i] >= a.experts) return kBadIndex;
   for (int64_t first = 0; first < a.tokens; first += kTokensPerPass) {
@@ -176,7 +196,7 @@ int64_t experts(const ExpertsArgs& a, int threads) {
     pass.out = static_cast<uint16_t*>(a.out) + first * a.out_stride;
     pass.ids += first * a.top_k;
     pass.weights += first * a.top_k;
-    if (const int64_t status = ExpertsPass(pass, threads).run<Product>()) return status;
+    if (const int64_t status = ExpertsPass(pass, threads).run()) return status;
   }
   return kOk;
 }

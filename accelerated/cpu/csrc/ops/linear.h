@@ -1,7 +1,7 @@
 // out = (x W^T + bias) * scale, with one matrix or with one for each head.
 #pragma once
 
-#include "core/matmul.h"
+#include "core/products.h"
 
 namespace vk::VK_TIER {
 
@@ -21,12 +21,11 @@ void finish_linear(const LinearArgs& a, const RowBlock& block, int64_t panel, co
   }
 }
 
-template <class Product>
-int64_t linear(const LinearArgs& a, int threads) {
-  const Matrices weights(a, a.panels, a.panel_bytes, a.out_features, a.in_features);
+inline int64_t linear(const LinearArgs& a, int threads) {
+  const Product* product = product_for(*a.matrices, a.dtype);
+  if (!product) return kBadIndex;
   Scratch scratch;
-  Matmul<Product> matmul(weights, a.dtype, scratch, threads);
-  RowBlock* blocks = scratch.take<RowBlock>(a.heads * ceil_div(a.tokens, Product::kBlockRows));
+  Matmul matmul(*a.matrices, *product, a.dtype, a.heads * a.tokens, a.heads, scratch, threads);
   if (!scratch.ok()) return kNoMemory;
 
   const auto finish = a.out_dtype == kFp32   ? finish_linear<float>
@@ -34,12 +33,10 @@ int64_t linear(const LinearArgs& a, int threads) {
                                              : finish_linear<Fp16>;
   const auto input = [&](int64_t row) {
     const int64_t head = row < a.tokens ? 0 : row / a.tokens, token = row - head * a.tokens;
-    return static_cast<const uint16_t*>(a.x) + token * a.x_stride + head * a.in_features;
+    return static_cast<const uint16_t*>(a.x) + token * a.x_stride + head * a.matrices->in_features;
   };
-  int64_t count = 0;
-  for (int64_t head = 0; head < a.heads; ++head)
-    count += cut_rows<Product>(blocks + count, head, head * a.tokens, a.tokens);
-  matmul.plan(blocks, count);
+  for (int64_t head = 0; head < a.heads; ++head) matmul.add(head, head * a.tokens, a.tokens);
+  matmul.plan();
   parallel(threads, [&](int thread) {
     matmul.run(thread, input, [&](const RowBlock& block, int64_t p, const float* sums) {
       finish(a, block, p, sums);

@@ -13,6 +13,8 @@ CONFIGS = {
     "gptq-asymmetric": partial(GPTQConfig, sym=False),
     "gptq-dynamic": partial(GPTQConfig, dynamic=EXCEPTIONS),
     "gptq-static-groups": partial(GPTQConfig, desc_act=True, static_groups=True),
+    "gptq-act-order": partial(GPTQConfig, desc_act=True, group_size=32),
+    "gptq-8-bits": partial(GPTQConfig, bits=8, sym=False, group_size=32),
     "awq": AWQConfig,
     "awq-asymmetric": partial(AWQConfig, sym=False),
     "fp8": FP8Config,

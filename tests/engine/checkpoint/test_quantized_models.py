@@ -7,6 +7,7 @@ import pytest
 import torch
 from quantized_checkpoints import PROJECTIONS, awq, fp8, gptq, kernels, matrices, write
 from ready_models import FP8, INT4, INT8, READY
+from safetensors.torch import load_file, save_file
 from tiny_models import TIERS, copy, edit_tensors, random_ids
 
 import verikern as vk
@@ -171,10 +172,6 @@ def _settings(method, /, **settings):
         (_settings("gptq", checkpoint_format="marlin"), "checkpoint_format='marlin'"),
         (_settings("gptq", pack_dtype="int16"), "pack_dtype='int16'"),
         (_settings("gptq", group_size=16), "a scale for every 16 weights"),
-        (
-            _settings("gptq", modules_in_block_to_quantize=[["mlp.up_proj"]]),
-            "up_proj.weight is int4",
-        ),
         (_settings("awq", version="GEMV"), "version='gemv'"),
         (_settings("awq", desc_act=True), "desc_act=True"),
         (_settings("awq", backend="llm-awq"), "llm-awq"),

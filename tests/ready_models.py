@@ -88,9 +88,9 @@ READY = {
     "ct-mixed-mlp": (
         "dense",
         compressed_tensors(
-            {"weights": INT4},
+            {"weights": INT4, "targets": [r"re:.*\.(gate|[qkvo])_proj"]},
             {"weights": INT4 | {"num_bits": 8}, "targets": [r"re:.*\.up_proj"]},
-            ignore=["lm_head", r"re:.*\.down_proj"],
+            ignore=(),
         ),
         ["int4-g64", "int8-g64"],
     ),

@@ -160,7 +160,8 @@ def groups_of(
     S: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """The blocks' factors as `Weights` stores them. Blocks past the end of a row have its last."""
-    scales = offsets = subscales = seconds = tl.cast(1, tl.float32)
+    one = tl.cast(1, tl.float32)
+    scales, offsets, subscales, seconds = one, one, one, one
     if S.kind != PLAIN:
         row, blocks = matrix * features + feature, (w.depth + S.block - 1) // S.block
         group, own = row, tl.minimum(block, blocks - 1)
@@ -182,8 +183,7 @@ def widened(stored: Any, S: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tens
     scales, offsets, subscales, seconds = stored
     if S.kind == E2M1:
         scales = (scales.to(tl.int32) << 23).to(tl.float32, bitcast=True)
-    first = second = widen(scales)
-    offsets = widen(offsets)
+    first, second, offsets = widen(scales), widen(scales), widen(offsets)
     if S.zero_points:
         offsets -= S.zero
     if S.subscales > 0:

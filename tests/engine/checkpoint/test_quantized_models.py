@@ -11,12 +11,12 @@ from safetensors.torch import load_file, save_file
 from tiny_models import TIERS, copy, edit_tensors, random_ids
 
 import verikern as vk
-from verikern.accelerated.cpu.panels import Panels
 from verikern.bench.quality import logits
 from verikern.engine.checkpoint import files as checkpoint
 from verikern.engine.loading import model
 from verikern.engine.planning import report
 from verikern.engine.planning.options import Options
+from verikern.reference.formats.weight_formats import WeightFormat
 from verikern.reference.ops.quantize import CONVERSIONS, quantize
 
 TOKENS = random_ids(48)
@@ -63,7 +63,8 @@ def test_a_ready_checkpoint_loads_as_it_is(ready, name, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["fp8-block", "mxfp4"])
-def test_float_formats_give_the_decoded_models_logits_in_fp32(ready, name):
+def test_float_formats_give_the_decoded_models_logits_in_fp32(ready, name, monkeypatch):
+    monkeypatch.setattr(WeightFormat, "quantizes_activations", False)
     actual, expected = (logits(engine(folder), TOKENS) for folder in ready(name))
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
 
@@ -190,7 +191,6 @@ def _settings(method, /, **settings):
         (_ct(sparsity_config={"format": "sparse-24-bitmask"}), "sparsity_config (sparse-24"),
         (_ct(transform_config={"config_groups": {"R1": {}}}), "transform_config"),
         (_ct(config_groups={"W4A16": ["Linear"]}), "preset W4A16"),
-        (_ct(ignore=["re:.*down_proj"]), "down_proj.weight is unquantized"),
     ],
 )
 def test_a_variant_is_refused_from_the_config_alone(plain, tmp_path, settings, message):
@@ -290,7 +290,10 @@ def test_conversion_while_loading(plain, tmp_path, name, quantization):
 
 
 def held_bytes(decoder):
-    panels = (p for _, k in kernels(decoder) for p in vars(k).values() if isinstance(p, Panels))
+    panels = set()
+    for _, kernel in kernels(decoder):
+        places = getattr(kernel, "_places", None)
+        panels |= {place[0] for place in places.values()} if places else {kernel._weight}
     return sum(each.data.nbytes for each in panels)
 
 
@@ -343,4 +346,11 @@ def test_act_order_is_refused_where_it_cannot_hold(ready, tmp_path):
     tensors["model.layers.0.self_attn.q_proj.g_idx"].zero_()
     save_file(tensors, folder / "model.safetensors")
     with pytest.raises(ValueError, match=r"q_proj\.g_idx does not put 64 columns in each group"):
+        vk.LLM(folder)
+
+
+def test_experts_of_one_layer_in_different_formats_are_refused(plain, tmp_path):
+    settings = _ct(ignore=[r"re:.*experts\.1\."])
+    folder = copy(plain("qwen"), tmp_path, without=["model.*"], quantization_config=settings)
+    with pytest.raises(vk.UnsupportedError, match="different formats for different experts"):
         vk.LLM(folder)

@@ -26,8 +26,9 @@ _OFF: dict[str, list[Any]] = {
     "reasoning.context": ["auto"],
     "reasoning.mode": ["standard"],
 }
-#: The reasoning itself is returned, and no summary of it.
+#: The reasoning itself is returned, and no summary of it. Only built-in tools' calls are counted.
 _HARMLESS = (
+    "max_tool_calls",
     "reasoning.summary",
     "reasoning.generate_summary",
     "stream_options.include_usage",

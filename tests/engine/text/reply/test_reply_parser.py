@@ -99,6 +99,7 @@ def test_the_grammar_lets_a_right_reply_through(name):
         assert output.finish_reason == ("tool_calls" if parts["calls"] else "stop")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_cut_off_call_ends_with_length_and_is_not_returned(name):
     family = FAMILIES[name]

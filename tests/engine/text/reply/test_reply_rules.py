@@ -91,6 +91,7 @@ def test_random_tokens_make_valid_calls_to_varied_tools(name):
         assert any(output.tool_calls for output in outputs), one
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("choice", ["auto", "required", "none"])
 @pytest.mark.parametrize("name", FAMILIES)
 def test_random_tokens_keep_to_the_choice(name, choice):
@@ -166,6 +167,7 @@ def test_an_open_schema_takes_other_keys_and_a_long_one_all_of_its_own(name):
         assert calls_of(say(name, text, tools=[given])) == [("f", arguments)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NOTATIONS)
 @pytest.mark.parametrize(
     ("keyword", "schema", "value"),

@@ -189,6 +189,8 @@ class Attention(Block):
         else:
             sizes = {"q_proj": q * (1 + self.gated), "k_proj": kv, "v_proj": kv}
             query, key, value = (param(f"{self.at}.{name}", n) for name, n in sizes.items())
+        if key.precision == "usual":  # few weights, whose errors reach every later token
+            key, value = (replace(one, precision="sensitive") for one in (key, value))
         rows, kv_rows = map(self._features, self._own_heads)
         gates = []
         if self.gated:

@@ -12,7 +12,7 @@ from ...reference.ops.activation import SILU, Activation
 from ...reference.ops.reweight import ReweightSpec
 from ...reference.ops.route import Grouping, RouteSpec
 from .block import Block, Own, Scratch, Step, bind_stream_norm
-from .param import COLUMNS, ROWS, Cut, Origin, Param, matrix, vector
+from .param import COLUMNS, ROWS, Cut, Origin, Param, Precision, matrix, vector
 from .parts import Bank, Norm, Part, Projection, Values, Weightless
 from .split import Split
 
@@ -135,12 +135,10 @@ class FeedForward(Block):
     def _weights(self, expert: int) -> list[Param]:
         wide, narrow = (self.width, self._features), (self._features, self.width)
         gate, up, down = zip(*(self._origins(one, expert) for one in self.spellings), strict=True)
+        kind: Precision = "routed" if self._experts > 1 else "usual"
         return [
-            *(
-                Param(wide, one, "asked").keeping(ROWS, self.share)
-                for one in self._inputs(gate, up)
-            ),
-            Param(narrow, down, "asked").keeping(COLUMNS, self.share),
+            *(Param(wide, one, kind).keeping(ROWS, self.share) for one in self._inputs(gate, up)),
+            Param(narrow, down, kind).keeping(COLUMNS, self.share),
         ]
 
     def _origins(self, spelling: Separate | Fused, expert: int) -> list[Origin]:

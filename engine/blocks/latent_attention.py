@@ -49,9 +49,8 @@ class LatentAttention(Block):
     def parts(self, dtype: torch.dtype) -> dict[str, Part]:
         at, heads, latent = self.at, self._heads, self.kv_rank + self.rope_dim
         order = (*range(self.kv_rank), *self._turned(self.kv_rank))
-        first = [
-            replace(matrix(f"{at}.kv_a_proj_with_mqa.weight", latent, self.hidden), order=order)
-        ]
+        to_latent = matrix(f"{at}.kv_a_proj_with_mqa.weight", latent, self.hidden, "sensitive")
+        first = [replace(to_latent, order=order)]
         biases = [replace(vector(f"{at}.kv_a_proj_with_mqa.bias", latent), order=order)]
         parts: dict[str, Part] = {}
         if rank := self.query_rank:

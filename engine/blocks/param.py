@@ -10,6 +10,15 @@ from ...reference.formats.weight_formats import WeightFormat
 
 ROWS, COLUMNS = 0, 1
 
+#: What `quantization=` makes of a parameter.
+#: - "routed", for one of several experts: the format asked for.
+#: - "usual": that too, but where it has 4 bits and the model has routed experts, int8.
+#: - "sensitive": that too, but where it has 4 bits, int8.
+#: - "int8": always that.
+#: - "decoded": as "int8", and it is decoded if the checkpoint has it quantized.
+#: - "exact": never quantized, and likewise decoded.
+Precision = Literal["routed", "usual", "sensitive", "int8", "decoded", "exact"]
+
 
 class Cut(NamedTuple):
     axis: int
@@ -35,10 +44,7 @@ class Param:
     shape: tuple[int, ...]
     #: Each way in which checkpoints store it. The first names it.
     origins: tuple[Origin, ...]
-    #: The format that `quantization=` gives it: the one asked for, int8, or none. One that is
-    #: exact is also decoded if the checkpoint has it quantized. So is a "decoded" one, which is
-    #: otherwise as int8.
-    precision: Literal["asked", "int8", "decoded", "exact"] = "exact"
+    precision: Precision = "exact"
     #: The origin's rows, in the order that the block wants.
     order: tuple[int, ...] | None = None
     #: What this rank keeps of it, if not all.
@@ -73,8 +79,8 @@ def vector(name: str, *shape: int) -> Param:
     return Param(shape, (Origin(name, shape),))
 
 
-def matrix(name: str, rows: int, columns: int) -> Param:
-    return Param((rows, columns), (Origin(name, (rows, columns), "Linear"),), "asked")
+def matrix(name: str, rows: int, columns: int, precision: Precision = "usual") -> Param:
+    return Param((rows, columns), (Origin(name, (rows, columns), "Linear"),), precision)
 
 
 def rows_of(fused: Param, rows: range) -> Param:

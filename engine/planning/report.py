@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import re
 from collections.abc import Mapping
 from itertools import groupby
 from typing import Any
@@ -11,11 +12,14 @@ import torch
 from ...accelerated.triton.kernels import INTERPRETER
 from ...ops.catalog import describe, plugins
 from ...reference.formats.kv_layout import KvLayout
+from ...reference.formats.latent_layout import LatentLayout
 from ...reference.ops.activation import SILU
 from ...registry import Selection, Spec, thread_count
 from ...registry.device import device_label
 from ...registry.kernel import show
 from ...registry.selection import rank
+from ..blocks.param import Param
+from ..blocks.parts import bytes_of
 from .placement import allowed_memory
 from .plan import Plan, size
 
@@ -45,6 +49,7 @@ def as_data(plan: Plan) -> dict[str, Any]:
         "model_type": plan.description.model_type,
         "dtype": show(plan.dtype),
         "weight_formats": _weight_formats(plan),
+        "weights": _matrices(plan),
         "device": describe(plan.device).name,
         "threads": thread_count(),
         "tensor_parallel_size": plan.place.ranks,
@@ -88,6 +93,7 @@ def as_text(plan: Plan, verbose: bool = False) -> str:
     sections = (
         heading,
         _winners(data["ops"]),
+        _matrix_lines(data["weights"]) if data["weight_formats"] else [],
         [memory, *_cache_lines(plan)],
         _every_verdict(data["ops"]) if verbose else _passed_over(plan),
         [f"plug-in {name}: unavailable: {why}" for name, why in data["broken_plugins"].items()],
@@ -151,6 +157,36 @@ def _weight_formats(plan: Plan) -> list[str]:
     return sorted({format.name for format in formats if format})
 
 
+def _matrices(plan: Plan) -> list[dict[str, Any]]:
+    """For each format, the modules that have it. Numbers in their names become "*"."""
+    by_format: dict[str, list[Param]] = {}
+    for one in plan.blocks:
+        for param in (p for part in one.parts.values() for p in part.params() if p.key.kind):
+            format = plan.weights.formats[param.key]
+            by_format.setdefault(format.name if format else show(plan.dtype), []).append(param)
+
+    def module(param: Param) -> str:
+        name = plan.weights.found[param.key].origin.name.removesuffix(".weight")
+        return re.sub(r"\b\d+\b", "*", name)
+
+    return [
+        {
+            "format": name,
+            "bytes": bytes_of(params, plan.weights.formats, plan.dtype),
+            "modules": list(dict.fromkeys(map(module, params))),
+        }
+        for name, params in by_format.items()
+    ]
+
+
+def _matrix_lines(matrices: list[dict[str, Any]]) -> list[str]:
+    lines = ["Weights:"]
+    for one in sorted(matrices, key=lambda one: -one["bytes"]):
+        modules = ", ".join(re.sub(r".*\blayers\.\*\.", "", name) for name in one["modules"])
+        lines.append(f"  {one['format']}, {size(one['bytes'])}: {modules}")
+    return lines
+
+
 def _precision(plan: Plan) -> str:
     formats = " and ".join(_weight_formats(plan))
     return f"{show(plan.dtype)}{f' with {formats} weights' * bool(formats)}"
@@ -191,11 +227,11 @@ def _selection_data(selection: Selection) -> dict[str, Any]:
     }
 
 
-def _call(spec: Spec | KvLayout) -> str:
+def _call(spec: Spec | KvLayout | LatentLayout) -> str:
     parts = []
     for field in dataclasses.fields(spec):  # type: ignore[arg-type]
         value = getattr(spec, field.name)
-        if isinstance(value, KvLayout):
+        if isinstance(value, KvLayout | LatentLayout):
             parts.append(_call(value))
         elif value not in (None, SILU):
             parts.append(f"{field.name}={show(getattr(value, 'name', value))}")

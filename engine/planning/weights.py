@@ -3,11 +3,12 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 from ...reference.formats.weight_formats import WeightFormat
 from ...reference.ops.quantize import CONVERSIONS
-from ..blocks.param import Formats, Origin, Param
+from ..blocks.param import Formats, Origin, Param, Precision
 from ..blocks.parts import Part
 from ..checkpoint.checkpoint import Checkpoint, Stored
 
@@ -32,12 +33,12 @@ class WeightPlan:
 
 def plan_weights(parts: Iterable[Part], checkpoint: Checkpoint, asked: str | None) -> WeightPlan:
     """`asked` is `quantization=`."""
+    each_part = [part.params() for part in parts]
     conversion = _conversion(checkpoint, asked)
-    converted = {"asked": conversion, "int8": "int8", "decoded": "int8"} if conversion else {}
+    converted = conversions(chain(*each_part), conversion) if conversion else {}
     found: dict[Origin, Found] = {}
     formats: dict[Origin, WeightFormat | None] = {}
-    for part in parts:
-        params = part.params()
+    for params in each_part:
         origins = _spelled(params, checkpoint)
         tensors = [checkpoint.find(o.name, o.shape, o.kind, o.transposed) for o in origins]
         for param, origin, tensor in zip(params, origins, checkpoint.alike(tensors), strict=True):
@@ -48,6 +49,17 @@ def plan_weights(parts: Iterable[Part], checkpoint: Checkpoint, asked: str | Non
                 format = None
             formats[param.key] = format
     return WeightPlan(found, formats, tuple(dict.fromkeys(converted.values())))
+
+
+def conversions(params: Iterable[Param], asked: str) -> dict[Precision, str]:
+    """The format for each kind of a model's parameters.
+
+    At 4 bits, 8 go to the matrices that lose most for their size. In a mixture those are all that
+    every token passes through, as they are a small share of its weights.
+    """
+    wide = "int8" if CONVERSIONS[asked].code.bits < 8 else asked
+    usual = wide if any(param.precision == "routed" for param in params) else asked
+    return {"routed": asked, "usual": usual, "sensitive": wide, "int8": "int8", "decoded": "int8"}
 
 
 def _spelled(params: Sequence[Param], checkpoint: Checkpoint) -> list[Origin]:

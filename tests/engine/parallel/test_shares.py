@@ -113,7 +113,7 @@ def test_a_ready_checkpoint_is_cut_as_it_is(ready, name, monkeypatch):
 
 @pytest.mark.parametrize("quantization", ["int4", "mxfp4"])
 def test_a_conversion_that_is_cut_between_groups_rounds_as_the_whole_does(plain, quantization):
-    assert error(plain("mixtral"), 2, SHORT_PROMPTS, quantization=quantization).median() < 1e-5
+    assert error(plain("dense"), 2, SHORT_PROMPTS, quantization=quantization).median() < 1e-5
 
 
 @pytest.mark.parametrize("kv_cache_dtype", ["fp8", "turboquant_k8v4"])

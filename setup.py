@@ -47,6 +47,7 @@ if __name__ == "__main__":  # noxfile.py reads PACKAGE_DIR
             "verikern": ["py.typed"],
             "verikern.bench": ["prose.txt"],
             "verikern.engine.loading": ["calibration.txt"],
+            "verikern.engine.quantizing": ["text/*"],
             # The loader reads the argument structs from the sources, and checks their hash.
             "verikern.accelerated.cpu": ["csrc/*.h", "csrc/*.cpp", "csrc/*/*.h"],
             "verikern.accelerated.cuda": ["csrc/*"],

@@ -11,6 +11,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ..engine.cache.sequences import Sequence
+from ..engine.loading.blockwise import Blockwise
 from ..engine.loading.model import Model
 from ..engine.planning import report
 from ..engine.planning.options import Options
@@ -68,6 +69,14 @@ def predictions(engine: Engine, cut: list[list[int]]) -> Iterator[Tensor]:
         yield logits(engine, window[:-1], first=len(window) // 2 - 1)
 
 
+def blockwise_predictions(model: Model, cut: list[list[int]]) -> Iterator[Tensor]:
+    """The same bits as `predictions`, from a model that need not fit in memory."""
+    stream = Blockwise(model, [window[:-1] for window in cut])
+    for one in tqdm(stream.plan.blocks, "Scoring", unit=" blocks", leave=False, disable=None):
+        stream.run(stream.load(one))
+    return stream.logits(first=len(cut[0]) // 2 - 1)
+
+
 def logits(engine: Engine, tokens: list[int], first: int = 0) -> Tensor:
     """The logits at each position from `first` on. The engine must be idle."""
     cache, options = engine.scheduler.cache, engine.plan.options
@@ -114,6 +123,12 @@ def format(result: dict[str, Any]) -> str:
         f"KV cache {result['kv_cache_dtype']}\n"
         f"against {result['baseline']}: {weights(result['baseline_weight_formats'])}, "
         f"KV cache auto; over {result['tokens']:,} tokens\n"
+        f"{figures(result)}"
+    )
+
+
+def figures(result: dict[str, Any]) -> str:
+    return (
         f"mean KL          {result['kl']:.4f} nats\n"
         f"top-1 agreement  {result['top1_agreement']:.1%}\n"
         f"perplexity       {result['perplexity']:.2f} (against {result['baseline_perplexity']:.2f})"

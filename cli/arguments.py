@@ -49,6 +49,7 @@ def parser() -> ArgumentParser:
     explain.add_argument(
         "-v", "--verbose", action="store_true", help="also say why every other kernel lost"
     )
+    _quantize_flags(command("quantize", "calibrate a model's weights, and save them in 4 bits"))
     command("info", "show this machine's features and the kernels it can run")
     _conform_flags(command("conform", "check this machine's kernels against their references"))
     bench = command("bench", "measure speed beside this machine's ceilings, or a format's quality")
@@ -150,6 +151,14 @@ def _image_flags(sub: ArgumentParser) -> None:
     for name in ("guidance-scale", "true-cfg-scale"):
         flag(f"--{name}", type=float, metavar="X")
     flag("--negative-prompt", metavar="TEXT")
+
+
+def _quantize_flags(sub: ArgumentParser) -> None:
+    flag = sub.add_argument
+    flag("model", metavar="MODEL", help="a Hub name or a folder, with unquantized safetensors")
+    flag("-o", "--output", required=True, metavar="FOLDER", help="a new or empty folder")
+    flag("--text", metavar="FILE", help="a UTF-8 file to calibrate on, in place of ours")
+    flag("--revision", metavar="NAME", help="a branch, tag or commit on the Hub")
 
 
 def _conform_flags(sub: ArgumentParser) -> None:

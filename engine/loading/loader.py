@@ -21,26 +21,21 @@ from ..runtime.decoder import Decoder, Loaded
 def load_decoder(
     plan: Plan, checkpoint: Checkpoint, kernels: Kernels, ranks: Ranks | None
 ) -> Decoder:
-    def size(one: BlockPlan) -> int:
-        return sum(param.size for part in one.parts.values() for param in part.params())
-
-    reader, blocks = _Reader(plan, checkpoint, kernels), []
-    total, shown = sum(map(size, plan.blocks)), False if plan.place.rank else None
+    reader, blocks = Loader(plan, checkpoint, kernels), []
+    total, shown = sum(one.size for one in plan.blocks), False if plan.place.rank else None
     with Progress("Loading", total, "weights", shown=shown, delay=0.5, unit_scale=True) as progress:
         for one in plan.blocks:
-            parts = {}
-            for name, part in one.parts.items():
-                built = [kernels.build(spec, name, one.block.layer) for spec in one.specs[name]]
-                parts[name] = part.load(built, reader)
-            blocks.append(Loaded(one.block, parts))
-            progress.update(size(one))
+            blocks.append(reader.load(one))
+            progress.update(one.size)
     growing = [table.fill_to for table in reader.tables.values()]
     return Decoder(blocks, plan.dtype, plan.device, ranks, growing)
 
 
-class _Reader:
+class Loader:
+    """It is also the `Reader` that parts load from."""
+
     def __init__(self, plan: Plan, checkpoint: Checkpoint, kernels: Kernels) -> None:
-        self.device, self.dtype = plan.device, plan.dtype
+        self.device, self.dtype, self._kernels = plan.device, plan.dtype, kernels
         self.tables: dict[Rotary, RotaryTable] = {}
         self._checkpoint, self._weights, self._length = checkpoint, plan.weights, plan.max_model_len
         # The planned length may have been cut to fit the memory, and no result may depend on that.
@@ -48,6 +43,13 @@ class _Reader:
         self._quantizers = {
             name: kernels.build(QuantizeSpec(name), name, None) for name in plan.weights.conversions
         }
+
+    def load(self, one: BlockPlan) -> Loaded:
+        parts = {}
+        for name, part in one.parts.items():
+            built = [self._kernels.build(spec, name, one.block.layer) for spec in one.specs[name]]
+            parts[name] = part.load(built, self)
+        return Loaded(one.block, parts)
 
     def vector(self, param: Param) -> Tensor:
         values = values_of(self._whole(param)).to(self.device, torch.float32, copy=True)

@@ -41,7 +41,7 @@ class Model:
         self._options, self._place = options, place or place_for(options.tensor_parallel_size)
         kernels, self._engine_class = _classes(options.debug)
         device = device_for(options.device, self._place)
-        self._kernels = kernels(options.backend, options.op_backends, device)
+        self.kernels = kernels(options.backend, options.op_backends, device)
         self._release = open_release(model, options.revision)
         self._checkpoint, self.plan = self._planned(fetch=False)
 
@@ -49,16 +49,21 @@ class Model:
         """Lets a prompt be checked before the weights load."""
         return replace(self._prompts, max_model_len=self.plan.max_model_len)
 
-    def load(self) -> Engine:
-        """On a rank other than 0 this does not return: it serves rank 0, and then exits."""
-        self._check_memory()
-        prompts, kernels = self._prompts, self._kernels
+    def fetch(self) -> Checkpoint:
+        """Gets ready to read the weights. That downloads them if need be, and settles `plan`."""
         if not self._checkpoint.has_files:
             self._checkpoint, self.plan = self._planned(fetch=True)
-            self._check_memory()
         # torch counts the machine's cores, and its idle threads would spend a container's quota.
         if thread_count() < torch.get_num_threads():
             torch.set_num_threads(thread_count())
+        return self._checkpoint
+
+    def load(self) -> Engine:
+        """On a rank other than 0 this does not return: it serves rank 0, and then exits."""
+        self._check_memory()
+        prompts, kernels = self._prompts, self.kernels
+        self.fetch()
+        self._check_memory()
         with (
             joined(self.plan) as (plan, ranks),
             torch.inference_mode(False),
@@ -80,7 +85,7 @@ class Model:
 
     def _planned(self, *, fetch: bool) -> tuple[Checkpoint, Plan]:
         description, checkpoint = self._release.description, self._release.checkpoint(fetch=fetch)
-        plan = make_plan(description, checkpoint, self._options, self._kernels, self._place)
+        plan = make_plan(description, checkpoint, self._options, self.kernels, self._place)
         return checkpoint, plan
 
     @functools.cached_property

@@ -40,6 +40,11 @@ class BlockPlan:
     work: Mapping[str, Work]
     state: State | None
 
+    @property
+    def size(self) -> int:
+        """How many weights it has."""
+        return sum(param.size for part in self.parts.values() for param in part.params())
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -177,7 +182,13 @@ def _check_files(
     scales = (
         name for one in attending.values() for name in checkpoint.kv_scale_names(one.scales_at)
     )
-    spare = {description.vocabulary.head_name, *scales}
+    embedding, head = description.vocabulary.embedding_name, description.vocabulary.head_name
+    spare = {head, *scales}
+    # transformers ties a head's codes to the embedding's, but wants a copy of their scales.
+    if checkpoint.has(f"{embedding}_scale") and not checkpoint.differ(
+        f"{embedding}_scale", f"{head}_scale"
+    ):
+        spare.add(f"{head}_scale")
     checkpoint.check(weights.tensors, spare, description.harmless_tensors, description.model_type)
 
 

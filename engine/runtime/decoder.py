@@ -20,17 +20,44 @@ from ..parallel.ranks import Ranks
 from .buffers import Batch
 
 
-class Loaded(NamedTuple):
-    block: Block
-    parts: Mapping[str, Any]
-
-
 class Paged(NamedTuple):
     """A block's state: its part of the pool, which group's tables address that, and its kernels."""
 
     memory: Tensor
     group: int
     kernels: Mapping[str, Any]
+
+
+class Loaded(NamedTuple):
+    block: Block
+    parts: Mapping[str, Any]
+
+    def own(self, batch: Batch, state: Paged | None) -> Own:
+        own = Own(**self.parts, **batch.scratch(self.block.scratch(batch.step.normed.dtype)))
+        if state:
+            own.memory, own.tables, own.slots = state.memory, *batch.addresses(state.group)
+            vars(own).update(state.kernels)
+        return own
+
+    def bind(
+        self, own: Own, s: Step, before: Block | None, after: Bound | None = None
+    ) -> Iterator[Bound]:
+        """Its calls, which follow those of the block `before`. With none, it starts the stream."""
+        yield self.enter(s, before) if before else s.residual.zero_
+        yield from self.block.bind_whole(own, s)
+        if after:
+            yield after
+        if self.block.gain:
+            yield own.add.bind(s.output, s.residual, None, self.block.scale, own.stream_gain)
+
+    def enter(self, s: Step, before: Block | None) -> Bound:
+        """Adds the last output to the stream, unless a gain did, and makes this block's input."""
+        scale = before.scale if before and not before.gain else 0
+        if self.block.norm:
+            norm: LoadedNorm = self.parts["norm"]
+            return norm.bind(s.output[:, None], s.normed[:, None], s.residual[:, None], scale)
+        add: AddKernel = self.parts["add"]
+        return add.bind(s.output, s.residual, s.normed if self.block.raw else None, scale)
 
 
 @dataclass(frozen=True)
@@ -63,35 +90,15 @@ class Decoder:
     ) -> Iterator[Bound]:
         """From the token ids to the final hidden states. `after` runs after each block."""
         s = batch.step._replace(sum_ranks=self.ranks.sum if self.ranks else None)
-        yield s.residual.zero_
-        scale = None
-        for index, ((block, parts), state) in enumerate(zip(self.blocks, states, strict=True)):
-            own = Own(**parts, **batch.scratch(block.scratch(self.dtype)))
-            if state:
-                own.memory, own.tables, own.slots = state.memory, *batch.addresses(state.group)
-                vars(own).update(state.kernels)
-            if scale is not None:
-                yield _enter(block, parts, s, scale)
-            yield from block.bind_whole(own, s)
-            if after:
-                yield partial(after, index, own)
-            scale = block.scale
-            if block.gain:
-                yield own.add.bind(s.output, s.residual, None, scale, own.stream_gain)
-                scale = 0
-        yield _enter(*self.blocks[0], s, scale or 0)
+        before = None
+        for index, (one, state) in enumerate(zip(self.blocks, states, strict=True)):
+            own = one.own(batch, state)
+            yield from one.bind(own, s, before, partial(after, index, own) if after else None)
+            before = one.block
+        yield self.blocks[0].enter(s, before)
 
     def bind_head(self, hidden: Tensor, logits: Tensor) -> list[Bound]:
         """The logits are fp32."""
         gather, ranks = (self.ranks.gather, self.ranks.place.ranks) if self.ranks else (None, 1)
         own = Own(**self.blocks[0].parts)
         return list(self.vocabulary.bind_head(own, hidden, logits, gather, ranks))
-
-
-def _enter(block: Block, parts: Mapping[str, Any], s: Step, scale: float) -> Bound:
-    """Adds the last output to the stream, and makes this block's input."""
-    if block.norm:
-        norm: LoadedNorm = parts["norm"]
-        return norm.bind(s.output[:, None], s.normed[:, None], s.residual[:, None], scale)
-    add: AddKernel = parts["add"]
-    return add.bind(s.output, s.residual, s.normed if block.raw else None, scale)

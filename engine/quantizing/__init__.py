@@ -1,0 +1,1 @@
+"""`verikern quantize`: rounds a model's weights to suit a text, and writes them as a checkpoint."""

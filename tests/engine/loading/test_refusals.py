@@ -38,7 +38,7 @@ def llm(tiny):
     ("config", "message"),
     [
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
-        ({"model_type": "novel", "architectures": None}, "mixtral, olmoe"),
+        ({"model_type": "novel", "architectures": None}, "nemotron_h, olmoe"),
         ({"architectures": ["MixtralForSequenceClassification"]}, "ForSequenceClassification"),
         ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
         ({"is_causal": False}, "is_causal"),

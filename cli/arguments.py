@@ -202,7 +202,11 @@ def _sampling_flags(sub: ArgumentParser) -> None:
 
 def _model_flags(sub: ArgumentParser) -> None:
     flag = sub.add_argument_group("model", argument_default=SUPPRESS).add_argument
-    flag("--model", default=DEFAULT_MODEL, help="a Hub name or a folder; default %(default)s")
+    flag(
+        "--model",
+        default=DEFAULT_MODEL,
+        help="a Hub name, a folder, a GGUF file or REPOSITORY:Q4_K_M; default %(default)s",
+    )
     flag("--revision", metavar="NAME", help="a branch, tag or commit on the Hub")
     flag("--tokenizer", metavar="MODEL", help="a Hub name or a folder; default: the model's own")
     flag("--tokenizer-revision", metavar="NAME")

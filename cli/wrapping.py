@@ -3,8 +3,6 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from prompt_toolkit.utils import get_cwidth
-
 #: Scripts from U+2E80 on, such as Chinese, may break at any character.
 _WORD = re.compile(r"\n|[ \t]{0,200}(?:[^ \t\n\u2e80-\U0010ffff]{1,40}|[^ \t\n])|[ \t]{1,200}")
 
@@ -34,4 +32,6 @@ def _words(pieces: Iterable[str]) -> Iterator[str]:
 
 
 def _after(column: int, word: str) -> int:
+    from prompt_toolkit.utils import get_cwidth  # slow, and only a terminal needs it
+
     return get_cwidth((" " * column + word).expandtabs())

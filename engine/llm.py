@@ -28,7 +28,7 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 
 
 class LLM:
-    """A model from the Hub or a folder, ready to generate. docs/python.md has the arguments."""
+    """A model from the Hub, a folder or a GGUF file. docs/python.md has the arguments."""
 
     def __init__(
         self,

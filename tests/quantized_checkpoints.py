@@ -38,7 +38,8 @@ def kernels(decoder):
 
 def matrices(engine):
     """Every matrix as its kernels give it back."""
-    found = {"embedding": engine.decoder.blocks[0].parts.get("table", torch.empty(0))}
+    table = engine.decoder.blocks[0].parts.get("table")
+    found = {"0 table": table} if isinstance(table, torch.Tensor) else {}
     for name, kernel in kernels(engine.decoder):
         if name.endswith("experts"):
             found[f"{name} gate_up"], found[f"{name} down"] = kernel.dequantized()

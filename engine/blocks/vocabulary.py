@@ -13,7 +13,7 @@ from ...reference.ops.sample import SampleSpec
 from ...reference.ops.softcap import SoftcapSpec
 from .block import Block, Own, Step
 from .param import ROWS, Origin, Param
-from .parts import Part, Projection, Table, Weightless
+from .parts import Lookup, Part, Projection, Table, Weightless
 from .split import Split, dealt
 
 
@@ -25,6 +25,8 @@ class Vocabulary(Block):
     tied: bool
     embedding_name: str
     head_name: str
+    #: Whether an embedding that is not tied is quantized in the checkpoint, and stays so.
+    quantized: bool = False
     logits_scale: float = 1
     #: The logits become softcap * tanh(logits / softcap).
     softcap: float | None = None
@@ -37,7 +39,9 @@ class Vocabulary(Block):
         head = Origin(self.head_name, shape, "Head")
         weight = Param(shape, (embedding, head) if self.tied else (head,), "int8")
         parts: dict[str, Part] = {}
-        if not self.tied:
+        if self.quantized and not self.tied:
+            parts["table"] = Lookup([Param(shape, (embedding,), "int8").keeping(ROWS, self.share)])
+        elif not self.tied:
             parts["table"] = Table(Param(shape, (embedding,)).keeping(ROWS, self.share))
         if self.softcap:
             parts["softcap"] = Weightless(SoftcapSpec(self.size))
@@ -51,7 +55,8 @@ class Vocabulary(Block):
         return replace(self, rank=split.rank, share=shares[split.rank])
 
     def bind(self, own: Own, s: Step) -> Iterator[Bound]:
-        rows, share = own.head.kernels[0].rows if self.tied else own.table.__getitem__, self.share
+        table, share = own.head if self.tied else own.table, self.share
+        rows = table.__getitem__ if isinstance(table, Tensor) else table.kernels[0].rows
 
         def embed() -> None:
             s.output.copy_(rows(s.token_ids))

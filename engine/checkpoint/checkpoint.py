@@ -29,6 +29,7 @@ class Tensors(Generic[S]):
     """`S` is its own record of where a tensor lies."""
 
     name: str
+    file_format: str = "safetensors"
     #: None if its weights are plain.
     quantization: Quantization | None
     #: The one that its activations should have, if it says.

@@ -20,6 +20,8 @@ METHODS: dict[str, Callable[[Settings], Method]] = {
     "gptq": gptq,
     "mxfp4": mxfp4,
 }
+#: A method too, though its files say all about themselves.
+GGUF = "gguf"
 #: The writers of these methods keep settings in files of their own, which may say more.
 _WITH_SIDE_FILES = "gptq", "awq", "fp8"
 _SIDE_FILES = "quantize_config.json", "quant_config.json"
@@ -29,8 +31,8 @@ _SIDE_FILES = "quantize_config.json", "quant_config.json"
 class Quantization:
     method: str
     #: All that its files may hold.
-    packings: Sequence[Packing]
-    rule: Rule
+    packings: Sequence[Packing] = ()
+    rule: Rule = lambda module, kind: None
 
     @property
     def names(self) -> list[str]:

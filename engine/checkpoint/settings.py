@@ -83,7 +83,7 @@ def errors_in(where: str) -> Iterator[None]:
         raise UnsupportedError(f"{where}: {error}") from None
     except KeyError as error:
         raise ValueError(f"{where}: {error} is missing") from None
-    except (AttributeError, TypeError, ValueError) as error:
+    except (ArithmeticError, AttributeError, TypeError, ValueError) as error:
         raise ValueError(f"{where}: {error}") from None
 
 

@@ -21,9 +21,12 @@ class Source:
         self._revision: str | None = None
         self._unreached: set[str] = set()
         if self.folder.is_file():
-            raise ValueError(f"{self.name} is a file; give the folder that holds {first}")
+            raise ValueError(
+                f"{self.name} is a file, and not GGUF; give the folder that holds {first}"
+            )
         if not self.folder.is_dir():
-            self.folder = download_first(self.name, first, revision).parent
+            path = download_first(self.name, first, revision)
+            self.folder = path.parents[first.count("/")]
             self._revision = self.folder.name
         elif revision not in (None, "main"):
             raise ValueError(f"{self.name} is a folder, and so has no revision {revision!r}")
@@ -46,7 +49,7 @@ class Source:
         except errors.EntryNotFoundError:
             return None
         except Exception as error:  # the client raises its transport's own types
-            raise OSError(f"could not download {name} of {self.name}: {_headline(error)}") from None
+            raise OSError(f"could not download {name} of {self.name}: {headline(error)}") from None
 
     def at_hand(self, name: str) -> bool:
         return (self.folder / name).is_file()
@@ -79,7 +82,7 @@ def download_first(model: str, name: str, revision: str | None = None) -> Path:
     except Exception as error:
         raise FileNotFoundError(
             f"{model!r} is not a folder, and its {name} could not be fetched "
-            f"from the Hub: {_headline(error)}"
+            f"from the Hub: {headline(error)}"
         ) from None
 
 
@@ -93,5 +96,5 @@ def read_json(path: Path, label: str | None = None) -> dict[str, Any]:
     return content
 
 
-def _headline(error: Exception) -> str:
+def headline(error: Exception) -> str:
     return " ".join(str(error).split())[:300] or type(error).__name__

@@ -9,6 +9,7 @@ import torch
 
 from ...registry import thread_count
 from ..checkpoint.checkpoint import Checkpoint
+from ..checkpoint.gguf.locate import named_file
 from ..checkpoint.source import Source
 from ..parallel.join import joined
 from ..parallel.place import Place, place_for
@@ -101,7 +102,9 @@ class Model:
 
 def _tokenizer(model: Release, options: Options) -> Tokenizer:
     name = os.fspath(options.tokenizer or model.name)
-    if name != model.name or options.tokenizer_revision:
+    if name != model.name and named_file(name, options.tokenizer_revision):
+        tokenizer = open_release(name, options.tokenizer_revision).tokenizer()
+    elif name != model.name or options.tokenizer_revision:
         source = Source(name, options.tokenizer_revision, first="tokenizer_config.json")
         tokenizer = Tokenizer(source, read_tokenizer(source))
     else:

@@ -1,10 +1,12 @@
-"""A model as it is published: safetensors with JSON files beside them."""
+"""A model as it is published: safetensors with JSON files beside them, or GGUF."""
 
 import os
+from pathlib import Path
 from typing import Protocol
 
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.files import TensorFiles, at_hand, refuse_adapter
+from ..checkpoint.gguf.locate import named_file, only_file
 from ..checkpoint.quantization import read_quantization, read_side_files
 from ..checkpoint.safetensors import Safetensors
 from ..checkpoint.source import Source
@@ -28,7 +30,25 @@ class Release(Protocol):
 
 
 def open_release(model: str | os.PathLike[str], revision: str | None) -> Release:
-    return _Folder(Source(model, revision))
+    name = os.fspath(model) if isinstance(model, os.PathLike) else model
+    if name and isinstance(name, str) and (path := named_file(name, revision)):
+        return _gguf(name, path)
+    try:
+        source = Source(model, revision)
+    except FileNotFoundError:
+        if path := only_file(name, revision):
+            return _gguf(name, path)
+        raise
+    # Many repositories of GGUF files have a config.json too.
+    if not at_hand(source) and (path := only_file(name, revision)):
+        return _gguf(name, path)
+    return _Folder(source)
+
+
+def _gguf(name: str, path: Path) -> Release:
+    from .gguf_release import GgufRelease  # only now, as it imports `gguf`
+
+    return GgufRelease(name, path)
 
 
 class _Folder:

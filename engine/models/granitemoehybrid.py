@@ -27,7 +27,8 @@ def describe(c: Config) -> Description:
 
     def layer(index: int) -> list[Block]:
         at = f"{c.layer(index)}.shared_mlp"
-        spellings = [Fused(f"{at}.input_linear.weight", f"{at}.output_linear.weight")]
+        fused = Fused(f"{at}.input_linear.weight", f"{at}.output_linear.weight")
+        spellings = fused, usual.separate(at)
         width = c.size("shared_intermediate_size")
         blocks = [mixer(index), usual.mlp(c, index, scale=scale, spellings=spellings, width=width)]
         if c["num_local_experts"]:

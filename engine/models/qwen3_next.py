@@ -8,4 +8,5 @@ from .common.description import Description
 
 
 def describe(c: Config) -> Description:
-    return qwen3_5_text.decoder(c, partial(qwen2_moe.feed_forward, c), interleaved=True)
+    interleaved = c.get("linear_projections_interleaved", True)  # in GGUF they are apart
+    return qwen3_5_text.decoder(c, partial(qwen2_moe.feed_forward, c), interleaved=interleaved)

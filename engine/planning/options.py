@@ -15,7 +15,7 @@ from ...ops import checks
 from ...reference.formats.kv_formats import kv_format
 from ...reference.sampling.sampling_params import integer
 from ...registry import UnsupportedError, warn_once
-from ..checkpoint.quantization import METHODS
+from ..checkpoint.quantization import GGUF, METHODS
 from .defaults import DEFAULT_BATCHED_TOKENS, DEFAULT_SEQS
 from .vllm_arguments import HARMLESS, LACKING
 
@@ -68,7 +68,7 @@ class Options:
                 raise ValueError(f"unknown device {self.device!r}; {_DEVICES}")
             raise UnsupportedError(f"the engine does not run on {self.device}; {_DEVICES}")
         self.resolve_dtype(None)
-        if self.quantization not in tuple(METHODS):
+        if self.quantization not in (*METHODS, GGUF):
             checks.quantization(self.quantization)
         kv_format(self.kv_cache_dtype)
         if isinstance(self.kv_cache_dtype_skip_layers, Iterator):

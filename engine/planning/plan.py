@@ -110,7 +110,7 @@ def make_plan(
 ) -> Plan:
     """A plan that needs more memory than there is can be explained, but not loaded."""
     dtype = options.resolve_dtype(checkpoint.dtype)
-    whole = [_with_true_ties(description.vocabulary, checkpoint), *description.blocks]
+    whole = [_as_stored(description.vocabulary, checkpoint), *description.blocks]
     parts = (part for block in whole for part in block.all_parts(dtype).values())
     weights = plan_weights(parts, checkpoint, options.quantization)
     states = ((block.layer or 0, block.state(dtype)) for block in whole)
@@ -165,12 +165,14 @@ def size(nbytes: int) -> str:
     return f"{nbytes} bytes"
 
 
-def _with_true_ties(vocabulary: Vocabulary, checkpoint: Checkpoint) -> Vocabulary:
-    head = vocabulary.head_name
-    if vocabulary.tied and checkpoint.differ(vocabulary.embedding_name, head):
+def _as_stored(vocabulary: Vocabulary, checkpoint: Checkpoint) -> Vocabulary:
+    embedding, head = vocabulary.embedding_name, vocabulary.head_name
+    if vocabulary.tied:
+        if not checkpoint.differ(embedding, head):
+            return vocabulary
         warn_once(f"{checkpoint.name} ties its embeddings, but its {head} differs, and is used.")
-        return replace(vocabulary, tied=False)
-    return vocabulary
+    stored = checkpoint.find(embedding, (vocabulary.size, vocabulary.hidden), "Embedding", False)
+    return replace(vocabulary, tied=False, quantized=stored.format is not None)
 
 
 def _check_files(

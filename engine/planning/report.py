@@ -36,8 +36,7 @@ def log_start(plan: Plan, sampling_defaults: Mapping[str, Any]) -> None:
     if sampling_defaults:
         values = ", ".join(f"{name}={value}" for name, value in sampling_defaults.items())
         _logger.info(
-            f"Sampling defaults from generation_config.json: {values}; "
-            "generation_config='vllm' leaves them out"
+            f"Sampling defaults from the model: {values}; generation_config='vllm' leaves them out"
         )
     if plan.options.device == "auto" and torch.version.cuda and torch.cuda.device_count():
         _logger.info("There is a GPU, which is used only if the device is named: cuda")

@@ -78,7 +78,7 @@ def _spelled(params: Sequence[Param], checkpoint: Checkpoint) -> list[Origin]:
 def _conversion(checkpoint: Checkpoint, asked: str | None) -> str | None:
     """A ready-quantized checkpoint stays as it is, and `asked` can only name what it has."""
     stored = checkpoint.quantization
-    if asked is None or (stored and asked in stored.names):
+    if asked in (None, checkpoint.file_format) or (stored and asked in stored.names):
         return None
     if stored:
         raise ValueError(

@@ -28,6 +28,8 @@ _LACKING = {
     "bad_words_ids": [],
     "suppress_tokens": [],
     "stop_strings": [],
+    "mirostat": 0,
+    "xtc_probability": 0,
 }
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-_SPACE = "▁"
+SPACE = "▁"
 
 
 def converted(data: bytes, settings: dict[str, Any]) -> tuple[Tokenizer, dict[str, str]]:
@@ -29,14 +29,13 @@ def converted(data: bytes, settings: dict[str, Any]) -> tuple[Tokenizer, dict[st
     if spec.add_dummy_prefix and settings.get("legacy") is False:
         splits.append(pre_tokenizers.Metaspace(prepend_scheme="first", split=False))
     elif spec.add_dummy_prefix:
-        steps.append(normalizers.Prepend(_SPACE))
+        steps.append(normalizers.Prepend(SPACE))
     if whole:
         either = "|".join(map(re.escape, sorted(whole, key=len, reverse=True)))
         splits.append(pre_tokenizers.Split(Regex(either), "isolated"))
-    tokenizer.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", _SPACE)])
+    tokenizer.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", SPACE)])
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(splits)
-    back = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    tokenizer.decoder = decoders.Sequence([*back, decoders.Strip(" ", int(spec.add_dummy_prefix))])
+    tokenizer.decoder = pieces_decoder(spec.add_dummy_prefix)
     ends = {"bos_token": trainer.bos_id, "eos_token": trainer.eos_id}
     named = {role: proto.pieces[id].piece for role, id in ends.items() if id >= 0}
     starts = "bos_token" in named and settings.get("add_bos_token", True)
@@ -48,6 +47,22 @@ def converted(data: bytes, settings: dict[str, Any]) -> tuple[Tokenizer, dict[st
     return tokenizer, named
 
 
+def pieces_decoder(prefixed: bool) -> Any:
+    """`prefixed` is whether a text is given a space before it is split."""
+    back = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    return decoders.Sequence([*back, decoders.Strip(" ", int(prefixed))])
+
+
+def merges_of(ids: dict[str, int], scores: list[float]) -> list[tuple[str, str]]:
+    """Any two neighbours that spell a piece may merge, and the best piece goes first."""
+    return [
+        (piece[:at], piece[at:])
+        for piece in sorted(ids, key=lambda piece: -scores[ids[piece]])
+        for at in range(1, len(piece))
+        if piece[:at] in ids and piece[at:] in ids
+    ]
+
+
 def _model(proto: Any, ignore_merges: bool) -> Any:
     trainer, pieces = proto.trainer_spec, [(one.piece, one.score) for one in proto.pieces]
     if trainer.model_type == trainer.UNIGRAM:
@@ -55,16 +70,9 @@ def _model(proto: Any, ignore_merges: bool) -> Any:
     if trainer.model_type != trainer.BPE:
         raise ValueError("only BPE and unigram models are implemented")
     ids = {piece: id for id, (piece, _) in enumerate(pieces)}
-    # Any two neighbours that spell a piece may merge, and the piece with the best score goes first.
-    merges = [
-        (piece[:at], piece[at:])
-        for piece, _ in sorted(pieces, key=lambda entry: -entry[1])
-        for at in range(1, len(piece))
-        if piece[:at] in ids and piece[at:] in ids
-    ]
     return models.BPE(
         ids,
-        merges,
+        merges_of(ids, [score for _, score in pieces]),
         unk_token=pieces[trainer.unk_id][0],
         fuse_unk=True,
         byte_fallback=trainer.byte_fallback,

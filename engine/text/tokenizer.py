@@ -2,11 +2,10 @@
 
 import functools
 import re
-from typing import Any
+from typing import Any, Protocol
 
 import tokenizers
 
-from ..checkpoint.source import Source
 from .tokenizer_files import TokenizerFiles
 
 # A byte-level vocabulary writes a printable byte as itself, and the others from U+0100 upwards.
@@ -17,10 +16,22 @@ _BEFORE_A_WORD = "\n", "("
 _REMEMBERED_WORDS = 1024
 
 
+class Provenance(Protocol):
+    """Where a tokenizer is from. It is asked about the files that a model's folder would have."""
+
+    name: str
+
+    def unreached(self, name: str) -> bool:
+        """Whether it could not tell if the model has this."""
+
+    def missing(self, name: str) -> str:
+        """Says why it is not there."""
+
+
 class Tokenizer:
     """A model without tokenizer files still takes and gives token ids; its text is empty."""
 
-    def __init__(self, source: Source, files: TokenizerFiles | None) -> None:
+    def __init__(self, source: Provenance, files: TokenizerFiles | None) -> None:
         self.source, self._files = source, files
         self.exists = files is not None
         #: The tokens that are matched whole, before the rest of a text is split.

@@ -3,7 +3,10 @@
 import functools
 import math
 from collections.abc import Collection
+from types import SimpleNamespace
 from typing import Any
+
+import torch
 
 from ....ops.checks import positive_int
 from ....registry import UnsupportedError
@@ -12,16 +15,13 @@ from .rope import read_rotary
 
 
 class Config:
-    """`root` and `head` are the modules that the tensors' names start with."""
+    """`root` and `head` are the modules that the tensors' names start with.
 
-    def __init__(self, raw: dict[str, Any], root: str, head: str) -> None:
-        from transformers import AutoConfig  # slow, so after the checks that do not need it
+    One that is `complete` has every key that its family reads, and so needs no transformers.
+    """
 
-        try:
-            self._parsed = AutoConfig.for_model(**_with_floats(raw))
-        except Exception as error:  # transformers reports bad fields with many types
-            cause = f"{error} is missing" if isinstance(error, KeyError) else str(error)
-            raise ValueError(" ".join(cause.split())) from None
+    def __init__(self, raw: dict[str, Any], root: str, head: str, complete: bool = False) -> None:
+        self._parsed = _as_it_is(raw) if complete else _with_defaults(raw)
         self.raw, self.root, self.head = raw, root, head
         #: Added to each norm's weights. A family that stores them less one sets it first.
         self.norm_offset = 0
@@ -107,6 +107,22 @@ class Config:
         usual = "full_attention" if self["sliding_window"] is None else "sliding_attention"
         kind = self.layer_type(layer, usual, "full_attention", "sliding_attention")
         return self.size("sliding_window") if kind == "sliding_attention" else None
+
+
+def _as_it_is(raw: dict[str, Any]) -> Any:
+    dtype = raw["dtype"] and getattr(torch, raw["dtype"])
+    layers = [SimpleNamespace(**own) for own in raw.get("per_layer_config", {}).values()]
+    return SimpleNamespace(**raw | {"dtype": dtype, "per_layer_config": layers})
+
+
+def _with_defaults(raw: dict[str, Any]) -> Any:
+    from transformers import AutoConfig  # slow, so after the checks that do not need it
+
+    try:
+        return AutoConfig.for_model(**_with_floats(raw))
+    except Exception as error:  # transformers reports bad fields with many types
+        cause = f"{error} is missing" if isinstance(error, KeyError) else str(error)
+        raise ValueError(" ".join(cause.split())) from None
 
 
 def _with_floats(value: Any) -> Any:

@@ -38,6 +38,12 @@ def describe(raw: dict[str, Any], quant_method: str | None = None) -> Descriptio
     return description
 
 
+def describe_complete(raw: dict[str, Any], where: str) -> Description:
+    """From a config that leaves no key to its default."""
+    with errors_in(where):
+        return _described(raw, "model", "lm_head", complete=True)
+
+
 def text_model(wrapper: Config, usual_type: str, root: str, head: str) -> Description:
     """The language model within a multimodal one, whose tensors' names start with `root`."""
     raw = {"model_type": usual_type, "dtype": wrapper["dtype"], **wrapper.raw["text_config"]}
@@ -49,11 +55,11 @@ def text_model(wrapper: Config, usual_type: str, root: str, head: str) -> Descri
     return replace(text, harmless_tensors=f"{text.harmless_tensors}|{_OTHER_SENSES}")
 
 
-def _described(raw: dict[str, Any], root: str, head: str) -> Description:
+def _described(raw: dict[str, Any], root: str, head: str, complete: bool = False) -> Description:
     layers = raw.get("num_hidden_layers", len(raw.get("layers_block_type") or ()) or None)
     if "text_config" not in raw and positive_int("num_hidden_layers", layers) > _MAX_LAYERS:
         raise UnsupportedError(f"num_hidden_layers must be at most {_MAX_LAYERS}")
-    config = Config(with_one_rope(raw), root, head)
+    config = Config(with_one_rope(raw), root, head, complete)
     family = import_module(f"{models.__name__}.{raw['model_type']}")
     description: Description = family.describe(config)
     refuse_foreign_settings(raw, config.read)

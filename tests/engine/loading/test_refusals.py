@@ -251,6 +251,7 @@ class TestHub:
                 return str(snapshot / name)
 
             monkeypatch.setattr(hub, "hf_hub_download", download)
+            monkeypatch.setattr(hub, "list_repo_files", lambda *_, **__: ["model.safetensors"])
             return fetched
 
         return start

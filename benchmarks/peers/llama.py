@@ -21,8 +21,7 @@ from .results import LONG
 
 def gguf(folder: str, peers_dir: Path, kind: str) -> Path:
     """The model as BF16, or as one of llama.cpp's quantized types. It is made once."""
-    path = peers_dir.resolve() / f"{Path(folder).name}-{kind.lower()}.gguf"
-    if not path.exists():
+    if not (path := _path(folder, peers_dir, kind)).exists():
         partial = path.with_suffix(".partial")
         if kind == "BF16":
             script = peers_dir / "llama.cpp/convert_hf_to_gguf.py"
@@ -33,6 +32,19 @@ def gguf(folder: str, peers_dir: Path, kind: str) -> Path:
             output_of([quantize, gguf(folder, peers_dir, "BF16"), partial, kind])
         partial.rename(path)
     return path
+
+
+def convert_without_a_tokenizer(folder: str, peers_dir: Path, kind: str) -> None:
+    """Makes the file that `gguf` then gives, in a type that the converter itself can write."""
+    if not (path := _path(folder, peers_dir, kind)).exists():
+        script, partial = Path(__file__).with_name("llama_convert.py"), path.with_suffix(".partial")
+        command = [peers_dir / "llama-env/bin/python", script, peers_dir / "llama.cpp", folder]
+        output_of([*command, "--outtype", kind.lower(), "--outfile", partial])
+        partial.rename(path)
+
+
+def _path(folder: str, peers_dir: Path, kind: str) -> Path:
+    return peers_dir.resolve() / f"{Path(folder).name}-{kind.lower()}.gguf"
 
 
 def predictions(path: Path, peers_dir: Path, cut: list[list[int]]) -> Tensor:

@@ -1,6 +1,6 @@
 """What every block provides, and what it is given in a step."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
@@ -114,6 +114,16 @@ class Block:
             yield partial(s.sum_ranks, s.output)
         if self.out_norm:
             yield own.out_norm.bind(s.output[:, None], s.output[:, None])
+
+
+def start_of_tail(blocks: Sequence[Block], dtype: torch.dtype) -> int:
+    """The first block of the last layers, if those only borrow state; or else the blocks' count.
+
+    They keep nothing of a token, so they need to run only for the tokens whose logits are wanted.
+    """
+    last = max((i for i, block in enumerate(blocks) if block.state(dtype)), default=0)
+    borrowing = (i for i in range(last, len(blocks)) if blocks[i].borrows_from is not None)
+    return next(borrowing, len(blocks))
 
 
 def bind_stream_norm(norm: LoadedNorm, s: Step, out: Tensor) -> Bound:

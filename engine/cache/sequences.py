@@ -30,6 +30,11 @@ class Sequence:
         """How many tokens may come from the prefix cache. The last is needed for its logits."""
         return len(self.tokens) - 1
 
+    @property
+    def needs_every_row(self) -> bool:
+        """Whether a step must lead to the logits of each of its tokens, and not only the last's."""
+        return True
+
 
 class Cache:
     """A sequence's life here is `match_prefix`, `reserve` and `commit` for each step, `release`."""

@@ -57,6 +57,7 @@ class StepWatch:
     def __init__(self, batch: Mapping[Completion, int], preemptions: int, caching: bool) -> None:
         self._stats = stats = StepStats(start=time.monotonic(), preemptions=preemptions)
         self._spans = [(count, seq.computed + count) for seq, count in batch.items()]
+        self._every_row = any(seq.needs_every_row for seq in batch)
         self._drawing: list[tuple[Completion, float | None]] = []
         for seq, count in batch.items():
             if seq.start_time is None:
@@ -76,7 +77,8 @@ class StepWatch:
         stats = self._stats
         stats.end, stats.load = time.monotonic(), load
         if self._spans:
-            stats.cost = sum(map(costs.head, head_rows), costs.forward(self._spans))
+            layers = costs.forward(self._spans, every_row=self._every_row)
+            stats.cost = sum(map(costs.head, head_rows), layers)
         for seq, before in self._drawing:
             stats.drew.append(seq)
             if seq.last_token_time is None or seq.finish_reason == "error":

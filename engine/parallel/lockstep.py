@@ -17,6 +17,7 @@ from .pulse import Pulse
 from .ranks import Ranks
 
 _FORWARD, _LOGITS = 1, 2
+_HEADER = 1 + len(Extent._fields)
 
 
 class LockstepRunner(Runner):
@@ -46,8 +47,8 @@ class LockstepRunner(Runner):
             if message[0] == _LOGITS:
                 super().logits(message[1:].tolist())
             elif message[0] == _FORWARD:
-                extent = Extent(*message[1:4].tolist())
-                self.inputs.unpack(extent, message[4:])
+                extent = Extent(*message[1:_HEADER].tolist())
+                self.inputs.unpack(extent, message[_HEADER:])
                 super().run(extent)
 
     def run(self, extent: Extent) -> None:

@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ...ops.op import Bound
 from ..blocks.block import Block, Scratch, Step
 from ..blocks.vocabulary import Vocabulary
 from .inputs import Inputs
@@ -22,7 +23,7 @@ class StepBuffers:
         device: torch.device,
         inputs: Inputs,
     ) -> None:
-        (tokens, seqs, _), hidden = inputs.most, vocabulary.hidden
+        (tokens, seqs, *_), hidden = inputs.most, vocabulary.hidden
         empty = partial(torch.empty, device=device)
         self.inputs = inputs.on_device
         self.residual = empty(tokens, hidden, dtype=torch.float32)
@@ -59,3 +60,23 @@ class Batch:
 
     def addresses(self, group: int) -> tuple[Tensor, Tensor]:
         return self._tables[group], self._slots[group]
+
+    def narrowing(self) -> tuple[Bound, Bound]:
+        """One call moves each sequence's last token to the front, as in a step of only those.
+
+        The other moves their `normed` back to where the tokens were.
+        """
+        s = self.step
+        rows = torch.empty_like(s.query_lens, dtype=torch.int64)
+        by_token = s.token_ids, s.positions, s.normed, s.output, s.residual, *self._scratch.values()
+
+        def narrow() -> None:
+            rows.copy_(s.query_lens.cumsum(0) - 1)
+            s.query_lens.fill_(1)
+            for buffer in by_token:
+                buffer[: len(rows)] = buffer[rows]
+
+        def widen() -> None:
+            s.normed[rows] = s.normed[: len(rows)].clone()
+
+        return narrow, widen

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ...ops.definitions import AddKernel
 from ...ops.op import Bound
-from ..blocks.block import Block, Own, Step
+from ..blocks.block import Block, Own, Step, start_of_tail
 from ..blocks.parts import LoadedNorm
 from ..blocks.vocabulary import Vocabulary
 from ..parallel.ranks import Ranks
@@ -87,15 +87,26 @@ class Decoder:
         batch: Batch,
         states: Sequence[Paged | None],
         after: Callable[[int, Own], object] | None = None,
+        ends: Batch | None = None,
     ) -> Iterator[Bound]:
-        """From the token ids to the final hidden states. `after` runs after each block."""
+        """From the token ids to the final hidden states. `after` runs after each block.
+
+        With `ends`, a batch of one token a sequence, only each sequence's last state is certain.
+        """
         s = batch.step._replace(sum_ranks=self.ranks.sum if self.ranks else None)
-        before = None
+        before, widen = None, None
+        tail = start_of_tail([one.block for one in self.blocks], self.dtype)
         for index, (one, state) in enumerate(zip(self.blocks, states, strict=True)):
+            if ends and index == tail:
+                narrow, widen = batch.narrowing()
+                yield narrow
+                batch, s = ends, ends.step._replace(sum_ranks=s.sum_ranks)
             own = one.own(batch, state)
             yield from one.bind(own, s, before, partial(after, index, own) if after else None)
             before = one.block
         yield self.blocks[0].enter(s, before)
+        if widen:
+            yield widen
 
     def bind_head(self, hidden: Tensor, logits: Tensor) -> list[Bound]:
         """The logits are fp32."""

@@ -22,6 +22,8 @@ class Extent(NamedTuple):
     tokens: int
     seqs: int
     blocks: int
+    #: If not, only the logits of each sequence's last token will be asked for.
+    every_row: bool = True
 
 
 class Fields(NamedTuple):
@@ -35,7 +37,7 @@ class Fields(NamedTuple):
     query_lens: Any
 
     def within(self, extent: Extent) -> "Fields":
-        tokens, seqs, blocks = extent
+        tokens, seqs, blocks, _ = extent
         return Fields(
             self.token_ids[:tokens],
             self.positions[:tokens],
@@ -79,7 +81,7 @@ class Inputs:
                 read, host.slots[group, rows] = retention.addresses(table, positions, self._size)
                 host.block_tables[group, index, : len(read)] = read
             blocks = max(blocks, len(seq.tables[0]))
-        return Extent(tokens, len(batch), blocks)
+        return Extent(tokens, len(batch), blocks, any(seq.needs_every_row for seq in batch))
 
     def pad(self, extent: Extent, size: int) -> Extent:
         """Fills a batch of one token a sequence with rows that write nothing to the cache."""

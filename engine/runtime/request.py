@@ -133,6 +133,10 @@ class Completion(Sequence):
     def reusable(self) -> int:
         return self.unscored[0] if self.unscored else super().reusable
 
+    @property
+    def needs_every_row(self) -> bool:
+        return bool(self.unscored)
+
     def add_prompt_logprobs(self, entries: list[dict[int, Logprob]]) -> None:
         assert self.prompt_logprobs is not None
         self.prompt_logprobs += map(self._with_text, entries)

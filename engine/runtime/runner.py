@@ -51,8 +51,9 @@ class Runner:
 
         # These do not refer to self, so that dropping the LLM frees its memory at once.
         @functools.lru_cache(_BOUND_SHAPES)
-        def forward(tokens: int, seqs: int) -> list[Bound]:
-            calls = decoder.bind(Batch(buffers, tokens, seqs), states)
+        def forward(tokens: int, seqs: int, every_row: bool = True) -> list[Bound]:
+            ends = None if every_row or tokens == seqs else Batch(buffers, seqs, seqs)
+            calls = decoder.bind(Batch(buffers, tokens, seqs), states, ends=ends)
             return joined(calls) if tokens <= _JOINED_TOKENS else list(calls)
 
         @functools.lru_cache(_BOUND_SHAPES)
@@ -87,7 +88,7 @@ class Runner:
             _run(self.decoder.device, self.graphs.replays[size])
         else:
             self.prepare(extent)
-            _run(self.decoder.device, *self._forward(extent.tokens, extent.seqs))
+            _run(self.decoder.device, *self._forward(extent.tokens, extent.seqs, extent.every_row))
 
     def prepare(self, extent: Extent) -> None:
         self.inputs.upload(extent)

@@ -86,6 +86,21 @@ def test_layers_that_share_keys_have_no_cache_but_count_their_reads(tiny):
     assert longer.written_bytes == token_bytes
 
 
+@pytest.mark.parametrize("kv_cache_dtype", ["auto", "fp8"])
+def test_layers_that_share_keys_run_only_for_the_logits_that_are_wanted(tiny, kv_cache_dtype):
+    options = {"max_num_batched_tokens": 64, "enable_prefix_caching": False}
+    llm = vk.LLM(tiny("borrowing"), kv_cache_dtype=kv_cache_dtype, **options)
+    steps, prompts = [], [random_ids(length, seed=length) for length in (1, 20, 2, 90)]
+    llm._engine.observers.append(steps.append)
+    spared = generate(llm, prompts, max_tokens=2, logprobs=3)
+    rows, count = llm._engine.runner.inputs.host.query_lens, len(steps)
+    whole = generate(llm, prompts, max_tokens=2, logprobs=3, prompt_logprobs=0)
+    assert [one.outputs[0].logprobs for one in spared] == [one.outputs[0].logprobs for one in whole]
+    assert steps[0].cost.flops < 0.7 * steps[count].cost.flops
+    generate(llm, [prompts[1]], max_tokens=1)
+    assert rows[0] == 1  # as the last layers saw the step
+
+
 def test_skipping_a_layer_that_shares_keys_skips_their_owner(tiny):
     options = {"kv_cache_dtype": "fp8", "kv_cache_dtype_skip_layers": [3]}
     states = vk.LLM(tiny("borrowing"), **options)._engine.plan.cache.states

@@ -31,7 +31,7 @@ class Separate(NamedTuple):
 
 
 class Fused(NamedTuple):
-    """A tensor for the gate above the up, and one for the down. A mixture's stack its experts."""
+    """A tensor for any gate above the up, and one for the down. A mixture's stack its experts."""
 
     gate_up: str
     down: str
@@ -154,6 +154,10 @@ class FeedForward(Block):
             stacked = self._experts, *shape
             return Origin(name, stacked, "Experts", expert, transposed=spelling.interleaved)
 
+        if "gate" not in self.activation.inputs:
+            return [whole(spelling.gate_up, width, hidden)] * 2 + [
+                whole(spelling.down, hidden, width)
+            ]
         both = whole(spelling.gate_up, 2 * width, hidden)
         halves = (both._replace(cut=Cut(ROWS, half)) for half in self._halves(spelling))
         return [*halves, whole(spelling.down, hidden, width)]

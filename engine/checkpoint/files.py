@@ -1,6 +1,6 @@
 """The tensors in a model's safetensors files, read a slice at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,24 +25,29 @@ class Entry:
     path: Path
     shape: tuple[int, ...]
     dtype: str
+    name_in_file: str
 
 
 class TensorFiles:
-    """Opening one reads and checks every file's header, and no tensor."""
+    """Opening one reads and checks every file's header, and no tensor.
 
-    def __init__(self, source: Source) -> None:
+    A name that starts with a key of `renamed` is known as if it started with that key's value.
+    """
+
+    def __init__(self, source: Source, renamed: Mapping[str, str] | None = None) -> None:
         self.name = source.name
         self.entries: dict[str, Entry] = {}
         self._open_files: dict[Path, Any] = {}
         self._bytes_read = 0
         for path in _files(source):
             with _errors_named(path), safe_open(path, framework="pt") as file:
-                for name in file.keys():  # noqa: SIM118  It is not a dict.
-                    if name in self.entries:
+                for own in file.keys():  # noqa: SIM118  It is not a dict.
+                    if (name := _renamed(own, renamed or {})) in self.entries:
                         other = self.entries[name].path.name
                         raise ValueError(f"tensor {name} is in both {other} and {path.name}")
-                    tensor = file.get_slice(name)
-                    self.entries[name] = Entry(path, tuple(tensor.get_shape()), tensor.get_dtype())
+                    tensor = file.get_slice(own)
+                    shape, dtype = tuple(tensor.get_shape()), tensor.get_dtype()
+                    self.entries[name] = Entry(path, shape, dtype, own)
 
     def read(self, name: str, *index: int | slice) -> Tensor:
         """What was read stays resident while its file is mapped, and mapping one parses a header
@@ -53,8 +58,8 @@ class TensorFiles:
         with _errors_named(path := self.entries[name].path):
             if path not in self._open_files:
                 self._open_files[path] = safe_open(path, framework="pt")
-            file = self._open_files[path]
-            tensor: Tensor = file.get_slice(name)[index] if index else file.get_tensor(name)
+            file, own = self._open_files[path], self.entries[name].name_in_file
+            tensor: Tensor = file.get_slice(own)[index] if index else file.get_tensor(own)
         self._bytes_read += tensor.nbytes
         return tensor
 
@@ -87,6 +92,11 @@ def slices(rows: int, columns: int, multiple: int = 1) -> Iterator[slice]:
     """A matrix's rows in runs of a modest size, which start at multiples of `multiple`."""
     step = max(1, _SLAB_ELEMENTS // (columns * multiple)) * multiple
     return (slice(first, min(first + step, rows)) for first in range(0, rows, step))
+
+
+def _renamed(name: str, starts: Mapping[str, str]) -> str:
+    found = (new + name[len(old) :] for old, new in starts.items() if name.startswith(old))
+    return next(found, name)
 
 
 def _files(source: Source) -> list[Path]:

@@ -60,7 +60,8 @@ class _Folder:
         self.description = describe(config, stored.method if stored else None)
 
     def checkpoint(self, *, fetch: bool) -> Checkpoint:
-        files = TensorFiles(self._source) if fetch or at_hand(self._source) else None
+        has_files = fetch or at_hand(self._source)
+        files = TensorFiles(self._source, self.description.renamed) if has_files else None
         return Safetensors(self.name, self._quantization, self.description.dtype, files)
 
     def tokenizer(self) -> Tokenizer:

@@ -16,6 +16,7 @@ _MAMBA, _ATTENTION = ("linear_attention", "mamba"), ("full_attention", "attentio
 
 def describe(c: Config) -> Description:
     scale, score_scale = c.positive("residual_multiplier"), c.positive("attention_multiplier")
+    c.one_of("normalization_function", "rmsnorm")
     positions = c.one_of("position_embedding_type", None, "nope", "rope")
     rotary = c.rotary() if positions == "rope" else c.rotary().still()
 

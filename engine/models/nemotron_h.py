@@ -10,7 +10,7 @@ import numpy as np
 
 from ...reference.ops.activation import SQUARED_RELU
 from ..blocks.block import Block
-from ..blocks.feed_forward import FeedForward, LatentExperts
+from ..blocks.feed_forward import FeedForward, Fused, LatentExperts
 from ..blocks.mamba import Mamba
 from ..blocks.rotary import Rotary
 from . import deepseek_v3, granitemoehybrid
@@ -41,8 +41,11 @@ def describe(c: Config) -> Description:
         "norm": usual.norm(c, "backbone.norm_f"),
         "embedding_name": "backbone.embeddings.weight",
     }
-    described = usual.decoder(c, layer, **ends)
-    return replace(described, harmless_tensors=r"mtp\..*")  # they predict a second token
+    return replace(
+        usual.decoder(c, layer, **ends),
+        harmless_tensors=r"mtp\..*",  # they predict a second token
+        renamed={"model.": "backbone.", "backbone.embedding.": "backbone.embeddings."},
+    )
 
 
 def _mamba(c: Config, at: str, **fields: Any) -> Mamba:
@@ -72,8 +75,10 @@ def _mlp(c: Config, index: int, at: str, width_key: str, **fields: Any) -> FeedF
 
 
 def _experts(c: Config, index: int, at: str, **fields: Any) -> FeedForward:
-    fields |= {"router": deepseek_v3.router(c, f"{at}.gate"), "bias": False}
-    experts = _mlp(c, index, f"{at}.experts.{{}}", "moe_intermediate_size", **fields)
+    stacked = Fused(f"{at}.experts.up_proj", f"{at}.experts.down_proj")
+    fields |= {"spellings": [usual.separate(f"{at}.experts.{{}}"), stacked], "bias": False}
+    router = deepseek_v3.router(c, f"{at}.gate")
+    experts = _mlp(c, index, at, "moe_intermediate_size", router=router, **fields)
     if c["moe_latent_size"] is None:
         return experts
     ends, latent = (f"{at}.fc1_latent_proj", f"{at}.fc2_latent_proj"), c.size("moe_latent_size")

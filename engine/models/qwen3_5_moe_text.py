@@ -6,4 +6,5 @@ from .common.description import Description
 
 
 def describe(c: Config) -> Description:
+    c.one_of("norm_topk_prob", True)  # transformers passes over it
     return qwen3_5_text.decoder(c, lambda index: qwen2_moe.experts(c, index, renormalize=True))

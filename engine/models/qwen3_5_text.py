@@ -19,6 +19,9 @@ def decoder(
     c: Config, feed_forward: Callable[[int], list[Block]], *, interleaved: bool = False
 ) -> Description:
     c.norm_offset = 1
+    # transformers passes over these, and other engines do not.
+    c.one_of("attn_output_gate", True)
+    c.one_of("output_gate_type", "swish", "silu", None)
     # Text has the same position on each of multimodal RoPE's axes.
     rotary = c.rotary(partial=True, heeded=("mrope_section", "mrope_interleaved"))
 
@@ -43,4 +46,8 @@ def decoder(
         )
 
     described = usual.decoder(c, lambda index: [mixer(index), *feed_forward(index)])
-    return replace(described, harmless_tensors=r"mtp\..*")  # they predict a second token
+    return replace(
+        described,
+        harmless_tensors=r"mtp\..*",  # they predict a second token
+        renamed={"model.language_model.": f"{c.root}."},  # saved after loading from the wrapper
+    )

@@ -1,7 +1,7 @@
 """What a family makes of a config."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import torch
 
@@ -23,5 +23,7 @@ class Description:
     positions_limited_by: str | None
     #: Matches the tensors that have no part in the logits of text.
     harmless_tensors: str = ""
+    #: Other starts of tensors' names that transformers writes, each with the one that blocks use.
+    renamed: Mapping[str, str] = field(default_factory=dict)
     #: The values of quant_method whose names for its tensors are known.
     quant_methods: Sequence[str] = ("compressed-tensors", "fp8", "awq", "gptq")

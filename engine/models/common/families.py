@@ -47,12 +47,17 @@ def describe_complete(raw: dict[str, Any], where: str) -> Description:
 def text_model(wrapper: Config, usual_type: str, root: str, head: str) -> Description:
     """The language model within a multimodal one, whose tensors' names start with `root`."""
     raw = {"model_type": usual_type, "dtype": wrapper["dtype"], **wrapper.raw["text_config"]}
-    raw["tie_word_embeddings"] = wrapper.flag("tie_word_embeddings")
+    if "tie_word_embeddings" in wrapper.raw or not raw.get("tie_word_embeddings"):
+        raw["tie_word_embeddings"] = wrapper.flag("tie_word_embeddings")
     _check_type(raw)
     if "text_config" in raw:
         raise ValueError("text_config must describe a text model")
     text = _described(raw, root, head)
-    return replace(text, harmless_tensors=f"{text.harmless_tensors}|{_OTHER_SENSES}")
+    return replace(
+        text,
+        harmless_tensors=f"{text.harmless_tensors}|{_OTHER_SENSES}",
+        renamed={"model.language_model.": f"{root}.", "lm_head.": f"{head}."},
+    )
 
 
 def _described(raw: dict[str, Any], root: str, head: str, complete: bool = False) -> Description:

@@ -116,6 +116,8 @@ def test_skipping_a_layer_that_shares_keys_skips_their_owner(tiny):
         ("borrowing", {"num_kv_shared_layers": 4}, ValueError, "num_kv_shared_layers|layer types"),
         ("borrowing", {"use_bidirectional_attention": "all"}, vk.UnsupportedError, "'all'"),
         ("borrowing", {"vocab_size_per_layer_input": 9}, vk.UnsupportedError, "below vocab_size"),
+        ("delta", {"output_gate_type": "sigmoid"}, vk.UnsupportedError, "output_gate_type"),
+        ("mamba", {"normalization_function": "layernorm"}, vk.UnsupportedError, "'layernorm'"),
         ("ungated", {"mlp_hidden_act": "gelu"}, vk.UnsupportedError, "mlp_hidden_act 'gelu'"),
     ],
 )

@@ -233,7 +233,9 @@ def test_longrope_takes_its_factors_from_max_model_len_alone(tmp_path, length, l
     torch.testing.assert_close(logits(engine, TOKENS[:100]), expected, atol=FP32_ERROR, rtol=0)
 
 
-@pytest.mark.parametrize("name", ["qwen3_moe-mixed", "mixtral", "granitemoe-tied"])
+@pytest.mark.parametrize(
+    "name", ["qwen3_moe-mixed", "mixtral", "granitemoe-tied", "nemotron_h-latent"]
+)
 def test_shards_in_either_spelling_read_in_small_slabs(name, tmp_path, monkeypatch):
     monkeypatch.setattr(checkpoint, "_SLAB_ELEMENTS", 1000)
     model_type, settings = MODELS[name]
@@ -246,6 +248,15 @@ def test_shards_in_either_spelling_read_in_small_slabs(name, tmp_path, monkeypat
         names.append(set(files))
         assert_matches(folder, model)
     assert names[0] != names[1]
+
+
+def test_glm_lite_with_a_count_of_dense_layers_as_it_was_published(tmp_path):
+    kinds = {"num_hidden_layers": 3, "mlp_layer_types": ["dense", "dense", "sparse"]}
+    (model := build("glm4_moe_lite", **LATENT, **kinds)).save_pretrained(tmp_path)
+    path = tmp_path / "config.json"
+    published = {"mlp_layer_types": None, "first_k_dense_replace": 2}
+    path.write_text(json.dumps(json.loads(path.read_text()) | published))
+    assert_matches(tmp_path, model)
 
 
 def test_granite_4_with_the_layer_types_that_it_was_published_with(tmp_path):

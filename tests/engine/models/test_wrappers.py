@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 from tiny_models import DELTA, KINDS, SHARED, build, byte_level_tokenizer, random_ids
-from transformers import AutoConfig, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import verikern as vk
 from verikern.bench.quality import logits
@@ -47,6 +47,11 @@ def test_only_the_text_model_runs(name, tmp_path):
     text.save_pretrained(alone := tmp_path / "text")  # test_families holds this to transformers
     expected = logits(vk.LLM(alone, backend="reference")._engine, TOKENS)
     assert torch.equal(logits(llm._engine, TOKENS), expected)
+    whole.save_pretrained(other := tmp_path / "other", save_original_format=False)
+    assert torch.equal(logits(vk.LLM(other, backend="reference")._engine, TOKENS), expected)
+    if name.startswith("qwen"):  # fine-tunes are made so, and keep the wrapper's names
+        AutoModelForCausalLM.from_pretrained(tmp_path).save_pretrained(tuned := tmp_path / "tuned")
+        assert torch.equal(logits(vk.LLM(tuned, backend="reference")._engine, TOKENS), expected)
     (answer,) = llm.chat([{"role": "user", "content": "a"}], use_tqdm=False)
     assert answer.prompt == "<s>[user]a\n[assistant]"
     with pytest.raises(ValueError, match="'image_url'"):

@@ -16,7 +16,8 @@ import gguf
 from safetensors import safe_open
 
 _ROWS_AT_ONCE = 4096
-_LARGE = "model.embed_tokens_per_layer.weight"  # Gemma 4 E2B's would take 14 GB to convert whole
+# The converter would cut the first to a tokenizer's size, and take 14 GB for Gemma 4 E2B's second.
+_TABLES = "model.embed_tokens.weight", "model.embed_tokens_per_layer.weight"
 _class_of = converter.get_model_class
 
 
@@ -32,7 +33,7 @@ def class_without_a_tokenizer(*args: Any, **kwargs: Any) -> type:
             self.gguf_writer.add_vocab_size(self.hparams["vocab_size"])
 
         def modify_tensors(self, data: Any, name: str, layer: int | None) -> Iterator[Any]:
-            if name != _LARGE:
+            if name not in _TABLES:
                 yield from super().modify_tensors(data, name, layer)
                 return
             index = json.loads((self.dir_model / "model.safetensors.index.json").read_bytes())

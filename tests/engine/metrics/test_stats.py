@@ -146,7 +146,7 @@ def test_weight_bytes_against_the_loaded_weights(tiny, quantization):
     engine = Model(tiny("moe"), Options(backend="reference", quantization=quantization)).load()
     (head, *held), costs = (k for _, k in kernels(engine.decoder)), CostModel(engine.plan)
     shared = sum(k._weight.nbytes for k in held if k.spec.op == "linear")
-    experts = sum(k._gate_up.nbytes + k._down.nbytes for k in held if k.spec.op == "experts")
+    experts = sum(w.nbytes for k in held if k.spec.op == "experts" for w in k._weights.values())
     for tokens, share in ((1, 2 / 5), (500, 1)):
         cost = costs.forward([(tokens, tokens)])  # it reads just the KV that it writes
         assert cost.read_bytes - cost.written_bytes == pytest.approx(shared + share * experts)

@@ -90,6 +90,13 @@ def test_the_shares_of_other_blocks_add_up(tiny, kind):
     assert error(tiny(kind), 2).max() < 1e-5
 
 
+def test_every_rank_runs_layers_that_share_keys_for_the_same_tokens(tiny):
+    llms = (vk.LLM(tiny("borrowing"), tensor_parallel_size=n, **EXACT) for n in (1, 2))
+    answers = (generate(llm, [TOKENS, TOKENS[:3]], max_tokens=2, logprobs=0) for llm in llms)
+    whole, split = ([one.outputs[0].cumulative_logprob for one in each] for each in answers)
+    assert split == pytest.approx(whole, abs=1e-4)
+
+
 def test_attention_with_a_norm_across_heads_stays_whole(tmp_path):
     build("olmoe", **EXPERTS).save_pretrained(tmp_path)
     assert error(tmp_path, 2).max() < 1e-5

@@ -29,5 +29,5 @@ def test_a_decode_step_is_three_native_calls_and_its_lookups(tiny, kind, monkeyp
     llm._engine.step()
     monkeypatch.setattr(Call, "__call__", lambda self: calls.append(self) or call(self))
     assert llm._engine.step() == 1
-    # A tied embedding is looked up in the head's kernel, and a per-layer one in its own.
+    # A tied embedding is looked up in the head's kernel, and Gemma 4's logits get a softcap.
     assert len(calls) == 3 + llm._engine.decoder.vocabulary.tied + (kind == "side_by_side")

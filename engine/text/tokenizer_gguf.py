@@ -1,6 +1,7 @@
 """The tokenizer, chat templates and sampling defaults in a GGUF file's metadata."""
 
 from collections.abc import Mapping
+from itertools import chain
 from typing import Any, NamedTuple
 
 from gguf import TokenType
@@ -241,15 +242,13 @@ def _backend(
 
 
 def _merges(keys: Settings, ids: dict[str, int]) -> list[tuple[str, str]]:
-    merges = []
-    for merge in keys.strings("merges"):
-        at = merge.find(" ", 1)
-        left, right = merge[:at], merge[at + 1 :]
-        if at < 0 or left not in ids or right not in ids or left + right not in ids:
-            raise ValueError(f"{_PREFIX}merges has {shown(merge)}, which is not of its tokens")
-        merges.append((left, right))
-    if not merges:
+    """`tokenizers` would panic at some of the faults that are looked for here."""
+    if not (written := keys.strings("merges")):
         raise ValueError(f"{_PREFIX}merges is missing")
+    merges = [merge.partition(" ")[::2] for merge in written]
+    if not ids.keys() >= {*chain.from_iterable(merges), *map("".join, merges)}:
+        odd = next(" ".join(pair) for pair in merges if not ids.keys() >= {*pair, "".join(pair)})
+        raise ValueError(f"{_PREFIX}merges has {shown(odd)}, which is not of its tokens")
     return merges
 
 

@@ -46,12 +46,12 @@ def llama_cpp(tmp_path_factory):
     return LlamaCpp(os.environ[VARIABLE], tmp_path_factory.mktemp("programs"))
 
 
-def check_tokens(llama_cpp, path):
+def check_tokens(llama_cpp, path, texts=TEXTS):
     metadata = read_header(path).metadata
     backend = tokenizer_in(metadata, path.name).backend
-    expected, ends = llama_cpp.tokenize(path, TEXTS)
-    ids = (encoding.ids for encoding in backend.encode_batch(TEXTS))
-    assert [text for text, a, b in zip(TEXTS, ids, expected, strict=True) if a != b] == []
+    expected, ends = llama_cpp.tokenize(path, texts)
+    ids = (encoding.ids for encoding in backend.encode_batch(texts))
+    assert [text for text, a, b in zip(texts, ids, expected, strict=True) if a != b] == []
     return suggested_in(metadata, path.name).ends, ends
 
 
@@ -72,9 +72,9 @@ def test_the_ids_with_each_way_of_splitting(llama_cpp, pre, tmp_path):
     own["tokens"] = ["<s>", *single, *map("".join, pairs), "Ġthe"]
     own["merges"] = list(map(" ".join, pairs))
     keys = {f"tokenizer.ggml.{key}": value for key, value in own.items()}
-    check_tokens(
-        llama_cpp, write(tmp_path / "a.gguf", {"general.architecture": "llama"} | keys, {})
-    )
+    path = write(tmp_path / "a.gguf", {"general.architecture": "llama"} | keys, {})
+    # Kimi's own pattern splits a word at a capital, as ours does, and llama.cpp's does not.
+    check_tokens(llama_cpp, path, list(map(str.lower, TEXTS)) if pre == "kimi-k2" else TEXTS)
 
 
 @pytest.fixture(scope="module", params=REAL)

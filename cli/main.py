@@ -1,15 +1,14 @@
 """The entry point: runs a command, and turns a user's mistake into one short message."""
 
-import gc
 import io
 import logging
 import os
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from importlib import import_module
 
 from .arguments import parser
+from .garbage import uncollected
 from .terminal import HarmlessFormatter, complain
 
 _INTERRUPTED, _BROKEN_PIPE = 130, 141
@@ -36,10 +35,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(command: str, args: object) -> int:
-    with _importing():
+    with uncollected():
         from ..registry.errors import RankError, UnsupportedError
     try:
-        with _importing():
+        with uncollected():
             module = import_module(f".{command}", __package__)
         module.run(args)
         sys.stdout.flush()
@@ -50,15 +49,3 @@ def _run(command: str, args: object) -> int:
         complain(f"error: {str(error) or type(error).__name__}")
         return 1
     return 0
-
-
-@contextmanager
-def _importing() -> Iterator[None]:
-    """Imports make many objects that last, and each collection would go through them in vain."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()  # with the next line, this makes them all old without a collection
-        gc.unfreeze()
-        gc.enable()

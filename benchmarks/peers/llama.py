@@ -47,14 +47,20 @@ def _path(folder: str, peers_dir: Path, kind: str) -> Path:
     return peers_dir.resolve() / f"{Path(folder).name}-{kind.lower()}.gguf"
 
 
-def predictions(path: Path, peers_dir: Path, cut: list[list[int]]) -> Tensor:
-    """What `quality.predictions` gives, for the GGUF file at `path`."""
+def logits_program(peers_dir: Path) -> Path:
+    """Builds llama_logits.cpp."""
     source = peers_dir.resolve() / "llama.cpp"
     libraries = source / "build/bin"
     program = libraries / "llama_logits"
     flags = [f"-I{source}/include", f"-I{source}/ggml/include", f"-L{libraries}", "-lllama"]
     compiler = [*os.environ.get("CXX", "c++").split(), Path(__file__).with_name("llama_logits.cpp")]
     output_of([*compiler, *flags, f"-Wl,-rpath,{libraries}", "-o", program])
+    return program
+
+
+def predictions(path: Path, peers_dir: Path, cut: list[list[int]]) -> Tensor:
+    """What `quality.predictions` gives, for the GGUF file at `path`."""
+    program = logits_program(peers_dir)
     scored = quality.WINDOW // 2
     command = map(str, (program, path, thread_count(), quality.WINDOW - 1, scored - 1))
     tokens = np.array(cut, dtype=np.int32)[:, :-1].tobytes()

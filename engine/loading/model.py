@@ -9,8 +9,6 @@ import torch
 
 from ...registry import thread_count
 from ..checkpoint.checkpoint import Checkpoint
-from ..checkpoint.gguf.locate import named_file
-from ..checkpoint.source import Source
 from ..parallel.join import joined
 from ..parallel.place import Place, place_for
 from ..planning import report
@@ -23,10 +21,9 @@ from ..text.chat import ChatTemplate
 from ..text.generation import read_generation
 from ..text.prompts import PromptEncoder
 from ..text.tokenizer import Tokenizer
-from ..text.tokenizer_files import read_tokenizer
 from .calibration import calibrated
 from .loader import load_decoder
-from .release import Release, open_release
+from .release import Release, open_release, open_tokenizer
 
 
 class Model:
@@ -102,13 +99,10 @@ class Model:
 
 def _tokenizer(model: Release, options: Options) -> Tokenizer:
     name = os.fspath(options.tokenizer or model.name)
-    if name != model.name and named_file(name, options.tokenizer_revision):
-        tokenizer = open_release(name, options.tokenizer_revision).tokenizer()
-    elif name != model.name or options.tokenizer_revision:
-        source = Source(name, options.tokenizer_revision, first="tokenizer_config.json")
-        tokenizer = Tokenizer(source, read_tokenizer(source))
-    else:
+    if name == model.name and not options.tokenizer_revision:
         tokenizer = model.tokenizer()
+    else:
+        tokenizer = open_tokenizer(name, options.tokenizer_revision)
     if not tokenizer.exists and (options.tokenizer or options.chat_template):
         raise FileNotFoundError(tokenizer.source.missing("tokenizer.json"))
     if options.chat_template:

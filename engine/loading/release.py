@@ -45,6 +45,13 @@ def open_release(model: str | os.PathLike[str], revision: str | None) -> Release
     return _Folder(source)
 
 
+def open_tokenizer(model: str, revision: str | None) -> Tokenizer:
+    if path := named_file(model, revision):
+        return _gguf(model, path).tokenizer()
+    source = Source(model, revision, first="tokenizer_config.json")
+    return Tokenizer(source, read_tokenizer(source))
+
+
 def _gguf(name: str, path: Path) -> Release:
     from .gguf_release import GgufRelease  # only now, as it imports `gguf`
 

@@ -41,8 +41,9 @@ def _usual(k: Keys, model_type: str, *, rope: bool = True) -> Config:
 def _basics(k: Keys, model_type: str) -> Config:
     k.one_of("attention.causal", True)
     k.one_of("pooling_type", 0)
-    # The embedding's shape says the first. The others are about images.
-    k.harmless("vocab_size", "rope.dimension_sections", "rope.section_order", "deepstack_mapping")
+    k.harmless("vocab_size", "tensor_data_layout")  # the embedding's shape says one; a note
+    # These are about images.
+    k.harmless("rope.dimension_sections", "rope.section_order", "deepstack_mapping")
     return {
         "model_type": model_type,
         "num_hidden_layers": k.layers,

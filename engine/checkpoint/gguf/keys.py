@@ -24,7 +24,9 @@ class Keys(Settings):
         super().__init__(own, architecture)
         self._entries = header.entries
         #: With those that predict further tokens, which come last and are not run.
-        self.blocks = self.layers = self.size("block_count", most=MOST_LAYERS)
+        self.blocks = self.layers = self._checked(
+            "block_count", self["block_count"], 1, MOST_LAYERS
+        )
         self.layers -= self.count("nextn_predict_layers", most=self.blocks - 1)
         #: The tensors that `vector` has read.
         self.vectors: set[str] = set()

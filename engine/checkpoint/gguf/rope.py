@@ -17,20 +17,23 @@ def read_rope(k: Keys, head_dim: int) -> Config:
     kind = k.one_of("rope.scaling.type", "linear", "none", "yarn", "longrope")
     factor = k.number("rope.scaling.factor", k.get("rope.scale_linear", 0)) or 1
     factor, gain = 1 if kind == "none" else factor, k.number("rope.scaling.attn_factor", 1)
-    if not 1 <= factor <= MOST_POSITIONS / trained and kind == "yarn":
+    if factor * trained > MOST_POSITIONS or (factor < 1 and kind == "yarn"):
         raise ValueError(f"rope.scaling.factor must not be {factor}")
     k.harmless("rope.scaling.finetuned")
-    rope: Config = {"rope_theta": k.number("rope.freq_base", 1e4)}
+    if min(base := k.number("rope.freq_base", 1e4), trained) <= 1:
+        raise ValueError(f"RoPE's freq_base ({base}) and context length ({trained}) must exceed 1")
+    rope: Config = {"rope_theta": base}
     if turned != head_dim:  # the half keeps it from rounding down
         rope["partial_rotary_factor"] = (turned + 0.5) / head_dim
+    scaled = {"factor": factor, _TRAINED: trained}
     names = (_SHORT, _LONG) if k.has(_SHORT) else (_STRETCHES,) * 2 * k.has(_STRETCHES)
     if kind == "yarn":
         if names:
             raise UnsupportedError(f"YaRN together with the tensor {names[0]} is not implemented")
-        return rope | {"rope_type": "yarn", "factor": factor, _TRAINED: trained} | _yarn(k, gain)
+        return rope | {"rope_type": "yarn"} | scaled | _yarn(k, gain)
     k.harmless(*(name for name in k.names() if name.startswith("rope.scaling.yarn_")))
     if not names and gain == 1:
-        return rope | {"rope_type": "default" if factor == 1 else "linear", "factor": factor}
+        return rope | {"rope_type": "default" if factor == 1 else "linear"} | scaled
     # A stretch for each pair. It is how Llama 3's scaling is stored, and Gemma 4's still pairs.
     stretches = [k.vector(name, turned // 2) for name in names] or [[1.0] * (turned // 2)] * 2
     short, long = ([factor * stretch for stretch in each] for each in stretches)

@@ -82,6 +82,7 @@ class GgufTensors(Tensors[View | Joined]):
         usual = _DTYPES.get(max(weights, key=weights.__getitem__), torch.bfloat16)
         self.dtype = torch.bfloat16 if self._config["dtype"] and usual == torch.float16 else usual
         self._undo = functools.cache(self._undo_for)
+        self._last: tuple[str, Weight] | None = None
 
     def has(self, name: str) -> bool:
         layer, names, _ = gguf_names(name)
@@ -134,6 +135,16 @@ class GgufTensors(Tensors[View | Joined]):
             yield rows.start, self._rows(tensor, tensor.rows[rows])
 
     def read(self, tensor: View | Joined, expert: int | None = None) -> Weight:
+        """The last is kept, as it may hold several parameters."""
+        if not self._last or self._last[0] != tensor.name:
+            self._last = None
+            self._last = tensor.name, self._whole(tensor)
+        return self._last[1]
+
+    def close(self) -> None:
+        self._last = None
+
+    def _whole(self, tensor: View | Joined) -> Weight:
         if isinstance(tensor, Joined):
             return tensor.join.joined(*map(_decoded, tensor.entries)).reshape(tensor.shape)
         if len(tensor.shape) == 2:

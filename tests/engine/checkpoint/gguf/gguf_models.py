@@ -206,7 +206,7 @@ def model(name, **changes):
     built = build(MODELS[name][0], **_SIZES | MODELS[name][1] | changes)
     for key, weight in built.named_parameters():
         if name == "gemma3" and "norm" in key:  # with gains of 2, six layers magnify any rounding
-            weight.data -= 1
+            weight.data = (weight.data - 1).bfloat16().float()
     return built
 
 

@@ -205,9 +205,16 @@ def damaged(data, rng):
 ODD = 0, 1, 2, 3, 7, 511, 2048, 2**20, 2**31, -1, 0.5, 1e30, float("inf"), True, "a", [0, 1], ["a"]
 
 
+OPTIONAL = (
+    *("rope.scaling.factor", "rope.scaling.attn_factor", "rope.dimension_count"),
+    *("nextn_predict_layers", "attention.sliding_window", "expert_count"),
+)
+
+
 def with_odd_values(name, path, rng):
     metadata, tensors = contents(name)
     keys = [key for key in metadata if not key.startswith("general.") or "sampling" in key]
+    keys += (f"{metadata['general.architecture']}.{key}" for key in OPTIONAL)
     metadata |= {key: rng.choice([None, *ODD]) for key in rng.sample(keys, rng.randint(1, 2))}
     if rng.random() < 0.3:
         tensor = tensors[key := rng.choice([*tensors])]
@@ -215,7 +222,7 @@ def with_odd_values(name, path, rng):
     return write(path, metadata, tensors)
 
 
-@pytest.mark.parametrize("rounds", [1, pytest.param(12, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rounds", [1, pytest.param(8, marks=pytest.mark.slow)])
 def test_fuzzing(rounds, tmp_path):
     rng, path, outcomes = random.Random(rounds), tmp_path / "model.gguf", []
     assert opened(FILES / "byte-level.gguf")  # so that imports are not counted

@@ -2,6 +2,7 @@
 
 import functools
 import os
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -65,7 +66,8 @@ class Model:
         with (
             joined(self.plan) as (plan, ranks),
             torch.inference_mode(False),
-            torch.device("cpu"),
+            # A device as a context slows every call to torch, so it is one only where it must be.
+            nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"),
             torch.autocast(plan.device.type, enabled=False),
         ):
             self.plan = plan

@@ -8,7 +8,7 @@ from torch import Tensor
 
 _TOKENS_AT_ONCE, _ROWS_AT_ONCE = 512, 128
 #: What even a long text leaves in doubt about other texts.
-_LEAST_DAMPING = 0.25
+_LEAST_DAMPING = 0.5
 #: A sample of this many tokens is trusted as much as what was assumed without it.
 _TRUSTED = 512
 

@@ -12,8 +12,9 @@ from ..blocks.parts import Bank
 from ..planning.plan import Plan
 from ..planning.weights import conversions
 
-#: By bits, the sizes of group in order of preference. The file's groups must all be full.
-_GROUPS = {4: (64, 32), 8: (128,)}
+#: In order of preference; the file's groups must all be full. Below 128, `int8` also rounds its
+#: activations in shorter blocks.
+_GROUPS = 64, 32
 
 
 class Target(NamedTuple):
@@ -43,9 +44,9 @@ def plan_targets(plan: Plan) -> Targets:
         for param in params:
             votes[owners[param.key]][codes[param.precision]] += param.size
         width = math.gcd(*(param.shape[1] for param in params))
+        group = next((size for size in _GROUPS if width % size == 0), 0)
         for param in params:
             code = CODES[votes[owners[param.key]].most_common(1)[0][0]]
-            group = next((size for size in _GROUPS[code.bits] if width % size == 0), 0)
             format = WeightFormat(code if group else INT8, group, plan.dtype)
             shared = tuple(origin.name for origin in param.origins if param.key.kind == "Embedding")
             routed = param.precision == "routed"

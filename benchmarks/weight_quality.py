@@ -2,9 +2,11 @@
 
 A plain peer rounds the weights to the nearest code in PyTorch and runs them in bf16, with the LM
 head and the activations left alone: fp8 with a scale for each row, and mxfp4 with the scale of the
-OCP specification. llama.cpp runs its own file, and its size is that file's.
+OCP specification. llama.cpp runs its own file, and its size is that file's. "calibrated" is
+what `verikern quantize` writes.
 """
 
+import tempfile
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -18,10 +20,11 @@ from torch import Tensor
 from verikern.bench import quality
 from verikern.engine.loading.model import Model
 from verikern.engine.planning.options import Options
+from verikern.engine.quantizing.quantize import quantize
 from verikern.engine.runtime.engine import Engine
 
 OURS = ("int8", "fp8", "mxfp4", "int4")
-ROWS = ("int8", "Q8_0", "fp8", "plain-fp8", "mxfp4", "plain-mxfp4", "int4", "Q4_0")
+ROWS = ("int8", "Q8_0", "fp8", "plain-fp8", "mxfp4", "plain-mxfp4", "int4", "calibrated", "Q4_0")
 OPTIONS = Options(dtype="bfloat16", max_model_len=quality.WINDOW, enable_prefix_caching=False)
 
 
@@ -57,6 +60,7 @@ def main() -> None:
     parser.add_argument("rows", nargs="*", default=ROWS, help=f"of {', '.join(ROWS)}")
     parser.add_argument("--windows", type=int, default=8, help=f"of {quality.WINDOW} tokens")
     parser.add_argument("--peers-dir", type=Path, default=DEFAULT_DIR)
+    parser.add_argument("--calibrated", type=Path, help="its folder, if it has been written")
     args = parser.parse_args()
     model = Model(args.model, OPTIONS)
     cut = quality.windows(model.prompts().tokenizer, quality.TEXT)[: args.windows]
@@ -65,6 +69,12 @@ def main() -> None:
     def measure(row: str) -> tuple[Iterable[Tensor], int | None]:
         if row in OURS:
             engine = Model(args.model, replace(OPTIONS, quantization=row)).load()
+            return quality.predictions(engine, cut), engine.plan.weight_bytes
+        if row == "calibrated":
+            with tempfile.TemporaryDirectory() as empty:
+                if not args.calibrated:
+                    quantize(str(args.model), Path(empty))
+                engine = Model(args.calibrated or empty, OPTIONS).load()
             return quality.predictions(engine, cut), engine.plan.weight_bytes
         if rounding := {"plain-fp8": plain_fp8, "plain-mxfp4": plain_mxfp4}.get(row):
             return quality.predictions(plainly_rounded(args.model, rounding), cut), None

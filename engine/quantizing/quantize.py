@@ -15,6 +15,7 @@ from ...registry import UnsupportedError, warn_once
 from ...registry.kernel import show
 from ..blocks.parts import bytes_of
 from ..checkpoint.files import TensorFiles
+from ..checkpoint.safetensors import Safetensors
 from ..checkpoint.source import Source
 from ..loading.model import Model
 from ..metrics.progress import Progress
@@ -48,7 +49,7 @@ def quantize(
     name: str, folder: Path, text: Path | None = None, revision: str | None = None
 ) -> None:
     """Calibrates on `text`, or else on ours."""
-    source, model = Source(name, revision), opened(name, revision)
+    model = opened(name, revision)
     description = model.plan.description
     if any(tensor.format for tensor in model.plan.weights.tensors):
         raise ValueError(f"{name} is already quantized; name the model that it was made from")
@@ -57,13 +58,15 @@ def quantize(
             f"compressed-tensors is not implemented for {description.model_type}; "
             "--quantization converts its weights as they load"
         )
+    source = Source(name, revision)
     with new_folder(folder) as draft:
         windows = calibration_windows(model.prompts(), text)
         for file in _COPIED.split():
             if found := source.find(file):
                 shutil.copyfile(found, draft / file)
-        model.fetch()
-        files, plan = TensorFiles(source), model.plan
+        checkpoint, plan = model.fetch(), model.plan
+        if not isinstance(checkpoint, Safetensors) or not (files := checkpoint.files):
+            raise UnsupportedError(f"{name} has no safetensors, and only those are quantized")
         targets = plan_targets(plan)
         kept = _kept(plan, files, targets)
         _check_room(draft, plan, files, targets, kept)

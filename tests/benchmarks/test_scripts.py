@@ -48,10 +48,10 @@ def test_a_comparison_is_saved_and_drawn(model, tmp_path):
 
 
 def test_plain_weights_are_rounded(model):
-    names = "fp8", "plain-fp8", "plain-mxfp4"
+    names = "fp8", "plain-fp8", "plain-mxfp4", "calibrated"
     rows = table(printed("weight_quality.py", *names, "--model", model, "--windows=1"))
-    ours, plain, coarse = (float(rows[name][0]) for name in names)
-    assert 0 < ours < coarse and 0 < plain < coarse
+    ours, plain, coarse, calibrated = (float(rows[name][0]) for name in names)
+    assert 0 < ours < coarse and 0 < plain < coarse and 0 < calibrated < coarse
 
 
 def test_a_plain_cache_is_rounded(model):

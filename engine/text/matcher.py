@@ -17,6 +17,7 @@ from .tokenizer import Tokenizer
 
 _REMEMBERED_GRAMMARS = 16
 _MESSAGE_LENGTH = 400
+_TAG = re.compile(r"<.+>|\[/?[A-Z_]+\]")
 _UNSUPPORTED = re.compile(
     r"Unimplemented|(not|only) supported|Unknown format|too (big|large|many|deep)|recursion|retriev"
 )
@@ -105,6 +106,16 @@ class Matcher:
         return _brief(self._state.get_error())
 
 
+def over_bytes(lark: str) -> LLMatcher:
+    """One whose tokens are bytes. It is compiled without a trial."""
+    return LLMatcher(_bytes(), _NO_FORCING + lark, log_level=0, limits=_LIMITS)
+
+
+@functools.cache
+def _bytes() -> LLTokenizer:
+    return LLTokenizer("byte")
+
+
 def _compile(vocabulary: LLTokenizer, lark: str, name: str, _scope: bytes) -> Grammar:
     try_compiling(lark := _NO_FORCING + lark, name)
     start = LLMatcher(vocabulary, lark, log_level=0, limits=_LIMITS)
@@ -132,7 +143,7 @@ def _vocabulary(tokenizer: Tokenizer, size: int, eos: Collection[int]) -> LLToke
     Nothing is forced, so it never has to tokenize.
     """
     tokenizer.require()
-    tags = (id for id, one in tokenizer.added.items() if re.fullmatch("<.+>", one.content))
+    tags = (id for id, one in tokenizer.added.items() if _TAG.fullmatch(one.content))
     tokens = SimpleNamespace(
         tokens=[*map(tokenizer.token_bytes, range(size)), b"<verikern:end>"],
         special_token_ids=[id for id in {*tokenizer.special_ids, *tags, *eos, size} if id <= size],

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from ..tokenizer import Tokenizer
 from ..tools import Tools
 from . import syntaxes
+from .bare_values import BareValues
 from .marks import Marks
 from .schemas import Parameters
 from .syntaxes import Syntax, Thinking
@@ -42,6 +43,11 @@ class ReplyForm:
         """Of each tool that may be called."""
         allowed = self.tools.allowed if self.tools else {}
         return {name: Parameters(tool) for name, tool in allowed.items()}
+
+    @cached_property
+    def bare_values(self) -> BareValues:
+        bare = self.syntax and self.syntax.pairs and self.syntax.pairs.bare_strings
+        return BareValues(self.parameters if bare else {})
 
     def constrains(self, constraint: object) -> bool:
         """Whether a request's constraint has an answer to hold."""

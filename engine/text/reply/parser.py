@@ -4,6 +4,7 @@ import re
 import secrets
 from collections.abc import Sequence
 from dataclasses import astuple, replace
+from functools import partial
 
 from ..tools import NAME
 from . import syntaxes
@@ -120,7 +121,8 @@ class Parser:
         if syntax.pairs:
             *strings, bare = astuple(syntax.pairs)
             pairs = Pairs(*map(self._coded, strings), bare_strings=bare)  # type: ignore[misc,arg-type]
-            yield from read_pairs(self._reader, write, pairs, self._form.parameters[name].typing)
+            typing = partial(self._form.bare_values.typing, name)
+            yield from read_pairs(self._reader, write, pairs, typing)
         else:
             yield from read_value(self._reader, write, self._coded(syntax.quote))
         self._events.append(CallClosed(index))

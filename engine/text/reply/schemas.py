@@ -3,17 +3,15 @@
 import contextlib
 import json
 import re
-from collections.abc import Callable, Iterator
-from functools import cache, partial
+from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
 
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher
 
 from ....registry import UnsupportedError
 from ..grammar import json_schema, regex
 from ..tools import Tool
-from .arguments import PYTHON_WORDS
 
 Schema = dict[str, Any]
 
@@ -51,7 +49,7 @@ _FORMATS = {"date-time", "date", "time", "duration", "email", "hostname", "ipv4"
 _REFERENCE = re.compile(r'"\$ref": ("#(?:/(?:[^"\\]|\\.)*)?")')
 _ONLY_AT_THE_ROOT = "$defs", "definitions", "$id"
 _LONGEST_PATTERN = 2000
-_STEPS_FOR_A_CHARACTER = 20  # references can multiply a schema's alternatives without end
+_STEPS_FOR_A_CHARACTER = 40  # references can multiply a schema's alternatives without end
 
 
 class Parameters:
@@ -61,7 +59,7 @@ class Parameters:
         self.tool, self.name = tool, f"the parameters of tool {tool.name!r}"
         root = tool.parameters if tool.strict else _enforceable(tool.parameters)
         self._root: Schema = root
-        self._steps = self._most_steps = _STEPS_FOR_A_CHARACTER * len(json.dumps(root))
+        self._steps = _STEPS_FOR_A_CHARACTER * len(json.dumps(root))
         # The schema would take arguments that it does not name, but the tool would hardly.
         closed = "properties" in root and not root.keys() & {"anyOf", "oneOf", "allOf", "$ref"}
         closed &= set(root.get("required", ())) <= set(root.get("properties", ()))
@@ -116,26 +114,6 @@ class Parameters:
             else:
                 found += _typed(rest)
         return found
-
-    def typing(self, key: str) -> bool | Callable[[str], str]:
-        """For a syntax with bare strings. See `arguments.Typing`."""
-        self._steps = self._most_steps
-        schemas = (
-            one.get("properties", {}).get(key, one.get("additionalProperties", True))
-            for one in self.branches(self.schema)
-        )
-        branches = [branch for schema in schemas for branch in self.branches(schema)]
-        others = [branch for branch in branches if branch["type"] != "string"]
-        return partial(self._read, others) if 0 < len(others) < len(branches) else not others
-
-    def _read(self, others: list[Schema], text: str) -> str:
-        """Text that could be a string or something else is that other thing."""
-        as_json = PYTHON_WORDS.get(text.strip(), text.strip())
-        if re.match(r"[-0-9[{]|(true|false|null)$", as_json):
-            matcher = LLMatcher(_bytes(), f"start: {self.json({'anyOf': others})}", log_level=0)
-            if matcher.consume_tokens(list(as_json.encode())) and matcher.is_accepting():
-                return as_json
-        return json.dumps(text, ensure_ascii=False)
 
     def _at(self, reference: str) -> Any:
         found: Any = self._root
@@ -231,8 +209,3 @@ def _enforceable(schema: Any) -> Any:
         elif key in _MAPS and isinstance(value, dict):
             kept[key] = {name: _enforceable(one) for name, one in value.items()}
     return kept
-
-
-@cache
-def _bytes() -> LLTokenizer:
-    return LLTokenizer("byte")

@@ -2,6 +2,7 @@
 
 import json
 import random
+from dataclasses import replace
 
 import jsonschema
 import pytest
@@ -9,6 +10,7 @@ from replying import allowed, calls_of, encoder_of, ids_of, say, start, tool, to
 from scripted_models import CLOCK, FAMILIES, WEATHER
 
 import verikern as vk
+from verikern.engine.text.reply.schemas import Parameters
 
 #: One for each way of writing arguments.
 NOTATIONS = ["Hermes", "Qwen3.5", "GLM", "Gemma 4", "LFM2"]
@@ -229,3 +231,30 @@ def test_a_constrained_answer_keeps_its_whitespace_and_cannot_be_left_out(name):
     assert say(name, begun + family.answering + "\n a \n", **options).text == "\n a \n"
     assert say(name, family.thinking[0] + "Hm", **options) is None
     assert say(name, family.answering + "\n a \n", reasoning_effort="none", **options).text
+
+
+@pytest.mark.parametrize("name", NOTATIONS)
+def test_a_fault_beside_a_plain_string_is_refused_before_any_token(name):
+    lost = {"anyOf": [STRING, {"type": "array", "items": {"$ref": "#/$defs/lost"}}]}
+    for given in tool(a=lost), tool_of({"additionalProperties": lost}):
+        with pytest.raises(ValueError, match=r"tool 'f'.*lost"):
+            start(name, tools=[given])
+
+
+@pytest.mark.parametrize("name", ["Qwen3.5", "GLM"])
+def test_no_schema_is_compiled_during_a_step(name, monkeypatch):
+    wide = {"type": "object", "properties": {f"k{number}": INTEGER for number in range(600)}}
+    seq = start(name, tools=[tool(a={"anyOf": [{"const": "all"}, wide]})])
+    monkeypatch.setattr(Parameters, "json", None)
+    calls = [("f", {"a": {"k1": 1, "k599": 2}})]
+    for token in ids_of(name, FAMILIES[name].reply(reasoning="", calls=calls)):
+        seq.accept(token, None)
+    assert calls_of(seq.output()) == calls
+
+
+def test_a_tag_in_square_brackets_need_not_be_special(monkeypatch):
+    name, family = "Mistral, with plain tags", FAMILIES["Mistral"]
+    monkeypatch.setitem(FAMILIES, name, replace(family, specials=(), added=family.specials))
+    assert calls_of(say(name, family.reply("a", "Hm", [PARIS]), tools=TOOLS)) == [PARIS]
+    assert say(name, family.reply(calls=[("weather", {"city": "[ARGS]"})]), tools=TOOLS) is None
+    assert say(name, family.reply("a", calls=[("unknown", {})]), tools=TOOLS) is None

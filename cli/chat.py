@@ -12,6 +12,7 @@ from ..engine.runtime.engine import Engine
 from ..engine.runtime.stream import Stream
 from ..engine.text.reply.events import ReplyEvent
 from ..reference.sampling.sampling_params import SamplingParams
+from ..registry import UnsupportedError
 from . import keyboard, replies, shared
 from .arguments import DEFAULT_MAX_TOKENS
 from .conversation import Conversation
@@ -83,7 +84,7 @@ def _answer(
     try:
         prompt, dropped = conversation.prompt_for(question, params.max_tokens)
         stream = Stream(engine, engine.request(prompt, params))
-    except ValueError as error:
+    except (ValueError, UnsupportedError) as error:
         complain(str(error))
         return
     if dropped:

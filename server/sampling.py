@@ -55,10 +55,14 @@ def params(
 def constraint(format: Any, param: str) -> Json | None:
     """A JSON format, as `structured_outputs`. Chat completions have the schema a level deeper."""
     kind = "text" if format is None else member(format, "type", str, param)
+    if kind not in ("text", "json_object", "json_schema"):
+        raise unsupported(f"{param} of the type {kind!r:.40}", param, "use json_schema")
     if kind == "json_schema":
         return {"json": member(format.get("json_schema", format), "schema", dict, param)}
-    if kind not in ("text", "json_object"):
-        raise unsupported(f"{param} of the type {kind!r:.40}", param, "use json_schema")
+    for name, value in (format or {}).items():
+        if name not in ("type", "name", "description", "strict") and value not in (None, {}):
+            what = f"{name!r:.40} in a {param} of the type {kind}"
+            raise unsupported(what, param, "a schema needs the type json_schema")
     return {"json_object": True} if kind == "json_object" else None
 
 

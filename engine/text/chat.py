@@ -9,6 +9,7 @@ from typing import Any
 
 import tokenizers
 
+from .template_time import in_time
 from .tokenizer import Tokenizer, encoding
 
 Message = Mapping[str, Any]
@@ -105,11 +106,16 @@ class ChatTemplate:
         arguments = {**files.named, "add_generation_prompt": True, **variables}
         if arguments["add_generation_prompt"] and arguments.get("continue_final_message"):
             raise ValueError("continue_final_message needs add_generation_prompt to be false")
-        try:
-            return render_jinja_template([conversation], chat_template=template, **arguments)[0][0]
-        except Exception as error:  # a template can raise anything
-            cause = unquoted(str(error))
-            raise ValueError(f"the chat template refused these messages: {cause}") from None
+
+        def run() -> str:
+            try:
+                found = render_jinja_template([conversation], chat_template=template, **arguments)
+            except Exception as error:  # a template can raise anything
+                cause = unquoted(str(error))
+                raise ValueError(f"the chat template refused these messages: {cause}") from None
+            return str(found[0][0])
+
+        return in_time(run, len(conversation))
 
     @functools.cached_property
     def _specials(self) -> "_Spellings":

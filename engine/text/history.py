@@ -62,14 +62,27 @@ def _call(call: object, spare_id: str) -> dict[str, Any]:
 
 def _matched(results: Turns, calls: Turns) -> Turns:
     """Most templates show no ids, so that only its place ties a result to its call."""
-    places = {call["id"]: place for place, call in enumerate(calls)}
-    found = [places.get(str(result.get("tool_call_id"))) for result in results]
-    if None in found or len(set(found)) < len(found):
-        found = list(range(len(results)))
-    for place, result in zip(found, results[: len(calls)], strict=False):
-        call = calls[place or 0]
-        result |= {"tool_call_id": call["id"], "name": call["function"]["name"]}
-    return [result for _, result in sorted(zip(found, results, strict=True))]
+    places: dict[str, list[int]] = {}
+    for place, call in reversed(list(enumerate(calls))):
+        places.setdefault(call["id"], []).append(place)
+    named, others = {}, []
+    for result in results:
+        if left := places.get(str(result.get("tool_call_id"))):
+            named[left.pop()] = result
+        else:
+            others.append(result)
+    rest = iter(others)
+    ordered = [named.get(place) or next(rest, None) for place in range(len(calls))]
+    found: Turns = []
+    for place, (call, one) in enumerate(zip(calls, ordered, strict=True)):
+        if one and len(found) < place:
+            raise ValueError(
+                f"the call {calls[len(found)]['id']!r:.80} has no result, and a later call's "
+                "would be taken for it"
+            )
+        if one:
+            found.append(one | {"tool_call_id": call["id"], "name": call["function"]["name"]})
+    return [*found, *rest]
 
 
 def with_calls(turns: Turns, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Turns:

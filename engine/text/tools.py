@@ -11,6 +11,8 @@ from ...registry import UnsupportedError
 
 NAME = re.compile(r"[A-Za-z0-9_.:/-]{1,128}")
 MAX_TOOLS = 512
+#: Where Anthropic's API, MCP and others have a tool's schema.
+_STRAY_SCHEMAS = "input_schema", "inputSchema", "schema", "args_schema", "properties"
 
 ToolChoice = str | Mapping[str, Any] | None
 
@@ -80,6 +82,11 @@ def _tool(where: str, given: object) -> Tool:
         )
     if not isinstance(description, str):
         raise ValueError(f"{where}: the description must be a string")
+    if not function.get("parameters"):
+        assert isinstance(given, Mapping)
+        if given.get("parameters"):
+            raise ValueError(f"{where}: 'parameters' must be inside 'function'")
+        check_no_stray_schema(where, {**given, **function})
     given = function.get("parameters") or {"type": "object", "properties": {}}
     parameters = json.loads(schema_text(f"{where}: parameters", given))
     parameters = {keyword: value for keyword, value in parameters.items() if value is not None}
@@ -91,6 +98,15 @@ def _tool(where: str, given: object) -> Tool:
     if not isinstance(parameters.get("properties", {}), dict):
         raise ValueError(f"{where}: the parameters' 'properties' must be a schema for each name")
     return Tool(name, description, parameters, bool(function.get("strict")))
+
+
+def check_no_stray_schema(where: str, tool: Mapping[str, Any]) -> None:
+    """For a tool without `parameters`, which could otherwise be called only with no arguments."""
+    for key in _STRAY_SCHEMAS:
+        if tool.get(key):
+            raise ValueError(
+                f"{where}: a schema goes in the function's 'parameters', not in {key!r}"
+            )
 
 
 def _chosen(choice: ToolChoice, names: list[str]) -> tuple[list[Any], bool]:

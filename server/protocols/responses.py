@@ -7,6 +7,7 @@ from typing import Any
 
 from ...engine.text.generation import Generation
 from ...engine.text.tokenizer import Tokenizer
+from ...engine.text.tools import check_no_stray_schema
 from ...registry import warn_once
 from .. import sampling
 from ..call import Call, Chat, Json
@@ -112,6 +113,8 @@ def _functions(tool: Json) -> Iterator[tuple[Json, Json]]:
         name = {"name": member(one, "name", str, "tools")}
         name |= {"namespace": namespace} if namespace else {}
         description = f"{about}\n{member(one, 'description', str, 'tools', '')}".strip()
+        if not one.get("parameters"):
+            check_no_stray_schema("tools", one)
         parameters = member(one, "parameters", dict, "tools", _NO_PARAMETERS)
         strict = member(one, "strict", bool, "tools", False)
         yield function(_flat_name(name, "tools"), description, parameters, strict), name

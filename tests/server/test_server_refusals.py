@@ -42,6 +42,8 @@ ON_BOTH = [
     ({"tool_choice": "required"}, "tool_choice"),
     ({"response_format": {"type": "yaml"}}, "response_format of the type 'yaml'"),
     ({"response_format": {"type": "json_schema"}}, "'schema' in response_format"),
+    ({"response_format": {"type": "json_object", "schema": UNIQUE}}, "needs the type json_schema"),
+    ({"response_format": UNIQUE | {"type": "text"}}, "needs the type json_schema"),
     ({"response_format": UNIQUE}, "uniqueItems"),
     ({"response_format": {"type": "json_object"}, "structured_outputs": {"regex": "a"}}, "both"),
     ({"structured_outputs": {"regex": "("}}, "structured_outputs.regex"),

@@ -133,6 +133,7 @@ def test_a_call_that_is_cut_off_is_never_done(gpt, http, say):
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input_image"),
         ({"input": [{"role": "tool", "content": "a"}]}, "role"),
         ({"tools": [{"type": "file_search"}]}, "file_search"),
+        ({"tools": [{"type": "function", "name": "f", "inputSchema": CLOCK}]}, "'inputSchema'"),
         ({"tool_choice": {"type": "web_search"}}, "web_search"),
         ({"truncation": "auto"}, "truncation"),
         ({"background": True}, "background"),

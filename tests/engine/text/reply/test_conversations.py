@@ -9,6 +9,7 @@ from scripted_models import CLOCK, FAMILIES, WEATHER
 from tiny_tokenizers import CHATML, END
 
 import verikern as vk
+from verikern.engine.text import template_time
 from verikern.engine.text.reply.syntaxes import SYNTAXES
 
 TOOLS, SYSTEM = [WEATHER, CLOCK], {"role": "system", "content": "Be brief."}
@@ -169,6 +170,24 @@ def test_a_replys_calls_go_back_as_they_are():
     ]
 
 
+@pytest.mark.parametrize(
+    ("calls", "results", "order"),
+    [("abc", "cxa", "210"), ("aab", "baa", "120"), ("ab", "bxy", "102"), ("abc", "ba", "10")],
+)
+def test_a_result_keeps_to_its_call_whatever_the_other_ids_are(calls, results, order):
+    messages = [calling(*(call(id, "{}") for id in calls))]
+    messages += [result(id, str(at)) for at, id in enumerate(results)]
+    assert "".join(re.findall(r"tool\n(\d)", prompt(messages=messages).text)) == order
+
+
+def test_a_template_that_takes_too_long_is_stopped(monkeypatch):
+    linear = "{% for m in messages %}{{ m.role }}{% endfor %}"
+    assert prompt(messages=ASK * 2000, template=linear).text == "user" * 2000
+    monkeypatch.setattr(template_time, "SECONDS", 0.1)
+    with pytest.raises(vk.UnsupportedError, match="for these 2,000 messages"):
+        prompt(messages=ASK * 2000, template=linear.replace("{{ m.role }}", linear))
+
+
 def test_fields_that_clients_send_empty_are_not_shown():
     turn = {"role": "assistant", "content": "a", "tool_calls": None, "reasoning": None}
     assert (
@@ -207,6 +226,9 @@ def test_a_model_that_does_not_reason_takes_any_effort():
         ({"tools": [tool_of({"type": "array"})]}, "of type 'object'"),
         ({"tools": [tool_of({"required": "a"})]}, "'required' must be a list"),
         ({"tools": [tool_of([1])]}, "must be a JSON schema"),
+        ({"tools": [{"name": "f", "input_schema": {"type": "object"}}]}, "not in 'input_schema'"),
+        ({"tools": [CLOCK | {"parameters": {"type": "object"}}]}, "must be inside 'function'"),
+        ({"messages": HISTORY[:3]}, "the call 'a' has no result"),
         ({"tools": [CLOCK], "tool_choice": WEATHER}, "'weather', which is not among"),
         ({"tools": [CLOCK], "tool_choice": "any"}, "tool_choice must be"),
         ({"tool_choice": "required"}, "there are no tools"),

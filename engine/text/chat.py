@@ -9,6 +9,7 @@ from typing import Any
 
 import tokenizers
 
+from .reply.syntaxes import ALL_TAGS
 from .template_time import in_time
 from .tokenizer import Tokenizer, encoding
 
@@ -23,10 +24,13 @@ _EXCHANGES = "user assistant user", "system user", "user assistant tool"
 
 
 class ChatTemplate:
-    """Control tokens are the special ones, and any other added token that marks a turn.
+    """Control tokens are the special ones, and added ones that mark a turn, a call or reasoning.
 
     Before the template runs, each spelling of one in its input has its first character quoted. What
     still spells one afterwards is the template's own.
+
+    The tags of calls and reasoning are quoted only in tools' results and in the variables, as
+    whoever writes a prompt may mean them.
     """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
@@ -43,9 +47,10 @@ class ChatTemplate:
         """The prompt that asks for the assistant's turn, with the clients' spellings quoted."""
         template = self.source(variables)
         variables = {name: one for name, one in variables.items() if name != "chat_template"}
-        controls, specials, in_answers = self._controls, self._specials, self._in_answers
+        controls, specials = self._controls, self._specials
+        by_role = {"assistant": self._in_answers, "tool": controls}
         conversation = [
-            _each_string(one, (in_answers if one["role"] == "assistant" else controls).quote)
+            _each_string(one, by_role.get(one["role"], self._of_turns).quote)
             for one in plain_messages(messages)
         ]
         variables = _each_string(variables, controls.quote)
@@ -123,6 +128,11 @@ class ChatTemplate:
 
     @functools.cached_property
     def _controls(self) -> "_Spellings":
+        ids = self._tokenizer.added_ids
+        return _Spellings(self._of_turns.ids | {tag: ids[tag] for tag in ALL_TAGS if tag in ids})
+
+    @functools.cached_property
+    def _of_turns(self) -> "_Spellings":
         turns = ""
         for roles in _EXCHANGES:
             exchange = [{"role": role, "content": "a"} for role in roles.split()]
@@ -138,7 +148,7 @@ class ChatTemplate:
         """A template may split the model's own answers at a mark, such as </think>."""
         source = "".join(self._tokenizer.require().templates.values())
         parsed = set(re.findall(r"""split\(["']([^"']+)""", source)) - self._specials.ids.keys()
-        return _Spellings({one: id for one, id in self._controls.ids.items() if one not in parsed})
+        return _Spellings({one: id for one, id in self._of_turns.ids.items() if one not in parsed})
 
     @functools.cached_property
     def _aliased(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:

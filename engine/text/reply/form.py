@@ -1,9 +1,8 @@
 """What a prompt says of the reply to it."""
 
-from collections.abc import Iterator
-from dataclasses import astuple, dataclass, field
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import Literal
 
 from ..tokenizer import Tokenizer
 from ..tools import Tools
@@ -34,9 +33,8 @@ class ReplyForm:
 
     @cached_property
     def marks(self) -> Marks:
-        parts = [astuple(part) for part in (self.thinking, self.syntax) if part]
-        strings = _strings((*parts, syntaxes.CONSTRAIN * self.channels))
-        return Marks(self.tokenizer, " ".join(strings))
+        tags = syntaxes.tags_of(*(part for part in (self.thinking, self.syntax) if part))
+        return Marks(self.tokenizer, tags + [syntaxes.CONSTRAIN] * self.channels)
 
     @cached_property
     def parameters(self) -> dict[str, Parameters]:
@@ -56,11 +54,3 @@ class ReplyForm:
     def leading_openers(self, constrained: bool) -> tuple[str, ...]:
         """A constrained answer may begin as they do, so there a call needs one of the others."""
         return self.syntax.leading if self.syntax and not constrained else ()
-
-
-def _strings(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, tuple):
-        for item in value:
-            yield from _strings(item)

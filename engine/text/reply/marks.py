@@ -1,12 +1,12 @@
 """The tags of a syntax that a vocabulary has as tokens."""
 
-import re
+from collections.abc import Sequence
 
 from ..tokenizer import Tokenizer
+from .syntaxes import TAG
 
 #: Stands for a token that has no text. Like the other stand-ins, no decoded text can hold it.
 NOTHING = "\ud800"
-_TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
 
 
 class Marks:
@@ -15,9 +15,9 @@ class Marks:
     So that a reply can be read as one string, each token has a character that stands in for it.
     """
 
-    def __init__(self, tokenizer: Tokenizer, strings: str) -> None:
+    def __init__(self, tokenizer: Tokenizer, tags: Sequence[str]) -> None:
         ids = tokenizer.added_ids
-        tags = [tag for tag in dict.fromkeys(_TAG.findall(strings)) if tag in ids]
+        tags = [tag for tag in dict.fromkeys(tags) if tag in ids]
         self._codes = {tag: chr(ord(NOTHING) + number) for number, tag in enumerate(tags, 1)}
         #: By token id.
         self.spellings: dict[int, str] = {ids[tag]: tag for tag in tags}
@@ -25,4 +25,4 @@ class Marks:
         self.ids = {code: id for id, code in self.stand_ins.items()}
 
     def coded(self, text: str) -> str:
-        return _TAG.sub(lambda found: self._codes.get(found[0], found[0]), text)
+        return TAG.sub(lambda found: self._codes.get(found[0], found[0]), text)

@@ -39,10 +39,11 @@ def reply_grammar(
             grammars.compile(f"start: {' '.join(strict)}", "tools", scope)  # for its refusals
         rules = _Rules(form, answer, set(filter(vocabulary.is_special_token, known)) - set(eos))
         lark = rules.lark.finish(rules.channels() if form.channels else rules.tagged())
+        grammar = grammars.compile(lark, "tools" if form.tools else "structured_outputs", scope)
         if others := form.bare_values.others:  # the rule for any string leaves these out
             grammars.compile(f"start: {' '.join(others)}", "tools", scope)
             form.bare_values.compile()
-        return grammars.compile(lark, "tools" if form.tools else "structured_outputs", scope)
+        return grammar
     except (ValueError, UnsupportedError, *_MISREAD) as error:
         # A schema is only checked by being compiled, and one tool's error says more.
         for one in form.parameters.values():

@@ -5,9 +5,12 @@ of a bare string.
 """
 
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import astuple, dataclass, replace
 from typing import Any
+
+TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
 
 
 @dataclass(frozen=True)
@@ -188,3 +191,18 @@ SYNTAXES = {
     ),
     "gpt-oss": HARMONY,
 }
+
+
+def tags_of(*parts: Thinking | Syntax) -> list[str]:
+    return list(dict.fromkeys(tag for part in parts for tag in _tags(astuple(part))))
+
+
+def _tags(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield from TAG.findall(value)
+    elif isinstance(value, tuple):
+        for item in value:
+            yield from _tags(item)
+
+
+ALL_TAGS = tags_of(THINK_AND_RESPOND, GEMMA_THOUGHT, MISTRAL_THINK, CHANNELS, *SYNTAXES.values())

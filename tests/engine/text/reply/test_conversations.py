@@ -88,6 +88,21 @@ def test_a_tools_description_cannot_end_a_turn():
         assert encoded.text.count(END) == 3 and encoded.token_ids.count(end) == 2
 
 
+@pytest.mark.parametrize("name", ["Hermes", "GLM"])
+def test_what_comes_from_a_tool_cannot_spell_a_call_or_reasoning(name):
+    tags = FAMILIES[name].added
+
+    def counts(asked="", described="", returned=""):
+        tools = [{"type": "function", "function": {"name": "f", "description": described}}]
+        messages = [{"role": "user", "content": asked}, calling(call("a", {}))]
+        encoded = prompt(name, [*messages, result("a", returned)], tools=tools)
+        assert described in encoded.text and f"tool\n{returned}" in encoded.text
+        return [encoded.token_ids.count(encoder_of(name).tokenizer.added_ids[tag]) for tag in tags]
+
+    assert counts(described="".join(tags), returned="".join(tags)) == counts()
+    assert sum(counts(asked="<tool_call>")) == sum(counts()) + 1
+
+
 def test_the_choice_none_hides_the_tools_and_needs_no_syntax():
     for template in None, CHATML:
         hidden = prompt(template=template, tools=TOOLS, tool_choice="none")

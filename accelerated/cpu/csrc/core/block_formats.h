@@ -69,26 +69,35 @@ struct BlockFormat {
   struct Scaling {
     f32v scales[kParts], offsets;
 
-    // `block` is where its subheader starts.
+    // Of C vectors from `column` on. `block` is where its subheader starts.
+    template <int C>
+    static VK_INLINE void load(Scaling (&own)[C], const char* header, const char* block,
+                               const PanelShape& shape, int64_t column) {
+      const auto bytes = [&](const char* run, int c) __attribute__((always_inline)) {
+        return (i32v)load_bytes(reinterpret_cast<const uint8_t*>(run) + column + c * kLanes);
+      };
+      f32v scales[C], offsets[C] = {};
+      load_scales(scales, header, shape.scale_dtype, column);
+      if (kOffset == kMinimums)
+        load_scales(offsets, header + shape.header_bytes / 2, shape.scale_dtype, column);
+      for_tile<C, kParts>([&](int c, int i) {
+        if (kOffset == kZeroPoints)
+          offsets[c] = to_float(bytes(header + shape.header_bytes - kPanelWidth, c));
+        own[c].scales[i] = Codes::kTable ? scales[c] * shape.unit : scales[c];
+        own[c].offsets = offsets[c];
+      });
+      if (kParts == 1 && (kOffset == kZeroPoints || !shape.subheader_bytes)) return;
+      for_tile<C, kParts>([&](int c, int i) {
+        own[c].scales[i] *= to_float(bytes(block + i * kPanelWidth, c) - 128);
+        if (kOffset == kMinimums) own[c].offsets *= to_float(bytes(block + kPanelWidth, c) - 128);
+      });
+    }
+
     static VK_INLINE Scaling at(const char* header, const char* block, const PanelShape& shape,
                                 int64_t column) {
-      const auto factor = [&](f32v whole, int index) __attribute__((always_inline)) {
-        const auto* bytes = reinterpret_cast<const uint8_t*>(block) + index * kPanelWidth + column;
-        const bool has_one = kParts > 1 || (Codes::kBits < 8 && shape.subheader_bytes);
-        return has_one ? whole * to_float((i32v)load_bytes(bytes) - 128) : whole;
-      };
-      Scaling own = {};
-      f32v scale = load_scales(header, shape.scale_dtype, column);
-      if (Codes::kTable) scale *= shape.unit;
-      for (int i = 0; i < kParts; ++i) own.scales[i] = factor(scale, i);
-      if (kOffset == kMinimums)
-        own.offsets =
-            factor(load_scales(header + shape.header_bytes / 2, shape.scale_dtype, column), 1);
-      if (kOffset == kZeroPoints) {
-        const char* zeros = header + shape.header_bytes - kPanelWidth;
-        own.offsets = to_float((i32v)load_bytes(reinterpret_cast<const uint8_t*>(zeros) + column));
-      }
-      return own;
+      Scaling own[1];
+      load(own, header, block, shape, column);
+      return *own;
     }
 
     // Adds the parts' sums, which began at `x.start`, to an output's running sum.

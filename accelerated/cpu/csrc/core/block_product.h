@@ -55,7 +55,7 @@ class BlockProduct {
   };
 
   // Calls body(x, quad, scaling, sums) for C vectors of output features of each block of each
-  // stream. quad(i, c) and scaling(c) decode those of vector c.
+  // stream. quad(i, c) decodes those of vector c, and scaling(to) those of them all.
   template <int C, class Body>
   static VK_INLINE void for_blocks(const Row* x, int64_t rows, const PanelShape& whole,
                                    const Streams& streams, Body body) {
@@ -86,8 +86,8 @@ class BlockProduct {
             }
             return Codes::quad(codes + c * kLanes * 4, i, table);
           };
-          const auto scaling = [&](int c) __attribute__((always_inline)) {
-            return Scaling::at(panel + header, panel + block, shape, column + c * kLanes);
+          const auto scaling = [&](Scaling(&to)[C]) __attribute__((always_inline)) {
+            Scaling::load(to, panel + header, panel + block, shape, column);
           };
           body(x, quad, scaling, streams.sums[s] + column);
         }
@@ -98,7 +98,7 @@ class BlockProduct {
   // Multiplies each quad as it is decoded.
   template <int R>
   static VK_OUTLINE void few(const Row* rows, const PanelShape& shape, const Streams& streams) {
-    constexpr int C = R == 1 || kRun == kQuads ? min(4, kPanelVectors) : 2;
+    constexpr int C = R == 1 ? min(4, kPanelVectors) : 2;
     for_blocks<C>(
         rows, R, shape, streams,
         [](const Row* x, auto quad, auto scaling, float* sums) __attribute__((always_inline)) {
@@ -114,7 +114,8 @@ class BlockProduct {
                           float* sums) __attribute__((always_inline)) {
       Vector decoded[kQuads][2][D::kOperands];
       for_tile<kQuads, 2>([&](int i, int c) { split(quad(i, c), decoded[i][c]); });
-      Scaling both[] = {scaling(0), scaling(1)};
+      Scaling both[2];
+      scaling(both);
       const auto decode = [&](int i, int c, Vector* to) __attribute__((always_inline)) {
         VK_UNROLL
         for (int o = 0; o < D::kOperands; ++o) to[o] = decoded[i][c][o];
@@ -122,7 +123,7 @@ class BlockProduct {
       const auto add = [&](auto r) __attribute__((always_inline)) {
         constexpr int R = decltype(r)::value;
         if constexpr (!kHeld) in_memory(decoded), in_memory(both);
-        add_rows<R, 2>(sums, x, decode, [&](int c) { return both[c]; });
+        add_rows<R, 2>(sums, x, decode, [&](Scaling(&to)[2]) { to[0] = both[0], to[1] = both[1]; });
         x += R, sums += R * kPanelWidth;
       };
       int64_t left = count;
@@ -156,7 +157,7 @@ class BlockProduct {
         for (int i = 0; i < kRun; ++i) add_quad(tile, x, part * kPartQuads + run + i, decode);
         for_tile<R, C>([&](int r, int c) {
           if constexpr (D::kRun) {
-            totals[r][c] = D::widened(tile[r][c]) + (run ? totals[r][c] : x[r].factors.start(part));
+            totals[r][c] = in_turn(D::widened(tile[r][c]) + (run ? totals[r][c] : x[r].factors.start(part)));
             dots[r][c][part] = D::total(totals[r][c]);
           } else {
             dots[r][c][part] = D::total(tile[r][c]);
@@ -165,8 +166,7 @@ class BlockProduct {
       }
     }
     Scaling own[C];  // only now, as the loops above need every register
-    VK_UNROLL
-    for (int c = 0; c < C; ++c) own[c] = scaling(c);
+    scaling(own);
     VK_UNROLL
     for (int r = 0; r < R; ++r) {
       const typename Format::Factors factors = x[r].factors;
@@ -185,7 +185,7 @@ class BlockProduct {
     for_tile<D::kOperands, R>([&](int o, int r) __attribute__((always_inline)) {
       const Vector values = broadcast<Vector>(x[r].values + 4 * i + 4 / D::kOperands * o);
       VK_UNROLL
-      for (int c = 0; c < C; ++c) tile[r][c] = D::add(values, weights[c][o], tile[r][c]);
+      for (int c = 0; c < C; ++c) tile[r][c] = in_turn(D::add(values, weights[c][o], tile[r][c]));
     });
   }
 };

@@ -8,12 +8,28 @@ namespace vk::VK_TIER {
 // The depths that int8 and fp8 sum before they scale, unless they are block formats.
 constexpr int kLongBlock = 128;
 
-// The scales of kLanes output features, from a group's header.
+// The scales of C vectors of output features, from a group's header.
+template <int C>
+VK_INLINE void load_scales(f32v (&scales)[C], const char* header, int64_t dtype, int64_t column) {
+  const auto each = [&](auto vector) __attribute__((always_inline)) {
+    VK_UNROLL
+    for (int c = 0; c < C; ++c) scales[c] = vector(column + c * kLanes);
+  };
+  if (dtype == kFp16) {
+    each([&](int64_t at) { return load(reinterpret_cast<const Fp16*>(header) + at); });
+  } else if (dtype == kBf16) {
+    each([&](int64_t at) { return load(reinterpret_cast<const Bf16*>(header) + at); });
+  } else if (dtype == kFp32) {
+    each([&](int64_t at) { return load(reinterpret_cast<const float*>(header) + at); });
+  } else {
+    each([&](int64_t at) { return (f32v)(load_bytes(reinterpret_cast<const uint8_t*>(header) + at) << 23); });
+  }
+}
+
 VK_INLINE f32v load_scales(const char* header, int64_t dtype, int64_t column) {
-  if (dtype == kBf16) return load(reinterpret_cast<const Bf16*>(header) + column);
-  if (dtype == kFp16) return load(reinterpret_cast<const Fp16*>(header) + column);
-  if (dtype == kFp32) return load(reinterpret_cast<const float*>(header) + column);
-  return (f32v)(load_bytes(reinterpret_cast<const uint8_t*>(header) + column) << 23);
+  f32v scales[1];
+  load_scales(scales, header, dtype, column);
+  return *scales;
 }
 
 // Adds a long block's exact sum of int8 codes, each plus 128, times integer activations to an

@@ -187,9 +187,8 @@ struct ScaledMicro {
                                   const char* header, const PanelShape& shape, int64_t column) {
     if (R > 2) asm("" ::: "memory");  // or GCC keeps a second copy of the running sums
     f32v scales[C];
-    VK_UNROLL
-    for (int c = 0; c < C; ++c)
-      scales[c] = load_scales(header, shape.scale_dtype, column + c * kLanes) * Step::kGain;
+    load_scales(scales, header, shape.scale_dtype, column);
+    for (f32v& scale : scales) scale *= Step::kGain;
     for_tile<R, C>([&](int r, int c) {
       const f32v running = load(sum_at(sums, r, c)), dot = Step::total(tile[r][c]);
       store(sum_at(sums, r, c),

@@ -198,6 +198,16 @@ VK_INLINE V in_register(V v) {
   return v;
 }
 
+// Keeps these values in the order in which they are written. GCC would otherwise move a sum's
+// additions down to its first use, and spill the products.
+template <class V>
+VK_INLINE V in_turn(V v) {
+#ifdef VK_IN_REGISTERS
+  asm volatile("" : "+v"(v));
+#endif
+  return v;
+}
+
 // Has `v` computed by here. GCC would otherwise bunch the prefetches ahead of all the arithmetic.
 template <class V>
 VK_INLINE void settle([[maybe_unused]] V& v) {

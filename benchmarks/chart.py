@@ -1,12 +1,13 @@
-"""Draws the README's chart from a file of `run.py --save`. It needs the `dev` extra."""
+"""Draws the README's chart from a file of `run.py --quality --save`. It needs the `dev` extra."""
 
 import argparse
 import sys
 from pathlib import Path
 
 import matplotlib
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from peers.results import BATCH, DECODE, FORMATS, OURS, PREFILL, Results, load
+from peers.results import BATCH, DECODE, FILES, LLAMA, OURS, PREFILL, Results, Row, load
 
 TITLES = {
     PREFILL: "Prefill, 512 tokens",
@@ -14,39 +15,62 @@ TITLES = {
     BATCH: "Decode, 16 requests",
 }
 # There is no background, and each of these stands out from both a white and a black page.
-INK, OUR_COLOR, PEER_COLOR = "#737c87", "#2f81f7", "#9aa3ad"
-GROUP_GAP = 0.6
-STYLE = {"font.size": 11, "text.color": INK, "svg.hashsalt": "verikern"}
+INK, COLORS = "#737c87", {OURS: "#2f81f7", LLAMA: "#d9822b"}
+STYLE = {"font.size": 10, "svg.hashsalt": "verikern"} | dict.fromkeys(
+    ("text.color", "axes.labelcolor", "axes.edgecolor", "xtick.color", "ytick.color"), INK
+)
+#: Where a label may go, in points from its marker, and how it is aligned there.
+PLACES = (
+    (0, 6, "center", "bottom"),
+    (0, -7, "center", "top"),
+    (7, 0, "left", "center"),
+    (-7, 0, "right", "center"),
+)
 
 
 def draw(results: Results) -> Figure:
-    """A panel for each workload, and a group of bars for each format that a peer has too."""
-    formats = [w for w in FORMATS if sum(row.weights == w for row in results.rows) > 1]
-    rows = [row for w in formats for row in results.rows if row.weights == w]
+    """A panel for each workload, with speed upwards and the distance from bf16 to the right."""
+    rows = [row for row in results.rows if row.kl]
     columns = [column for column in TITLES if rows and all(column in row.rates for row in rows)]
     if not columns:
-        sys.exit("there is nothing to draw: no workload was run by both verikern and a peer")
-    places = [index + GROUP_GAP * formats.index(row.weights) for index, row in enumerate(rows)]
-    figure = Figure((9, 1.1 + 0.27 * places[-1]), layout="constrained")
-    panels = figure.subplots(1, len(columns), sharey=True, squeeze=False)[0]
-    colors = [OUR_COLOR if row.engine == OURS else PEER_COLOR for row in rows]
+        sys.exit("there is nothing to draw: no row has both a speed and a KL")
+    figure = Figure((10.5, 4.2), layout="constrained")
+    panels = figure.subplots(1, len(columns), squeeze=False)[0]
+    kls = [row.kl for row in rows]
     for panel, column in zip(panels, columns, strict=True):
-        rates = [row.rates[column] for row in rows]
-        bars = panel.barh(places, rates, height=0.78, color=colors)
-        texts = panel.bar_label(bars, fmt=lambda rate: f"{rate:,.{int(rate < 100)}f}", padding=4)
+        for engine, color in COLORS.items():
+            own = [(row.kl, row.rates[column]) for row in rows if row.engine == engine]
+            panel.scatter([x for x, _ in own], [y for _, y in own], color=color, label=engine)
         panel.set_title(TITLES[column], loc="left", fontsize="medium", fontweight="bold")
-        panel.set(xticks=[], xlim=(0, 1.25 * max(rates)), ylim=(places[-1] + 0.6, -0.6))
-        panel.set_yticks(places, [row.label for row in rows], color=INK)
-        panel.tick_params(length=0, pad=6)
-        panel.set_frame_on(False)
-        for each in (texts, panel.get_yticklabels()):
-            for row, text in zip(rows, each, strict=False):
-                if row.engine == OURS:
-                    text.set(color=OUR_COLOR, fontweight="bold")
-    where = f"{results.threads} threads of {results.cpu}"
+        top = 1.15 * max(row.rates[column] for row in rows)
+        panel.set(xscale="log", xlim=(min(kls) / 2, max(kls) * 2.5), ylim=(0, top))
+        panel.xaxis.set_major_formatter("{x:g}")
+        panel.spines[["top", "right"]].set_visible(False)
+    panels[0].set_ylabel("tokens a second")
+    panels[0].legend(frameon=False, loc="upper left", handletextpad=0)
+    where = f"{Path(results.model).name}, {results.threads} threads of {results.cpu}"
     where += "" if results.backend == "auto" else f", {results.backend}"
-    figure.supxlabel(f"Tokens a second: {Path(results.model).name}, {where}", fontsize="small")
+    note = "KL from bf16, so further left is better. * Made with an importance matrix."
+    figure.supxlabel(f"{note}\n{where}", fontsize="small")
+    figure.draw_without_rendering()
+    for panel, column in zip(panels, columns, strict=True):
+        label(panel, rows, column)
     return figure
+
+
+def label(panel: Axes, rows: list[Row], column: str) -> None:
+    """Names each marker, in the first place that covers no other name or marker."""
+    points = [(row.kl, row.rates[column]) for row in rows]
+    markers, taken = panel.transData.transform(points), []
+    for row, point in zip(rows, points, strict=True):
+        name = row.weights + "*" * (row.weights in FILES[1:])
+        text = panel.annotate(name, point, (0, 0), textcoords="offset points", fontsize="x-small")
+        for x, y, across, up in PLACES:
+            text.set(position=(x, y), ha=across, va=up, color=COLORS[row.engine])
+            box = text.get_window_extent()
+            if not box.count_overlaps(taken) and not box.padded(3).count_contains(markers):
+                break
+        taken.append(box)
 
 
 def main() -> None:

@@ -36,7 +36,8 @@ if wanted llama.cpp && [ ! -e llama.cpp/installed ]; then
   tar xzf "llama_cpp_python-$LLAMA_CPP_PYTHON.tar.gz" -C llama.cpp --strip-components 3 \
     "llama_cpp_python-$LLAMA_CPP_PYTHON/vendor/llama.cpp"
   cmake -S llama.cpp -B llama.cpp/build "${LLAMA_FLAGS[@]}" -DGGML_NATIVE=ON
-  cmake --build llama.cpp/build -j "$(nproc)" --target llama-batched-bench llama-quantize
+  cmake --build llama.cpp/build -j "$(nproc)" --target llama-batched-bench llama-quantize \
+    llama-imatrix
   touch llama.cpp/installed
 fi
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from common import table_head
-from peers.results import BATCH, DECODE, FORMATS, LONG, OURS, PREFILL, Results, label, load
+from peers.results import BATCH, DECODE, FILES, FORMATS, LLAMA, LONG, OURS, PREFILL, Results, load
 
 from verikern.engine.planning.defaults import DEFAULT_MODEL
 
@@ -14,7 +14,7 @@ SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 Peers = list[tuple[str, str]]
 
-_LLAMA: dict[str, Peers] = {name: [("llama.cpp", name)] for name, kind in FORMATS.items() if kind}
+_LLAMA: dict[str, Peers] = {name: [(LLAMA, kind)] for name, kind in FORMATS.items() if kind}
 _BF16_PEERS = [*_LLAMA["bf16"], ("vLLM", "bf16"), ("transformers", "bf16")]
 _ALL_PEERS = [*_BF16_PEERS, *_LLAMA["int8"], *_LLAMA["int4"]]
 
@@ -40,6 +40,12 @@ _BY_MODEL = {
         Target("int4", PREFILL, 4, _LLAMA["int4"]),
         Target("int4", DECODE, 1.4, _LLAMA["int4"]),
         Target("int4", BATCH, 2.8, _LLAMA["int4"]),
+        *(Target("mxfp4", column, 0.85, [(OURS, "int4")]) for column in (PREFILL, DECODE, BATCH)),
+        *(
+            Target(kind, column, ratio, [(LLAMA, kind)])
+            for kind in FILES
+            for column, ratio in ((PREFILL, 2.2), (DECODE, 1.35), (BATCH, 2.2))
+        ),
     ],
     SMALL_MODEL: [Target("bf16", column, 1, _LLAMA["bf16"]) for column in (DECODE, BATCH)],
 }
@@ -64,8 +70,8 @@ def _lines(results: Results) -> Iterator[str]:
         run = [peer for peer in t.peers if peer in column]
         if run and (OURS, t.weights) in column:
             best = max(run, key=column.__getitem__)
-            ratio, against = column[OURS, t.weights] / column[best], label(*best)
-            if absent := [label(*peer) for peer in t.peers if peer not in run]:
+            ratio, against = column[OURS, t.weights] / column[best], ", ".join(best)
+            if absent := [", ".join(peer) for peer in t.peers if peer not in run]:
                 against += f" (not run: {'; '.join(absent)})"
             met = "yes" if ratio >= t.ratio else "**no**"
             yield f"| {t.weights} | {t.column} | {against} | {ratio:.2f}x | {t.ratio}x | {met} |"

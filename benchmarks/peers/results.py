@@ -7,11 +7,15 @@ from pathlib import Path
 
 from verikern.bench.speed import WORKLOADS
 
-VERSION = 1
-OURS = "verikern"
+VERSION = 2
+OURS, LLAMA = "verikern", "llama.cpp"
 PREFILL, DECODE, BATCH, LONG = (w.name for w in WORKLOADS)
 #: Our weight formats, and llama.cpp's type of the same size.
 FORMATS = {"bf16": "BF16", "int8": "Q8_0", "int4": "Q4_0", "fp8": None, "mxfp4": None}
+#: What `verikern quantize` wrote.
+CALIBRATED = "calibrated"
+#: GGUF files that both engines run. The two of 4 bits are made with an importance matrix.
+FILES = "Q8_0", "Q4_K_M", "IQ4_XS"
 
 #: Tokens a second, by workload.
 Rates = dict[str, float]
@@ -20,15 +24,17 @@ Rates = dict[str, float]
 @dataclass(frozen=True)
 class Row:
     engine: str
-    #: One of FORMATS, whatever the engine calls it.
+    #: One of FORMATS, CALIBRATED, or a GGUF type.
     weights: str
     rates: Rates
     #: For ours, all that `verikern bench --json` gives: each run, the ceilings and the kernels.
     details: dict | None = None
+    #: From our bf16.
+    kl: float | None = None
 
     @property
     def label(self) -> str:
-        return label(self.engine, self.weights)
+        return f"{self.engine}, {self.weights}"
 
 
 @dataclass(frozen=True)
@@ -42,10 +48,6 @@ class Results:
     def save(self, path: Path) -> None:
         text = json.dumps({"version": VERSION} | asdict(self), indent=1)
         path.write_text(text + "\n", encoding="utf-8")
-
-
-def label(engine: str, weights: str) -> str:
-    return f"{engine}, {FORMATS[weights] if engine == 'llama.cpp' else weights}"
 
 
 def load(path: Path) -> Results:

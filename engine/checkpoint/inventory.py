@@ -64,8 +64,8 @@ def _that_matter(files: TensorFiles, modules: Container[str], names: Iterable[st
     for name in names:
         if is_a_modules(_ACTIVATION_SCALES, name) or _ATTENTION_SCALES.search(name):
             warn_once(
-                f"{files.name} has static activation scales, which are not used: int8 and "
-                "int4 weights scale each block of activations as it comes, and fp8 keeps 16 bits."
+                f"{files.name} has static activation scales, which are not used: fp8 weights "
+                "keep activations in 16 bits, and the others scale each block as it comes."
             )
         elif not _HARMLESS.fullmatch(name) and (
             not is_a_modules(_PLACEHOLDERS, name) or files.read(name).float().any()

@@ -38,13 +38,13 @@ def table(text):
 
 def test_a_comparison_is_saved_and_drawn(model, tmp_path):
     saved, chart = tmp_path / "results.json", tmp_path / "speed.svg"
-    flags = "--formats=bf16", "--peers=transformers", "--columns=prefill", "--repeats=1"
-    rows = table(printed("run.py", "--model", model, "--save", saved, *flags))
-    assert list(rows) == ["ceiling, bf16", "**verikern, bf16**", "transformers, bf16"]
-    engines = [row["engine"] for row in json.loads(saved.read_text())["rows"]]
-    assert engines == ["verikern", "transformers"]
+    flags = "--formats=int8", "--peers=transformers", "--columns=prefill", "--repeats=1"
+    rows = table(printed("run.py", "--model", model, "--save", saved, "--quality", *flags))
+    assert list(rows) == ["ceiling, int8", "**verikern, int8**", "transformers, bf16"]
+    ours, theirs = json.loads(saved.read_text())["rows"]
+    assert (ours["engine"], theirs["engine"]) == ("verikern", "transformers") and ours["kl"] > 0
     printed("chart.py", saved, "--output", chart)
-    assert "transformers, bf16" in chart.read_text()
+    assert "<!-- int8 -->" in chart.read_text()
 
 
 def test_plain_weights_are_rounded(model):

@@ -7,7 +7,7 @@ from pathlib import Path
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from peers.results import BATCH, DECODE, FILES, LLAMA, OURS, PREFILL, Results, Row, load
+from peers.results import BATCH, DECODE, LLAMA, OURS, PREFILL, WEIGHTED, Results, Row, load
 
 TITLES = {
     PREFILL: "Prefill, 512 tokens",
@@ -63,7 +63,7 @@ def label(panel: Axes, rows: list[Row], column: str) -> None:
     points = [(row.kl, row.rates[column]) for row in rows]
     markers, taken = panel.transData.transform(points), []
     for row, point in zip(rows, points, strict=True):
-        name = row.weights + "*" * (row.weights in FILES[1:])
+        name = row.weights + "*" * (row.weights in WEIGHTED)
         text = panel.annotate(name, point, (0, 0), textcoords="offset points", fontsize="x-small")
         for x, y, across, up in PLACES:
             text.set(position=(x, y), ha=across, va=up, color=COLORS[row.engine])

@@ -162,7 +162,7 @@ def _quantized(format: WeightFormat, in_features: int) -> _Layout:
         return (starts[:, None] + first + _count(count) * (WIDTH * unit)).flatten()
 
     codes = within_chunks(subheader, code.nbytes(CHUNK) // unit, unit)
-    places = {
+    places: dict[str, tuple[int, Tensor, int]] = {
         "codes": (unit, codes, _SIGN_OF_EACH_BYTE * (code == INT8)),
         "scales": (format.scale_dtype.itemsize, headers, 0),
         "zeros": (1, headers + scales, 0),
@@ -174,7 +174,7 @@ def _quantized(format: WeightFormat, in_features: int) -> _Layout:
     if code.unit and not isinstance(code, IntegerCode):
         table = starts.new_tensor(values * (_LONGEST_VECTOR // len(values)), dtype=torch.uint8)
     kind = "kBlocks" if format.block == CHUNK else "kE4M3" if code == FP8 else "kInt8"
-    return {name: _Part(*part, *places[name]) for name, part in row.items()}, {
+    return {name: _Part(dtype, width, *places[name]) for name, (dtype, width) in row.items()}, {
         "table": table,
         "panel_bytes": round_up(len(headers) * header + chunks * chunk_bytes, _CACHE_LINE),
         "code": CONSTANTS[kind],

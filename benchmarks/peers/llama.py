@@ -13,10 +13,11 @@ from torch import Tensor
 
 from verikern.bench import quality
 from verikern.bench.speed import Workload
+from verikern.engine.quantizing import samples
 from verikern.registry import thread_count
 
 from .install import install, output_of
-from .results import LONG
+from .results import LONG, WEIGHTED
 
 
 def gguf(folder: str, peers_dir: Path, kind: str) -> Path:
@@ -29,7 +30,22 @@ def gguf(folder: str, peers_dir: Path, kind: str) -> Path:
             output_of([peers_dir / "llama-env/bin/python", script, folder, *flags])
         else:
             quantize = peers_dir / "llama.cpp/build/bin/llama-quantize"
-            output_of([quantize, gguf(folder, peers_dir, "BF16"), partial, kind])
+            weighted = ["--imatrix", _importance(folder, peers_dir)] if kind in WEIGHTED else []
+            output_of([quantize, *weighted, gguf(folder, peers_dir, "BF16"), partial, kind])
+        partial.rename(path)
+    return path
+
+
+def _importance(folder: str, peers_dir: Path) -> Path:
+    """An importance matrix, from the text that `verikern quantize` calibrates on."""
+    model = gguf(folder, peers_dir, "Q8_0")
+    if not (path := model.with_suffix(".imatrix.gguf")).exists():
+        text, partial = path.with_suffix(".txt"), path.with_suffix(".partial.gguf")
+        text.write_bytes(b"\n".join(map(Path.read_bytes, samples.TEXTS)))
+        program = peers_dir / "llama.cpp/build/bin/llama-imatrix"
+        output_of(
+            [program, "-m", model, "-f", text, "-o", partial, "--no-ppl", "-t", thread_count()]
+        )
         partial.rename(path)
     return path
 
@@ -75,7 +91,7 @@ class LlamaCpp:
         self._folder, self._dir, self._repeats = folder, peers_dir.resolve(), repeats
         self._program = self._dir / "llama.cpp/build/bin/llama-batched-bench"
         self._env: dict[str, str] = {}
-        self._long_settings = ["on", "off"]
+        self._flash: dict[str, list[str]] = {}
         install(peers_dir, "llama.cpp")
         if backend == "avx2":
             install(peers_dir, "llama.cpp-avx2")
@@ -85,12 +101,14 @@ class LlamaCpp:
                 sys.exit(f"{self._program} would not load the AVX2 library in {libraries}")
 
     def rate(self, kind: str, w: Workload) -> float:
-        if w.name != LONG:
-            return max(self._run(kind, w, flash, self._repeats) for flash in ("on", "off"))
-        # Each run needs a slow prefill. Attention is the same for every type of weights, so the
-        # setting that wins for the first is kept for the others.
-        rates = {flash: self._run(kind, w, flash, 1) for flash in self._long_settings}
-        self._long_settings = [max(rates, key=rates.__getitem__)]
+        # Attention is the same for every type of weights, so the setting that wins a workload for
+        # the first is kept for the others. Each run of the long one needs a slow prefill.
+        repeats, settings = (
+            1 if w.name == LONG else self._repeats,
+            self._flash.get(w.name, ["on", "off"]),
+        )
+        rates = {flash: self._run(kind, w, flash, repeats) for flash in settings}
+        self._flash[w.name] = [max(rates, key=rates.__getitem__)]
         return max(rates.values())
 
     def _run(self, kind: str, w: Workload, flash: str, repeats: int) -> float:

@@ -14,8 +14,8 @@ PREFILL, DECODE, BATCH, LONG = (w.name for w in WORKLOADS)
 FORMATS = {"bf16": "BF16", "int8": "Q8_0", "int4": "Q4_0", "fp8": None, "mxfp4": None}
 #: What `verikern quantize` wrote.
 CALIBRATED = "calibrated"
-#: GGUF files that both engines run. The two of 4 bits are made with an importance matrix.
-FILES = "Q8_0", "Q4_K_M", "IQ4_XS"
+#: GGUF files that both engines run, and those that are made with an importance matrix.
+FILES, WEIGHTED = ("Q8_0", "Q4_K_M", "IQ4_XS"), ("Q4_K_M", "IQ4_XS")
 
 #: Tokens a second, by workload.
 Rates = dict[str, float]

@@ -10,13 +10,14 @@ WINDOW, MOST_WINDOWS = 512, 128
 _MOST_CHARACTERS = 16 * WINDOW * MOST_WINDOWS
 # These texts are model-written, and share nothing with the one that quality is measured on.
 _OURS = Path(__file__).with_name("text")
+TEXTS = sorted(_OURS.glob("*.txt"))
 
 
 def calibration_windows(prompts: PromptEncoder, text: Path | None) -> list[list[int]]:
     """Of `text`, or else of ours. Each starts as the model's prompts do."""
     tokenizer = prompts.tokenizer
     tokenizer.require()
-    paths = [text] if text else sorted(_OURS.glob("*.txt"))
+    paths = [text] if text else TEXTS
     ids = tokenizer.encode("\n".join(map(_read, paths)), add_special_tokens=False)
     if len(ids) < WINDOW:
         raise ValueError(f"{text} has {len(ids)} tokens, and at least {WINDOW} are needed")

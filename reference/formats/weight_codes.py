@@ -79,7 +79,7 @@ class Code:
             return torch.stack([packed & 15, packed >> 4], -1).flatten(-2)
         nibbles, words = packed.unflatten(-1, (-1, 4 * self.bits)).split([16, 4 * extra], -1)
         shifts = torch.arange(0, 8, extra, dtype=torch.uint8, device=packed.device).view(-1, 1, 2)
-        high = words.unflatten(-1, (extra, 1, 4, 1)) >> shifts & (1 << extra) - 1
+        high: Tensor = words.unflatten(-1, (extra, 1, 4, 1)) >> shifts & (1 << extra) - 1
         return (INT4.unpack(nibbles) | high.flatten(-4) << 4).flatten(-2)
 
     @cached_property

@@ -22,7 +22,7 @@ PLUGINS = PAGE.with_name("plugins.md")
 _MEMBERS = {
     "KvLayout": ("slot_bytes", "page_bytes", "write", "read"),
     "LatentLayout": ("head_dim", "page_bytes", "write", "read"),
-    "QuantizedWeight": ("shape", "parts", "dequantize"),
+    "QuantizedWeight": ("shape", "parts", "dequantize", "activations"),
     "WeightFormat": ("name", "activations"),
 }
 _TABLE = re.compile(r"(?<=<!-- generated -->\n)(?s:.*?)(?=<!-- end -->)")

@@ -14,6 +14,7 @@ from .experts import Experts
 from .linear import HeadLinear, Linear
 from .pointwise import Add, Gate, Reweight, Softcap
 from .quantize import Quantize
+from .repack import Repack
 from .rowwise import RmsNorm, Rope, Route
 from .sample import Sample
 from .selective_scan import SelectiveScan
@@ -35,6 +36,7 @@ _PRODUCTS = {
 _OPS: dict[str, tuple[type[Native], tuple[Limit, ...]]] = {
     **{op: (kind, (_HALF,)) for op, kind in _PRODUCTS.items()},
     "quantize": (Quantize, ()),
+    "repack": (Repack, ()),
     "route": (Route, ()),
     "reweight": (Reweight, ()),
     "rms_norm": (RmsNorm, (_HALF,)),

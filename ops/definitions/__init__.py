@@ -10,6 +10,7 @@ from .head_linear import *
 from .experts import *
 from .ungated_experts import *
 from .quantize import *
+from .repack import *
 from .route import *
 from .reweight import *
 from .rms_norm import *

@@ -19,10 +19,10 @@ import torch
 from verikern.cli.main import main
 from verikern.conformance.shadow import Shadow, watch
 from verikern.ops.catalog import select
-from verikern.plugin import SoftcapSpec
+from verikern.plugin import SquashSpec
 
 assert [main(shlex.split(command)) for command in sys.argv[1:]] == [0, 0]
-spec, shadow = SoftcapSpec(4, torch.float32), Shadow()
+spec, shadow = SquashSpec(4, torch.float32), Shadow()
 shadow.started = True
 watch(select(spec).winner, spec, "logits", shadow).bind(*torch.randn(2, 3, 4), 30.0)()
 (site,) = shadow.report().worst

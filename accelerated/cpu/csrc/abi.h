@@ -101,6 +101,20 @@ struct QuantizeArgs {
   int64_t dtype;
 };
 
+// reference/ops/repack.py describes the fields.
+struct RepackArgs {
+  const uint8_t* blocks;
+  uint8_t* codes;
+  int64_t count;
+  int64_t block_bytes;
+  int64_t block_codes;
+  int64_t nibbles_first;
+  int64_t nibbles_run;
+  int64_t high_first;
+  int64_t high_bits;
+  int64_t high_run;
+};
+
 struct LinearArgs {
   const void* x;
   const WeightArgs* matrices;

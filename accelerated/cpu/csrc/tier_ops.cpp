@@ -5,6 +5,7 @@
 #include "ops/kv_write.h"
 #include "ops/pointwise.h"
 #include "ops/quantize.h"
+#include "ops/repack.h"
 #include "ops/rms_norm.h"
 #include "ops/rope.h"
 #include "ops/route.h"
@@ -15,6 +16,8 @@
 namespace vk::VK_TIER {
 
 VK_ENTRY(quantize, QuantizeArgs) { return quantize(*a, threads); }
+
+VK_ENTRY(repack, RepackArgs) { return repack(*a, threads); }
 
 VK_ENTRY(route, RouteArgs) { return route(*a, threads); }
 

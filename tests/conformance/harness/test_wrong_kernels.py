@@ -37,7 +37,9 @@ def fault(op, symptom, invariant=False):
             return kernel
 
         limits = (
-            () if op in ("route", "reweight", "softcap") else (OneOf("dtype", (torch.bfloat16,)),)
+            ()
+            if op in ("route", "reweight", "softcap", "repack")
+            else (OneOf("dtype", (torch.bfloat16,)),)
         )
         wrong = Kernel(op, "portable", body.__name__, factory, limits=limits, invariant=invariant)
         FAULTS[body.__name__] = wrong, symptom
@@ -132,6 +134,11 @@ def keeps_the_total_in_bf16(right, x, total, *rest):
 @fault("add", INACCURATE)
 def applies_the_gain_to_the_term_alone(right, x, total, out, scale, gain):
     right(x, total, out, scale * gain, 1.0)
+
+
+@fault("repack", "is wrong")
+def keeps_the_files_order(right, blocks, codes):
+    codes.copy_(blocks[:, -codes.shape[1] :])
 
 
 @fault("softcap", "error budget")

@@ -140,6 +140,7 @@ FAULTS = {
     ("experts", "experts"): wraps("ids", 256),
     ("experts", "top-k"): stops("ids", 1, 16, rest=-1),
     ("experts", "row offset"): wraps_offsets("x"),
+    ("repack", "blocks"): skips("codes", 0, 2**18),
     ("quantize", "rows"): skips("codes", 0, 2**18),
     ("quantize", "width"): stops("weight", 1, 2**16),
     ("quantize", "row offset"): wraps_offsets("weight"),

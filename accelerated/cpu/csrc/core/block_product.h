@@ -157,7 +157,8 @@ class BlockProduct {
         for (int i = 0; i < kRun; ++i) add_quad(tile, x, part * kPartQuads + run + i, decode);
         for_tile<R, C>([&](int r, int c) {
           if constexpr (D::kRun) {
-            totals[r][c] = in_turn(D::widened(tile[r][c]) + (run ? totals[r][c] : x[r].factors.start(part)));
+            totals[r][c] =
+                in_turn(D::widened(tile[r][c]) + (run ? totals[r][c] : x[r].factors.start(part)));
             dots[r][c][part] = D::total(totals[r][c]);
           } else {
             dots[r][c][part] = D::total(tile[r][c]);

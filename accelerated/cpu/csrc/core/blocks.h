@@ -22,7 +22,9 @@ VK_INLINE void load_scales(f32v (&scales)[C], const char* header, int64_t dtype,
   } else if (dtype == kFp32) {
     each([&](int64_t at) { return load(reinterpret_cast<const float*>(header) + at); });
   } else {
-    each([&](int64_t at) { return (f32v)(load_bytes(reinterpret_cast<const uint8_t*>(header) + at) << 23); });
+    each([&](int64_t at) {
+      return (f32v)(load_bytes(reinterpret_cast<const uint8_t*>(header) + at) << 23);
+    });
   }
 }
 

@@ -6,6 +6,8 @@ Keep the machine idle.
 
 import argparse
 import statistics
+import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import random_models
@@ -17,6 +19,7 @@ from peers.results import BATCH, DECODE, PREFILL
 from verikern.bench import speed
 from verikern.bench.speed import Workload
 from verikern.engine.loading.model import Model
+from verikern.engine.metrics.stats import load_of
 from verikern.engine.planning.options import Options
 from verikern.engine.runtime.engine import Engine
 
@@ -38,7 +41,7 @@ RECURRENT = {
     | {"num_hidden_layers": 2, "layer_types": config["layer_types"][:2], "vocab_size": 256}
     for name, config in (("delta rule", random_models.QWEN), ("Mamba-2", random_models.GRANITE))
 }
-CONTEXTS, STEPS = (32, 8192), 256
+CONTEXTS, STEPS = (32, 8192), 128
 
 
 def main() -> None:
@@ -66,8 +69,8 @@ def main() -> None:
             print(table_row(name, w.name, *cells), flush=True)
     print("\n" + table_head("two layers of", *(f"after {n:,} tokens" for n in CONTEXTS)))
     for name, config in RECURRENT.items():
-        engine = load(random_models.save(config, args.folder / f"random-{config['model_type']}"))
-        print(table_row(name, *(a_token_after(engine, n, args.repeats) for n in CONTEXTS)))
+        folder = random_models.save(config, args.folder / f"random-{config['model_type']}")
+        print(table_row(name, *tokens_after_each_context(folder)))
 
 
 def load(folder: str) -> Engine:
@@ -82,12 +85,19 @@ def rates(folder: str, repeats: int) -> dict[Workload, float]:
     return {w: statistics.median(speed.rates(engine, w, repeats)) for w in TARGETS}
 
 
-def a_token_after(engine: Engine, context: int, repeats: int) -> str:
-    """The time of a decode step, and the most of the cache that the sequence holds after one."""
-    held = [0]
-    engine.observers[:] = [lambda step: held.append(step.load.kv_usage * step.generation_seqs)]
-    rate = statistics.median(speed.rates(engine, Workload("", 1, context, STEPS), repeats))
-    return f"{1000 / rate:.2f} ms, {max(held) * engine.plan.kv_bytes / 2**20:.1f} MiB"
+def tokens_after_each_context(folder: str) -> Iterator[str]:
+    """The time of a decode step, and the cache that the sequence holds. The contexts take turns."""
+    seconds: dict[Engine, list[float]] = {load(folder): [] for _ in CONTEXTS}
+    for engine, context in zip(seconds, CONTEXTS, strict=True):
+        speed.prefill(engine, speed.random_requests(engine, 1, context))
+    for _ in range(STEPS):
+        for engine, times in seconds.items():
+            start = time.perf_counter()
+            engine.step()
+            times.append(time.perf_counter() - start)
+    for engine, times in seconds.items():
+        held = load_of(engine.scheduler).kv_usage * engine.plan.kv_bytes
+        yield f"{1000 * statistics.median(times):.2f} ms, {held / 2**20:.1f} MiB"
 
 
 if __name__ == "__main__":

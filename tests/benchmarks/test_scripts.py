@@ -71,6 +71,14 @@ def test_a_table_has_its_rows(model, command, rows):
     assert table(printed(*command.split(), "--model", model)).keys() >= rows
 
 
+def test_a_recurrent_layer_holds_no_more_after_a_long_prompt(tmp_path):
+    rows = table(printed("families.py", "--models", "--folder", tmp_path))
+    assert list(rows) == ["delta rule", "Mamba-2"]
+    for cells in rows.values():
+        short, long = (float(re.fullmatch(r".* ms, (.*) MiB", cell)[1]) for cell in cells)
+        assert short == long > 0
+
+
 def test_a_step_is_split_into_native_calls_and_the_rest(model):
     calls = re.search(r"in (\d+) native calls", printed("overhead.py", "--model", model))
     assert int(calls[1]) > 0

@@ -1,6 +1,6 @@
 """Times int8 beside llama.cpp's Q8_0, on random weights with the shapes of newer models.
 
-The first run makes the checkpoints, which take 27 GB, and installs llama.cpp.
+The first run makes the checkpoints, which take 25 GB, and installs llama.cpp.
 Keep the machine idle.
 """
 

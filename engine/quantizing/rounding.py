@@ -66,7 +66,9 @@ def with_feedback(weights: Tensor, moments: Tensor, format: WeightFormat) -> Qua
 def _order(importance: Tensor, size: int) -> Tensor:
     """Least important first, so rounded last. Groups stay whole, which keeps the file ordinary."""
     groups = importance.unflatten(1, (-1, size))
-    columns = groups.argsort(stable=True) + torch.arange(0, importance.shape[1], size)[:, None]
+    columns: Tensor = (
+        groups.argsort(stable=True) + torch.arange(0, importance.shape[1], size)[:, None]
+    )
     return columns.take_along_dim(groups.sum(2).argsort(stable=True)[..., None], 1).flatten(1)
 
 

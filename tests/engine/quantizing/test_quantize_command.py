@@ -36,9 +36,10 @@ WHOLE = {
 }
 OTHERS = {
     "tied": ("llama", {"tie_word_embeddings": True, "hidden_size": 128, "mlp_bias": True}),
+    "granite": ("granitemoe", KINDS["moe"][1] | {"tie_word_embeddings": True}),
     "ragged": ("mixtral", KINDS["moe"][1] | {"intermediate_size": 70}),
 }
-QUICK = "tied", "moe", "mamba", "borrowing"
+QUICK = "granite", "moe", "borrowing"
 EVERY = [
     pytest.param(kind, marks=[pytest.mark.slow] * (kind not in QUICK))
     for kind in (*OTHERS, *KINDS)
@@ -103,8 +104,8 @@ def test_verikern_and_transformers_read_the_same_model(source, text, tmp_path, m
     pytest.importorskip("compressed_tensors")
     quantizing.quantize(str(source(kind)), out := tmp_path / "model", text)
     if unknown := [notice for notice in vk.notices() if "random ones" in str(notice)]:
-        name_the_experts(KINDS[kind][0], monkeypatch)
-    assert bool(unknown) == (kind in ("mamba", "side_by_side"))
+        name_the_experts((KINDS | OTHERS)[kind][0], monkeypatch)
+    assert bool(unknown) == (kind in ("granite", "mamba", "side_by_side"))
     exact = logits(source(kind))
     converted = distance(logits(source(kind), quantization="int4"), exact)
     # Random weights give calibration little to find, and its groups are twice as long.

@@ -44,6 +44,10 @@ class Model:
         self._release = open_release(model, options.revision)
         self._checkpoint, self.plan = self._planned(fetch=False)
 
+    @property
+    def file_format(self) -> str:
+        return self._checkpoint.file_format
+
     def prompts(self) -> PromptEncoder:
         """Lets a prompt be checked before the weights load."""
         return replace(self._prompts, max_model_len=self.plan.max_model_len)

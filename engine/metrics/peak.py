@@ -1,5 +1,6 @@
 """Measures the most that this machine can read and multiply in a second."""
 
+import statistics
 import time
 from collections.abc import Callable
 
@@ -31,20 +32,23 @@ def peak_rates(
     """Bytes and FLOPs a second, with the experts' instructions. None if theirs is no C++ kernel."""
     if plan.device.type == "cuda":
         return _torch_rates(plan, stream_bytes, tries)
-    experts = next(s for s in plan.selections if isinstance(s.spec, ExpertsSpec))
+    each = ((s.spec, s) for s in plan.selections)
+    spec, experts = next((spec, s) for spec, s in each if isinstance(spec, ExpertsSpec))
     tier = experts.require().name
     if tier not in (t.name for t in TIERS):
         return None
     data = buffer(stream_bytes)
-    bandwidth = flop_rate = 0.0
+    bandwidth, flop_rates = 0.0, dict.fromkeys(spec.formats, 0.0)
     for _ in range(tries):
         start = time.perf_counter()
         stream_and_multiply(tier, data, 0)
-        middle = time.perf_counter()
-        flops = stream_and_multiply(tier, data[:0], rounds, getattr(experts.spec, "weights", None))
-        flop_rate = max(flop_rate, flops / (time.perf_counter() - middle))
-        bandwidth = max(bandwidth, len(data) / (middle - start))
-    return bandwidth, flop_rate
+        bandwidth = max(bandwidth, len(data) / (time.perf_counter() - start))
+        for format, best in flop_rates.items():
+            start = time.perf_counter()
+            flops = stream_and_multiply(tier, data[:0], rounds, format)
+            flop_rates[format] = max(best, flops / (time.perf_counter() - start))
+    # An expert's matrices are of one size, so their times add.
+    return bandwidth, statistics.harmonic_mean([flop_rates[one] for one in spec.formats])
 
 
 def _torch_rates(

@@ -13,6 +13,7 @@ from ...accelerated.triton.kernels import INTERPRETER
 from ...ops.catalog import describe, plugins
 from ...reference.formats.kv_layout import KvLayout
 from ...reference.formats.latent_layout import LatentLayout
+from ...reference.formats.weight_formats import Weighted
 from ...reference.ops.activation import SILU
 from ...registry import Selection, Spec, thread_count
 from ...registry.device import device_label
@@ -152,8 +153,8 @@ def _every_verdict(ops: list[dict[str, Any]]) -> list[str]:
 
 
 def _weight_formats(plan: Plan) -> list[str]:
-    formats = (getattr(selection.spec, "weights", None) for selection in plan.selections)
-    return sorted({format.name for format in formats if format})
+    specs = (one.spec for one in plan.selections if isinstance(one.spec, Weighted))
+    return sorted({format.name for spec in specs for format in spec.formats if format})
 
 
 def _matrices(plan: Plan) -> list[dict[str, Any]]:
@@ -232,6 +233,8 @@ def _call(spec: Spec | KvLayout | LatentLayout) -> str:
         value = getattr(spec, field.name)
         if isinstance(value, KvLayout | LatentLayout):
             parts.append(_call(value))
-        elif value not in (None, SILU):
+        elif field.name == "mix" and value:
+            parts.append(f"mix={'+'.join(one.name if one else 'plain' for one in value)}")
+        elif value not in (None, SILU, ()):
             parts.append(f"{field.name}={show(getattr(value, 'name', value))}")
     return " ".join(parts)

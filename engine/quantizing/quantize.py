@@ -15,6 +15,7 @@ from ...registry import UnsupportedError, warn_once
 from ...registry.kernel import show
 from ..blocks.parts import bytes_of
 from ..checkpoint.files import TensorFiles
+from ..checkpoint.quantization import GGUF
 from ..checkpoint.safetensors import Safetensors
 from ..checkpoint.source import Source
 from ..loading.model import Model
@@ -58,6 +59,11 @@ def quantize(
             f"compressed-tensors is not implemented for {description.model_type}; "
             "--quantization converts its weights as they load"
         )
+    if model.file_format == GGUF:
+        raise UnsupportedError(
+            f"{name} is GGUF, and only safetensors are calibrated; name the model that it was "
+            "made from"
+        )
     source = Source(name, revision)
     with new_folder(folder) as draft:
         windows = calibration_windows(model.prompts(), text)
@@ -65,8 +71,8 @@ def quantize(
             if found := source.find(file):
                 shutil.copyfile(found, draft / file)
         checkpoint, plan = model.fetch(), model.plan
-        if not isinstance(checkpoint, Safetensors) or not (files := checkpoint.files):
-            raise UnsupportedError(f"{name} has no safetensors, and only those are quantized")
+        assert isinstance(checkpoint, Safetensors) and checkpoint.files
+        files = checkpoint.files
         targets = plan_targets(plan)
         kept = _kept(plan, files, targets)
         _check_room(draft, plan, files, targets, kept)

@@ -158,6 +158,8 @@ def _read(kind: str, keys: Settings, metadata: Mapping[str, Any]) -> TokenizerFi
         [name for name in ("bos_token", "$A", "eos_token") if name in ("$A", *around)],
         special_tokens=[{"id": r, "ids": [ids[named[r]]], "tokens": [named[r]]} for r in around],
     )
+    for key in ("add_padding_token", "add_unknown_token"):
+        keys.one_of(key, False)
     keys.harmless("add_sep_token", "token_type_count", "clean_spaces", "suppress_tokens")
     keys.harmless("scores", "merges", *(key for key in keys.names() if key.endswith("_token_id")))
     keys.refuse_the_rest()

@@ -3,6 +3,8 @@
 import codecs
 import json
 import random
+from itertools import count
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -52,6 +54,17 @@ def test_speed_measures_the_machine_again_for_each_workload(tiny, monkeypatch):
     assert fast["ceiling"] == pytest.approx(2 * slow["ceiling"])
     assert result["bytes_per_second"] == 2e6
     assert buffers[0] is buffers[1]
+
+
+def test_the_flop_ceiling_counts_each_format_of_a_mixed_mlp(ready, monkeypatch):
+    def work(tier, data, rounds, weights=None):
+        return {"int4": 6.0, "int8": 3.0}[weights.code.name] if weights else 1.0
+
+    plan = Model(ready("ct-mixed-mlp")[0], Options(dtype="bfloat16")).plan
+    monkeypatch.setattr(ceilings.peak, "stream_and_multiply", work)
+    monkeypatch.setattr(ceilings.peak, "time", SimpleNamespace(perf_counter=count().__next__))
+    _, flops = ceilings.peak.peak_rates(plan, 4096, 1, 1)
+    assert flops == pytest.approx(3 / (1 / 6 + 1 / 3 + 1))  # the down is unquantized
 
 
 def test_speed_leaves_out_what_does_not_fit(bench, tiny):

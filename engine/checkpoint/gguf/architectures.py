@@ -44,6 +44,7 @@ def _basics(k: Keys, model_type: str) -> Config:
     k.harmless("vocab_size", "tensor_data_layout")  # the embedding's shape says one; a note
     # These are about images.
     k.harmless("rope.dimension_sections", "rope.section_order", "deepstack_mapping")
+    k.harmless(*(name for name in k.names() if name.startswith(("vision.", "mm."))))
     return {
         "model_type": model_type,
         "num_hidden_layers": k.layers,

@@ -15,6 +15,8 @@ _SPLIT = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _TYPE = re.compile(r"(?:UD-)?(?<![A-Z0-9])([IT]?Q\d|B?F16|F32|MXFP4)\w*", re.IGNORECASE)
 #: Vision towers, draft heads and importance matrices are GGUF files too.
 _NOT_A_MODEL = re.compile(r"mmproj|^mtp-|(^|[._-])imatrix\.gguf$|^imatrix", re.IGNORECASE)
+#: This is a model that was made with an importance matrix.
+_WEIGHTED = re.compile(r"Q\d\w*[.-]imatrix\.gguf$", re.IGNORECASE)
 _USUAL = "Q4_K_M", "Q8_0"
 _MOST_SPLITS, _MOST_SHOWN = 1024, 30
 
@@ -90,7 +92,11 @@ def _files_in(place: str, revision: str | None) -> tuple[list[str], str | None]:
 def _models(names: Sequence[str]) -> list[str]:
     """Each by its first file."""
     files = (name for name in names if name.lower().endswith(".gguf") and "../" not in name)
-    models = (name for name in files if not _NOT_A_MODEL.search(name.rpartition("/")[2]))
+    models = (
+        name
+        for name in files
+        if not _NOT_A_MODEL.search(_WEIGHTED.sub("", name.rpartition("/")[2]))
+    )
     return sorted({_SPLIT.sub(r"-00001-of-\2", name) for name in models})
 
 

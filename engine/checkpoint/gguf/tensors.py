@@ -79,7 +79,8 @@ class GgufTensors(Tensors[View | Joined]):
         for entry in self._entries.values():
             weights[entry.type] += entry.size
         self.quantization = Quantization(GGUF) if any(map(format_of, weights)) else None
-        usual = _DTYPES.get(max(weights, key=weights.__getitem__), torch.bfloat16)
+        most = Type.BF16 if self.quantization else max(weights, key=weights.__getitem__)
+        usual = _DTYPES.get(most, torch.bfloat16)
         self.dtype = torch.bfloat16 if self._config["dtype"] and usual == torch.float16 else usual
         self._undo = functools.cache(self._undo_for)
         self._last: tuple[str, Weight] | None = None

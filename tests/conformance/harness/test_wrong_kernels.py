@@ -501,6 +501,23 @@ def flushed_subnormals(w):
     return replace(w, codes=w.codes.masked_fill(w.codes & 0x78 == 0, 0))
 
 
+def no_subminimums(w):
+    return replace(w, subminimums=torch.ones_like(w.subminimums))
+
+
+def one_subscale_for_32_weights(w):
+    firsts = torch.arange(w.subscales.shape[-1]) // 2 * 2
+    return replace(w, subscales=w.subscales[..., firsts])
+
+
+def unsigned_subscales(w):
+    return replace(w, subscales=w.subscales & 0x7F)
+
+
+def no_order(w):
+    return replace(w, order=w.order.sort().values)
+
+
 @pytest.mark.parametrize(
     ("op", "change", "quantization"),
     [
@@ -512,10 +529,41 @@ def flushed_subnormals(w):
         ("experts", no_zero_points, "int4"),
         ("linear", scales_rounded_to_bf16, "int8"),
         ("linear", flushed_subnormals, "fp8"),
+        ("linear", no_subminimums, "uint4-g256-s32"),
+        ("experts", no_subminimums, "uint4-g256-s32"),
+        ("linear", one_subscale_for_32_weights, "int6-g256-s16"),
+        ("linear", unsigned_subscales, "iq4-g256-s32"),
+        ("linear", no_order, "int4-g64-zp-order"),
+        ("experts", no_order, "int4-g64-zp-order"),
     ],
 )
 def test_a_misread_format_is_caught(op, change, quantization):
-    assert first_failure(with_wrong_weights(op, change, quantization)) is not None
+    assert re.search(INACCURATE, first_failure(with_wrong_weights(op, change, quantization)).reason)
+
+
+def test_experts_that_round_the_downs_input_by_the_gates_format_are_caught():
+    class AsTheGate(definitions.ExpertsKernel):
+        def bind(self, *args):
+            call, gate = super().bind(*args), self.spec.formats[0]
+            rounds = mock.patch.object(
+                QuantizedWeight, "activations", lambda _, x: gate.activations(x)
+            )
+            return rounds(call) if gate else call
+
+    limits = (OneOf("quantization", ("mixed",)),)
+    failure = first_failure(replace(REFERENCE["experts"], factory=AsTheGate, limits=limits))
+    assert re.search(INACCURATE, failure.reason)
+
+
+def test_experts_that_share_the_gates_order_with_the_up_are_caught():
+    class OneOrder(definitions.ExpertsKernel):
+        def bind(self, *args):
+            self._weights["up"].order.copy_(self._weights["gate"].order)
+            return super().bind(*args)
+
+    limits = (OneOf("quantization", ("int4-g64-zp-order",)),)
+    failure = first_failure(replace(REFERENCE["experts"], factory=OneOrder, limits=limits))
+    assert re.search(INACCURATE, failure.reason)
 
 
 @pytest.mark.parametrize("op", ["linear", "experts"])

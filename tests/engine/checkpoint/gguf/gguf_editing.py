@@ -14,8 +14,8 @@ _COUNTS = 1, 3, 6, 12  # of experts and of value heads
 
 
 def contents(name):
-    """One of `files/`: its metadata, and its tensors in fp32."""
-    reader = GGUFReader(FILES / f"{name}.gguf")
+    """A path, or one of `files/`: its metadata, and its tensors in fp32."""
+    reader = GGUFReader(FILES / f"{name}.gguf" if isinstance(name, str) else name)
     fields = (field for field in reader.fields.values() if not field.name.startswith("GGUF."))
     tensors = {one.name: quants.dequantize(one.data, one.tensor_type) for one in reader.tensors}
     return {field.name: field.contents() for field in fields}, tensors

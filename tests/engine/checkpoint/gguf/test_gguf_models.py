@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
-from gguf_editing import NATIVE, contents, edited, quantized
+from gguf import quants
+from gguf_editing import NATIVE, contents, edited, quantized, write
 from gguf_models import FILES, MODELS, TOKENS, model
 from safetensors.torch import load_file
 from tiny_models import TIERS, generate
@@ -15,6 +16,7 @@ import verikern as vk
 from verikern.bench.quality import logits
 from verikern.engine.checkpoint.gguf.architectures import ARCHITECTURES
 from verikern.engine.models.common.families import families
+from verikern.engine.planning import report
 from verikern.reference.formats.weight_formats import WeightFormat
 
 EXACT = {"backend": "reference", "dtype": "float32"}
@@ -132,6 +134,21 @@ def test_only_unquantized_weights_are_converted(tmp_path):
 def test_the_dtype_is_the_files_but_gemma_is_never_in_fp16(name, stored, dtype, tmp_path):
     matrices = {key: one.astype(stored) for key, one in contents(name)[1].items() if one.ndim > 1}
     assert vk.LLM(edited(name, tmp_path, {}, matrices))._engine.plan.dtype == dtype
+
+
+@pytest.mark.parametrize("most", [Type.F16, Type.F32])
+def test_a_file_with_few_quantized_weights_runs_in_bf16(most, tmp_path):
+    path, plain = quantized("llama", tmp_path, [Type.Q8_0])
+    stored = np.float16 if most == Type.F16 else np.float32
+    metadata, tensors = contents(plain)
+    one = quants.quantize(tensors["blk.0.ffn_up.weight"], Type.Q8_0), Type.Q8_0
+    tensors = {key: t.astype(stored) if t.ndim > 1 else t for key, t in tensors.items()}
+    llm = vk.LLM(write(path, metadata, tensors | {"blk.0.ffn_up.weight": one}))
+    assert llm._engine.plan.dtype == torch.bfloat16
+    assert "bfloat16 with int8-g32 weights" in llm.explain()
+    calls = [op["call"] for op in report.as_data(llm._engine.plan)["ops"] if op["op"] == "experts"]
+    assert {call.partition(" mix=")[2] for call in calls} <= {"", "plain+int8-g32+plain"}
+    assert any("mix=" in call for call in calls)
 
 
 @pytest.mark.slow

@@ -103,7 +103,7 @@ class TestHub:
     MANY = (
         *("README.md", "mmproj-m-F16.gguf", "mtp-m-Q8_0.gguf", "m.imatrix.gguf", "m-BF16.gguf"),
         *("m-f16.gguf", "m.Q4_K_M.gguf", "m-Q4_K.gguf", "m-UD-Q4_K_XL.gguf", "m-Q8_0.gguf"),
-        *("m-UD-Q8_0.gguf", "m-IQ4_XS.gguf", "m-imatrix-IQ3_M.gguf"),
+        *("m-UD-Q8_0.gguf", "m-IQ4_XS.gguf", "m-imatrix-IQ3_M.gguf", "m-Q6_K-imatrix.gguf"),
     )
 
     @pytest.mark.parametrize(
@@ -117,6 +117,7 @@ class TestHub:
             (":UD-Q8_0", "m-UD-Q8_0.gguf"),
             (":Q4_K_XL", "m-UD-Q4_K_XL.gguf"),
             (":IQ3_M", "m-imatrix-IQ3_M.gguf"),
+            (":Q6_K", "m-Q6_K-imatrix.gguf"),
             (":m-BF16.gguf", "m-BF16.gguf"),
         ],
     )

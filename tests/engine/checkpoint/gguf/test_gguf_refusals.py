@@ -192,6 +192,13 @@ def test_notes_are_passed_over(tmp_path):
     assert opened(edited("llama", tmp_path, notes))
 
 
+def test_a_text_model_that_describes_its_vision_tower(tmp_path):
+    keys = {"llama.vision.block_count": 27, "llama.mm.tokens_per_image": 256}
+    assert opened(edited("llama", tmp_path, keys))
+    tower = {"v.blk.0.attn_q.bias": np.ones(8, np.float32)}
+    refused(UNSUPPORTED, "v.blk.0.attn_q.bias", edited("llama", tmp_path, keys, tower))
+
+
 def damaged(data, rng):
     """With a few bytes of its header changed, as counts and lengths would be, or cut off."""
     data, end = bytearray(data), data.rindex(b".weight") + 40

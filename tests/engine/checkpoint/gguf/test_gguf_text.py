@@ -83,6 +83,7 @@ def test_the_tokenizers_keys_are_honoured(tmp_path):
         return tokenizer.encode(text, add_special_tokens=True)
 
     assert ids("ok", add_bos_token=True, add_eos_token=True) == [1, *ids("ok"), 2]
+    assert ids("ok", add_padding_token=False, add_unknown_token=False) == ids("ok")
     assert ids("e\u0301", **{"normalizer.nfc": True}) == ids("é") != ids("e\u0301")
     assert ids(" ok", "sentencepiece", add_space_prefix=False) == ids("ok", "sentencepiece")
     first_only = ids(f"ok{END} ok", "sentencepiece", **{"metaspace.prepend_scheme": "first"})

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..reference.formats.weight_codes import CODES, FP8, INT4, INT8, MXFP4, Code
-from ..reference.formats.weight_formats import QuantizedWeight, WeightFormat
+from ..reference.formats.weight_formats import QuantizedWeight, WeightFormat, least_group
 from ..registry import UnsupportedError
 from . import checks
 
@@ -76,14 +76,13 @@ def weight_format(
     code: Code, group: int, in_features: int, scale_dtype: torch.dtype, zero_points: bool = False
 ) -> WeightFormat:
     """The format with a scale for every `group` of `in_features` weights; 0 is all of them."""
-    format = WeightFormat(code, group, scale_dtype, zero_points)
-    if group % format.block == 0 and group <= _LARGEST_GROUP:
-        return format
+    if group % least_group(code) == 0 and group <= _LARGEST_GROUP:
+        return WeightFormat(code, group, scale_dtype, zero_points)
     if group >= in_features:
         return WeightFormat(code, 0, scale_dtype, zero_points)
     raise UnsupportedError(
         f"{code.name} with a scale for every {group} weights is not implemented; "
-        f"use a multiple of {format.block}, or the whole row"
+        f"use a multiple of {least_group(code)}, or the whole row"
     )
 
 

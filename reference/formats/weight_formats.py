@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..precision import widen
-from .weight_codes import FP8, INT8, MXFP4, PACKED_TOGETHER, Code, power_of_two
+from .weight_codes import FP8, INT4, INT6, INT8, MXFP4, PACKED_TOGETHER, Code, power_of_two
 
 #: A group of activations or weights that has nothing larger counts as zeros.
 NEGLIGIBLE = 2.0**-100
@@ -35,6 +35,20 @@ class WeightFormat:
     #: Whether a matrix's columns are stored in an order of its own, as with GPTQ's act-order.
     reordered: bool = False
 
+    def __post_init__(self) -> None:
+        """Kernels lay out their memory by these fields, and have no case for any other."""
+        code = self.code
+        has_subgroups = code.bits < 8 and code != MXFP4 and not self.zero_points
+        subgroups = (16,) if code == INT6 else (0, 32) if has_subgroups else (0,)
+        if (
+            self.group < 0
+            or self.group % self.block
+            or self.subgroup not in subgroups
+            or (self.subgroup and not self.group)
+            or (self.zero_points and code not in (INT4, INT8))
+        ):
+            raise ValueError(f"there is no weight format {self.name}")
+
     @property
     def name(self) -> str:
         group, subgroup = f"-g{self.group}" * bool(self.group), f"-s{self.subgroup}"
@@ -54,7 +68,7 @@ class WeightFormat:
     def block(self) -> int:
         """The input features that are summed before a scale is applied."""
         long = self.code == INT8 and self.group % 128 == 0 and not self.zero_points
-        return 128 if long or self.code == FP8 else 32
+        return 128 if long else least_group(self.code)
 
     @property
     def minimums(self) -> bool:
@@ -103,6 +117,11 @@ class WeightFormat:
         blocks = in_groups(x.float(), self.block)
         codes, scale = to_int8(blocks, blocks.abs().amax(-1, keepdim=True))
         return (codes.to(widen(x).dtype) * scale).flatten(-2)[..., : x.shape[-1]]
+
+
+def least_group(code: Code) -> int:
+    """Every group of these codes is a multiple of it."""
+    return 128 if code == FP8 else 32
 
 
 def to_int8(x: Tensor, largest: Tensor) -> tuple[Tensor, Tensor]:
@@ -231,9 +250,10 @@ class QuantizedWeight:
 
     def regrouped(self, group: int) -> "QuantizedWeight":
         """With this group size, if a row is one group either way; otherwise as it is."""
-        format = replace(self.format, group=group)
-        same = self.format.groups(self.in_features) == format.groups(self.in_features) == 1
-        return replace(self, format=format) if same and group % format.block == 0 else self
+        same = self.format.groups(self.in_features) == 1 and not 0 < group < self.in_features
+        if not same or group % least_group(self.format.code):
+            return self
+        return replace(self, format=replace(self.format, group=group))
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "QuantizedWeight":
         """Applies to each part a change that leaves the last dimension alone."""

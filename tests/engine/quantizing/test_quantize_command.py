@@ -281,7 +281,6 @@ def test_what_cannot_be_quantized_is_named(run, source, tiny, ready, tmp_path):
     (wide := tmp_path / "wide.txt").write_text("word " * 999, "utf-16")
     for arguments, words in [
         ([ready("awq")[0]], "is already quantized"),
-        ([Path(__file__).parents[1] / "checkpoint/gguf/files/byte-level.gguf"], "is GGUF, and"),
         ([tiny("gpt_oss")], "not implemented for gpt_oss"),
         ([copy(source("tied"), tmp_path, without=["tokenizer*"])], "tokenizer"),
         ([spoilt("lm_head.weight")], "lm_head.weight has NaN"),

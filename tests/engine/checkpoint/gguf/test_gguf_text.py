@@ -126,6 +126,13 @@ def test_what_a_file_lacks_is_named(tmp_path):
         vk.LLM(FILES / "llama.gguf").generate("ok")
 
 
+def test_quantize_says_that_it_takes_no_gguf(capsys, tmp_path):
+    path = edited("byte-level", tmp_path, {"llama.context_length": 512})
+    assert main(["quantize", str(path), "-o", str(tmp_path / "new")]) == 1
+    assert "is GGUF, and only safetensors" in capsys.readouterr().err
+    assert not (tmp_path / "new").exists()
+
+
 def test_the_commands(capsys):
     def output(*arguments):
         assert main([*arguments, "--model", str(BYTE_LEVEL), "--json"]) == 0

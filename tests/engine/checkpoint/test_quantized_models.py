@@ -266,15 +266,24 @@ def test_a_wrong_value_is_named(ready, tmp_path, name, part, change, message):
 def converter(quantization):
     """The reference's conversion, tensor by tensor, as a writer of the decoded model."""
 
-    def decoded(name, tensor):
-        format = "int8" if name == "lm_head.weight" else quantization
+    def is_routed(name, tensor):
+        return tensor.ndim == 3 or ".experts." in name
+
+    def decoded(name, tensor, mixture):
         if name.endswith("_proj"):  # gpt-oss's, which are transposed
-            return decoded(f"{name}.weight", tensor.mT).mT
+            return decoded(f"{name}.weight", tensor.mT, mixture).mT
         if not re.fullmatch(rf"{PROJECTIONS}|.*(_linear|lm_head)\.weight", name):
             return tensor
+        spared = not is_routed(name, tensor) if mixture else re.search(r"\.[kv]_proj", name)
+        wide = name == "lm_head.weight" or (spared and quantization.endswith("4"))
+        format = "int8" if wide else quantization
         return quantize(tensor.flatten(0, -2), format).dequantize().reshape(tensor.shape)
 
-    return lambda tensors: (None, {}, {name: decoded(name, t) for name, t in tensors.items()})
+    def written(tensors):
+        mixture = any(is_routed(*one) for one in tensors.items())
+        return None, {}, {name: decoded(name, t, mixture) for name, t in tensors.items()}
+
+    return written
 
 
 @pytest.mark.parametrize("quantization", CONVERSIONS)

@@ -45,7 +45,9 @@ def run(
 ) -> dict[str, Any]:
     """A workload that the model's length or the cache cannot hold has no rate."""
     positive_int("repeats", repeats)
-    engine = Model(model, replace(options, enable_prefix_caching=False)).load()
+    engine = Model(
+        model, replace(options, enable_prefix_caching=False, speculative_config=None)
+    ).load()
     plan, measure = engine.plan, ceilings.meter(engine.plan)
     rates(engine, Workload("warm-up", 1, 1, 0), 1)
     rows, peaks = [], []

@@ -65,7 +65,9 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=96)
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
-    engine = Model(args.model, Options(quantization=args.quantization)).load()
+    engine = Model(
+        args.model, Options(quantization=args.quantization, speculative_config=None)
+    ).load()
     constraint, grammars = StructuredOutputsParams(json=SCHEMA), engine.prompts.grammars
     for what, work in (
         ("indexing the vocabulary", grammars.vocabulary),

@@ -74,7 +74,9 @@ def main() -> None:
 
 
 def load(folder: str) -> Engine:
-    options = Options(quantization="int8", enable_prefix_caching=False, max_num_seqs=16)
+    options = Options(
+        quantization="int8", enable_prefix_caching=False, max_num_seqs=16, speculative_config=None
+    )
     engine = Model(folder, options).load()
     speed.rates(engine, Workload("warm-up", 1, 1, 0), 1)
     return engine

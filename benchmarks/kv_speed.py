@@ -18,7 +18,10 @@ CONTEXT, STEPS = 4096, 96
 
 def prefilled(model: str, kv_cache_dtype: str, quantization: str | None) -> Engine:
     options = Options(
-        quantization=quantization, kv_cache_dtype=kv_cache_dtype, max_model_len=CONTEXT + STEPS + 2
+        speculative_config=None,
+        quantization=quantization,
+        kv_cache_dtype=kv_cache_dtype,
+        max_model_len=CONTEXT + STEPS + 2,
     )
     engine = Model(model, options).load()
     speed.prefill(engine, speed.random_requests(engine, 1, CONTEXT))

@@ -29,7 +29,9 @@ def time_native_calls() -> list[float]:
 
 def main() -> None:
     args = model_parser(__doc__, quantization=True).parse_args()
-    engine = Model(args.model, Options(quantization=args.quantization)).load()
+    engine = Model(
+        args.model, Options(quantization=args.quantization, speculative_config=None)
+    ).load()
     params = SamplingParams(max_tokens=None, ignore_eos=True, seed=0)
     engine.add([engine.request(engine.prompts.prompt("Once upon a time"), params)])
     native, steps, outside = time_native_calls(), [], []

@@ -29,7 +29,9 @@ REQUESTS = 6000  # more than those steps finish, with the longer queue
 
 
 def memory(model: str, quantization: str | None, length: int) -> None:
-    options = Options(quantization=quantization, max_model_len=length + OUTPUT_TOKENS)
+    options = Options(
+        quantization=quantization, speculative_config=None, max_model_len=length + OUTPUT_TOKENS
+    )
     engine = Model(model, options).load()
     plan, process = engine.plan, psutil.Process()
     (request,) = random_requests(engine, 1, length, OUTPUT_TOKENS)

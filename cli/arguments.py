@@ -263,6 +263,12 @@ def _model_flags(sub: ArgumentParser) -> None:
         help="sampling defaults: auto (the model's), vllm (none), or a folder",
     )
     flag("--enable-prefix-caching", action=BooleanOptionalAction, help="default: on")
+    flag(
+        "--speculative-config",
+        type=flag_values.speculation,
+        metavar="HOW",
+        help="auto, none, or vLLM's JSON for the ngram method",
+    )
     flag("--enforce-eager", action=BooleanOptionalAction, help="on a GPU, use no CUDA graphs")
     flag("--debug", metavar="shadow", help="check every accelerated call against the reference")
     flag(

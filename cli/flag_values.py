@@ -34,3 +34,7 @@ def shard(text: str) -> tuple[int, int]:
     if not (place.isdecimal() and total.isdecimal() and 1 <= int(place) <= int(total)):
         raise ArgumentTypeError(f"{text!r} is not I/N with I from 1 to N, such as 2/8")
     return int(place), int(total)
+
+
+def speculation(text: str) -> object:
+    return json.loads(text) if text.lstrip().startswith("{") else None if text == "none" else text

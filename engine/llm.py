@@ -15,6 +15,7 @@ from .metrics.progress import Progress
 from .planning import report
 from .planning.defaults import DEFAULT_BATCHED_TOKENS, DEFAULT_MODEL, DEFAULT_SEQS
 from .planning.options import Options, SkipLayers, check_others
+from .planning.speculation import SpeculativeConfig
 from .runtime.outputs import RequestOutput
 from .runtime.stream import Stream, step_for
 from .text.chat import Message
@@ -59,13 +60,15 @@ class LLM:
         chat_template: str | os.PathLike[str] | None = None,
         enforce_eager: bool = False,
         gpu_memory_utilization: float | None = None,
+        speculative_config: SpeculativeConfig = "auto",
         **others: Any,
     ) -> None:
         given = locals()
         check_others(others, signature(LLM).parameters)
-        # As in vLLM, None stands for the default.
+        # As in vLLM, None stands for the default, which there is no speculation.
         options = {one.name: given[one.name] for one in fields(Options)}
         options = {name: value for name, value in options.items() if value is not None}
+        options["speculative_config"] = speculative_config
         self._engine = Model(model, Options(**options)).load()
 
     def generate(

@@ -45,6 +45,11 @@ class Metrics:
         self._queries = counter("prefix_cache_queries", "Prompt tokens looked up in the cache.")
         self._hits = counter("prefix_cache_hits", "Prompt tokens found in the cache.")
         self._preemptions = counter("num_preemptions", "Sequences freed, to be computed again.")
+        self._drafts = counter("spec_decode_num_drafts", "Steps of a sequence that had drafts.")
+        self._drafted = counter("spec_decode_num_draft_tokens", "Tokens drafted.")
+        self._accepted = counter(
+            "spec_decode_num_accepted_tokens", "Drafted tokens that were kept."
+        )
         self._flops = counter("estimated_flops_per_device", "FLOPs of matrix products.")
         self._read = counter("estimated_read_bytes_per_device", "Bytes of weights and KV read.")
         self._written = counter("estimated_write_bytes_per_device", "Bytes of KV written.")
@@ -76,6 +81,9 @@ class Metrics:
     def record(self, step: StepStats) -> None:
         self._generated.inc(step.generated_tokens)
         self._preemptions.inc(step.preemptions)
+        self._drafts.inc(step.drafts)
+        self._drafted.inc(step.draft_tokens)
+        self._accepted.inc(step.accepted_tokens)
         self._flops.inc(step.cost.flops)
         self._read.inc(step.cost.read_bytes)
         self._written.inc(step.cost.written_bytes)

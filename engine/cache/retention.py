@@ -25,8 +25,16 @@ class Retention(Protocol):
     def written(self, tokens: range, size: int, resumable: Collection[int]) -> Iterable[int]:
         """The entries that a step writes. Others may want to go on from the `resumable` ones."""
 
-    def addresses(self, table: list[int], tokens: range, size: int) -> tuple[list[int], list[int]]:
-        """What kernels are told: the blocks that the step reads, and a slot for each token."""
+    def takes_a_block(self, position: int, size: int) -> bool:
+        """Whether a draft at `position` needs one, so that it can be kept or dropped."""
+
+    def addresses(
+        self, table: list[int], tokens: range, size: int, drafted: list[int]
+    ) -> tuple[list[int], list[int]]:
+        """What kernels are told: the blocks that the step reads, and a slot for each token.
+
+        The last tokens may be drafts. Each has an entry in `drafted`: its block, or NO_BLOCK.
+        """
 
 
 @dataclass(frozen=True)
@@ -46,7 +54,14 @@ class Pages:
     def written(self, tokens: range, size: int, resumable: Collection[int]) -> Iterable[int]:
         return range(tokens[0] // size, tokens[-1] // size + 1)
 
-    def addresses(self, table: list[int], tokens: range, size: int) -> tuple[list[int], list[int]]:
+    def takes_a_block(self, position: int, size: int) -> bool:
+        return position % size == 0
+
+    def addresses(
+        self, table: list[int], tokens: range, size: int, drafted: list[int]
+    ) -> tuple[list[int], list[int]]:
+        if drafted:
+            table = table + [block for block in drafted if block != NO_BLOCK]
         return table, [table[at // size] * size + at % size for at in tokens]
 
 
@@ -71,9 +86,15 @@ class Snapshots:
         first, last = tokens[0] // size, tokens[-1] // size
         return sorted({last, *(index for index in resumable if first <= index < last)})
 
-    def addresses(self, table: list[int], tokens: range, size: int) -> tuple[list[int], list[int]]:
+    def takes_a_block(self, position: int, size: int) -> bool:
+        return True  # a state cannot be taken back
+
+    def addresses(
+        self, table: list[int], tokens: range, size: int, drafted: list[int]
+    ) -> tuple[list[int], list[int]]:
         """The one block to start from, and for each token the block to save to after it."""
+        tokens = tokens[: len(tokens) - len(drafted)]
         saves = [NO_BLOCK] * len(tokens)
         for index in range(tokens[0] // size, len(table)):
             saves[min((index + 1) * size, tokens.stop) - 1 - tokens.start] = table[index]
-        return [table[(tokens[0] - 1) // size] if tokens[0] else NO_BLOCK], saves
+        return [table[(tokens[0] - 1) // size] if tokens[0] else NO_BLOCK], saves + drafted

@@ -1,6 +1,7 @@
 """Each sequence's hold on the pool: a cached prefix, room to grow, and what it no longer needs."""
 
 import hashlib
+import itertools
 from array import array
 from bisect import bisect_left
 from collections.abc import Iterable
@@ -24,6 +25,9 @@ class Sequence:
         self.digests: list[bytes] = []
         #: How many blocks it was found to have in common with earlier sequences.
         self.common_blocks = 0
+        #: Within a step: guesses at the next tokens, and for each group the block that each took.
+        self.drafts: list[int] = []
+        self.draft_blocks: list[list[int]] = []
 
     @property
     def reusable(self) -> int:
@@ -81,7 +85,7 @@ class Cache:
         return True
 
     def commit(self, seq: Sequence, count: int) -> None:
-        """Records that `count` more tokens have been written. A snapshot must have had no more."""
+        """Records that the `count` tokens that were reserved have been written."""
         before, size = seq.computed, self.block_size
         seq.computed += count
         if self._prefix_caching:
@@ -99,8 +103,37 @@ class Cache:
                 self._let_go(table[index])
                 table[index] = NO_BLOCK
 
+    def reserve_drafts(self, seq: Sequence, drafts: list[int]) -> None:
+        """After room for its last token, makes room for as many drafts as the free blocks allow."""
+        seq.draft_blocks = [[] for _ in self.groups]
+        for position, token in enumerate(drafts, len(seq.tokens)):
+            takes = [group.takes_a_block(position, self.block_size) for group in self.groups]
+            if sum(takes) > self.pool.available:
+                break
+            seq.drafts.append(token)
+            for blocks, own in zip(seq.draft_blocks, takes, strict=True):
+                blocks.append(self.pool.allocate() if own else NO_BLOCK)
+
+    def keep_draft(self, seq: Sequence) -> None:
+        """Commits the first draft, which has become the sequence's last token."""
+        del seq.drafts[0]
+        for table, blocks in zip(seq.tables, seq.draft_blocks, strict=True):
+            block = blocks.pop(0)
+            if seq.computed % self.block_size == 0:
+                table.append(block)
+            elif block != NO_BLOCK:
+                self._let_go(table[-1])
+                table[-1] = block
+        self.commit(seq, 1)
+
+    def drop_drafts(self, seq: Sequence) -> None:
+        for block in itertools.chain(*seq.draft_blocks):
+            self._let_go(block)
+        seq.drafts, seq.draft_blocks = [], []
+
     def release(self, seq: Sequence) -> None:
         """Last blocks first, so that the shortest prefixes are the last to be evicted."""
+        self.drop_drafts(seq)
         for blocks in reversed(list(zip(*seq.tables, strict=True))):
             for block in blocks:
                 self._let_go(block)

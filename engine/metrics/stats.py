@@ -34,6 +34,10 @@ class StepStats:
     context_tokens: int = 0
     #: Sequences that computed the one token that they drew last.
     generation_seqs: int = 0
+    #: Of those: how many had drafts, the tokens that they drafted, and the further ones they drew.
+    drafts: int = 0
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
     preemptions: int = 0
     #: Of each sequence that began in this step: its prompt's length, and how much of it was cached.
     prefix_lookups: list[tuple[int, int]] = field(default_factory=list)
@@ -48,7 +52,7 @@ class StepStats:
 
     @property
     def generated_tokens(self) -> int:
-        return len(self.opened) + len(self.token_gaps)
+        return len(self.opened) + len(self.token_gaps) + self.accepted_tokens
 
 
 class StepWatch:
@@ -58,17 +62,18 @@ class StepWatch:
         self._stats = stats = StepStats(start=time.monotonic(), preemptions=preemptions)
         self._spans = [(count, seq.computed + count) for seq, count in batch.items()]
         self._every_row = any(seq.needs_every_row for seq in batch)
-        self._drawing: list[tuple[Completion, float | None]] = []
+        self._drawing: list[tuple[Completion, float | None, int]] = []
         for seq, count in batch.items():
             if seq.start_time is None:
                 seq.start_time = stats.start
                 if caching:
                     stats.prefix_lookups.append((seq.prompt_length, seq.computed))
-            draws = seq.computed + count == len(seq.tokens)
-            if draws:
-                self._drawing.append((seq, seq.last_token_time))
-            if draws and count == 1 and seq.computed >= seq.prompt_length:
+            if seq.computed + count >= len(seq.tokens):
+                self._drawing.append((seq, seq.last_token_time, len(seq.tokens)))
+            if seq.decoding:
                 stats.generation_seqs += 1
+                stats.drafts += bool(seq.drafts)
+                stats.draft_tokens += len(seq.drafts)
             else:
                 stats.context_seqs += 1
                 stats.context_tokens += count
@@ -79,8 +84,9 @@ class StepWatch:
         if self._spans:
             layers = costs.forward(self._spans, every_row=self._every_row)
             stats.cost = sum(map(costs.head, head_rows), layers)
-        for seq, before in self._drawing:
+        for seq, before, length in self._drawing:
             stats.drew.append(seq)
+            stats.accepted_tokens += max(0, len(seq.tokens) - length - 1)
             if seq.last_token_time is None or seq.finish_reason == "error":
                 continue
             if before is None:

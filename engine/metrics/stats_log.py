@@ -23,6 +23,8 @@ class _Interval:
     prompt_tokens: int = 0
     generated_tokens: int = 0
     preemptions: int = 0
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
     cost: Cost = field(default_factory=Cost)
 
 
@@ -50,6 +52,8 @@ class StatsLog:
         interval.prompt_tokens += step.context_tokens
         interval.generated_tokens += step.generated_tokens
         interval.preemptions += step.preemptions
+        interval.draft_tokens += step.draft_tokens
+        interval.accepted_tokens += step.accepted_tokens
         interval.cost += step.cost
         self._lookups.extend(step.prefix_lookups)
         if self._options.enable_logging_iteration_details:
@@ -83,6 +87,8 @@ class StatsLog:
             self._usage(load),
             f"Prefix cache hit rate: {found / max(asked, 1):.1%}",
         ]
+        if interval.draft_tokens:
+            parts.append(f"Drafts accepted: {interval.accepted_tokens} of {interval.draft_tokens}")
         return ", ".join(parts)
 
     def _mfu_line(self, cost: Cost, per_second: float) -> str:
@@ -101,8 +107,9 @@ class StatsLog:
         return (
             f"Iteration({self._iteration}): {step.context_seqs} context requests, "
             f"{step.context_tokens} context tokens, {step.generation_seqs} generation requests, "
-            f"{step.generation_seqs} generation tokens, iteration elapsed time: "
-            f"{(step.end - step.start) * 1e3:.2f} ms, {self._usage(step.load)}"
+            f"{step.generation_seqs + step.draft_tokens} generation tokens, "
+            f"iteration elapsed time: {(step.end - step.start) * 1e3:.2f} ms, "
+            f"{self._usage(step.load)}"
         )
 
     def _usage(self, load: Load) -> str:

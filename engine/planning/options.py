@@ -17,6 +17,7 @@ from ...reference.sampling.sampling_params import integer
 from ...registry import UnsupportedError, warn_once
 from ..checkpoint.quantization import GGUF, METHODS
 from .defaults import DEFAULT_BATCHED_TOKENS, DEFAULT_SEQS
+from .speculation import SpeculativeConfig, speculation
 from .vllm_arguments import HARMLESS, LACKING
 
 SkipLayers = Iterable[int | str] | int | str | None
@@ -61,6 +62,7 @@ class Options:
     chat_template: str | os.PathLike[str] | None = None
     enforce_eager: bool = False
     gpu_memory_utilization: float | None = None
+    speculative_config: SpeculativeConfig = "auto"
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"auto|cpu(:0)?|cuda(:(0|[1-9][0-9]?))?", str(self.device)):
@@ -71,6 +73,7 @@ class Options:
         if self.quantization not in (*METHODS, GGUF):
             checks.quantization(self.quantization)
         kv_format(self.kv_cache_dtype)
+        speculation(self.speculative_config, invariant=True)
         if isinstance(self.kv_cache_dtype_skip_layers, Iterator):
             object.__setattr__(
                 self, "kv_cache_dtype_skip_layers", list(self.kv_cache_dtype_skip_layers)

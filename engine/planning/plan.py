@@ -73,6 +73,10 @@ class Plan:
         return self.description.vocabulary.size
 
     @property
+    def invariant(self) -> bool:
+        return all(selection.require().invariant for selection in self.selections)
+
+    @property
     def kv_bytes(self) -> int:
         return self.num_blocks * self.cache.block_bytes
 

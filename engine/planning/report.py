@@ -53,7 +53,7 @@ def as_data(plan: Plan) -> dict[str, Any]:
         "device": describe(plan.device).name,
         "threads": thread_count(),
         "tensor_parallel_size": plan.place.ranks,
-        "batch_invariant": all(selection.require().invariant for selection in plan.selections),
+        "batch_invariant": plan.invariant,
         "ops": list(map(_selection_data, plan.selections)),
         "broken_plugins": dict(plugins().errors),
         "kv_cache": {

@@ -87,7 +87,6 @@ LACKING = {
             "enable_sleep_mode",
             "kv_transfer_config",
             "priority",
-            "speculative_config",
             "structured_outputs_config",
             "tokenization_kwargs",
         ),

@@ -6,6 +6,8 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 
+from torch import Tensor
+
 from ...reference.sampling.noise import derive
 from ...reference.sampling.sampling_params import SamplingParams
 from ...registry.forks import fork_safe_lock
@@ -17,12 +19,14 @@ from ..metrics.stats_log import StatsLog
 from ..parallel.lockstep import LockstepRunner
 from ..planning.kernels import Kernels
 from ..planning.plan import Plan
+from ..planning.speculation import speculation
 from ..text.prompts import EncodedPrompt, PromptEncoder
 from .decoder import Decoder
 from .graphs import capturer_for
 from .request import Completion, Request
 from .runner import Runner
 from .scheduler import Scheduler
+from .speculation import Speculator
 
 _PEAK_TRIES = 3
 _BRIEF_TOKENS = 4  # of output, for a request that may go ahead of the others
@@ -63,6 +67,8 @@ class Engine:
         self._aborted: deque[Request] = deque()
         self._torn = False
         self._costs = CostModel(plan)
+        asked = speculation(plan.options.speculative_config, plan.invariant)
+        self._speculator = Speculator(plan, self._costs, asked) if asked else None
         rates = None
         if plan.options.enable_mfu_metrics:
             rates = peak.peak_rates(plan, peak.STREAM_BYTES, peak.ROUNDS, _PEAK_TRIES)
@@ -104,21 +110,24 @@ class Engine:
                 pass
 
     def step(self) -> int:
-        """Runs one batch, and returns how many tokens it computed."""
+        """Runs one batch, and returns how many tokens it computed, but for wrong drafts."""
         with self._lock, self._changing():
             scheduler, before = self.scheduler, self.scheduler.preemptions
             batch = scheduler.schedule()
+            computed = sum(batch.values())
+            if self._speculator:
+                self._speculator.add_drafts(batch, scheduler.cache)
             preemptions, watch = scheduler.preemptions - before, None
             if self.observers and (batch or preemptions):
                 watch = StepWatch(batch, preemptions, self.plan.options.enable_prefix_caching)
             if batch:
                 self.runner.forward(batch)
-                self._sample(self._advance(batch))
+                computed += self._sample(self._advance(batch))
             if watch:
                 stats = watch.finish(self._costs, self.runner.head_rows, load_of(scheduler))
                 for observe in self.observers:
                     observe(stats)
-            return sum(batch.values())
+            return computed
 
     def paused(self) -> AbstractContextManager[object]:
         """While held, no other thread changes any request."""
@@ -131,10 +140,10 @@ class Engine:
             if seq.cached_tokens is None:
                 seq.cached_tokens = seq.computed
             self._score_prompt(seq, row - seq.computed, seq.computed + count)
-            self.scheduler.cache.commit(seq, count)
+            self.scheduler.cache.commit(seq, count - len(seq.drafts))
             row += count
             if seq.computed == len(seq.tokens):
-                ready[seq] = row - 1
+                ready[seq] = row - 1 - len(seq.drafts)
         return ready
 
     def _score_prompt(self, seq: Completion, row_of_start: int, end: int) -> None:
@@ -144,22 +153,46 @@ class Engine:
             following = [seq.tokens[position + 1] for position in positions]
             seq.add_prompt_logprobs(self.decoder.sampler.logprobs(logits, following, top))
 
-    def _sample(self, ready: dict[Completion, int]) -> None:
+    def _sample(self, ready: dict[Completion, int]) -> int:
+        """Draws a token for each, and again while that was its draft. Returns the drafts kept."""
         if not ready:
-            return
-        logits = self.runner.logits(list(ready.values()))
-        for seq in ready:  # a GPU is still computing the logits
+            return 0
+        rows, places, kept = list[int](), {}, 0
+        for seq, row in ready.items():
+            places[seq] = len(rows)
+            rows += range(row, row + 1 + len(seq.drafts))
+        logits = self.runner.logits(rows)
+        while places:
+            first, *_ = own = list(places.values())
+            in_a_run = own[-1] - first < len(own)
+            right = self._draw(
+                list(places), logits[first : own[-1] + 1] if in_a_run else logits[own]
+            )
+            places = {seq: places[seq] + 1 for seq in right}
+            kept += len(right)
+        return kept
+
+    def _draw(self, seqs: list[Completion], logits: Tensor) -> list[Completion]:
+        """Returns those that drew their first draft, whose logits are then the next."""
+        for seq in seqs:  # a GPU is still computing the logits
             seq.row.mask = seq.matcher.mask() if seq.matcher else None
-        drawn = self.decoder.sampler.sample(logits, [seq.row for seq in ready])
+        drawn = self.decoder.sampler.sample(logits, [seq.row for seq in seqs])
         tokens = drawn.token_ids.tolist()  # a GPU's step is waited for here, and nowhere else
         self.runner.check()
-        for seq, token, logprobs in zip(ready, tokens, drawn.logprobs, strict=True):
+        cache, right = self.scheduler.cache, []
+        for seq, token, logprobs in zip(seqs, tokens, drawn.logprobs, strict=True):
             seq.accept(token, logprobs)
             if seq.finish_reason:
-                seq.matcher = seq.row.mask = None  # they are large, and the request may live on
+                seq.let_go()
                 self.scheduler.remove(seq)
                 if seq.request.finished:
                     self._live.discard(seq.request)
+            elif seq.drafts[:1] == [token]:
+                cache.keep_draft(seq)
+                right.append(seq)
+            elif seq.draft_blocks:
+                cache.drop_drafts(seq)
+        return right
 
     @contextmanager
     def _changing(self) -> Iterator[None]:

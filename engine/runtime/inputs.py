@@ -69,18 +69,20 @@ class Inputs:
         self.on_device = Fields(*(t.to(device, copy=self._mirrored) for t in tensors))
 
     def write(self, batch: Mapping[S, int]) -> Extent:
-        """Each sequence's next tokens become rows, in the batch's order."""
+        """Each sequence's next tokens, and then its drafts, become rows in the batch's order."""
         host, tokens, blocks = self.host, 0, 0
         for index, (seq, count) in enumerate(batch.items()):
             start, end = seq.computed, seq.computed + count
             positions, rows = range(start, end), slice(tokens, tokens := tokens + count)
-            host.token_ids[rows] = seq.tokens[start:end]
+            host.token_ids[rows] = seq.tokens[start:end] + seq.drafts
             host.positions[rows] = positions
             host.query_lens[index], host.seq_lens[index] = count, end
             for group, (retention, table) in enumerate(zip(self._groups, seq.tables, strict=True)):
-                read, host.slots[group, rows] = retention.addresses(table, positions, self._size)
+                drafted = seq.draft_blocks[group] if seq.drafts else []
+                read, slots = retention.addresses(table, positions, self._size, drafted)
+                host.slots[group, rows] = slots
                 host.block_tables[group, index, : len(read)] = read
-            blocks = max(blocks, len(seq.tables[0]))
+            blocks = max(blocks, -(-end // self._size))
         return Extent(tokens, len(batch), blocks, any(seq.needs_every_row for seq in batch))
 
     def pad(self, extent: Extent, size: int) -> Extent:

@@ -16,6 +16,7 @@ from ..text.reply.events import calls_in, reasoning_in
 from ..text.reply.reply import ParsedReply, Reply
 from ..text.reply.rules import reply_grammar
 from ..text.stops import Stops
+from .guesses import Guess, Guesser
 from .outputs import CompletionOutput, RequestMetrics, RequestOutput
 
 _logger = logging.getLogger("verikern")
@@ -96,6 +97,7 @@ class Completion(Sequence):
         self.request, self.index, self.params, self.row = request, index, params, row
         #: While it is set, the engine masks each draw with it.
         self.matcher = Matcher(request.grammar, request.ends) if request.grammar else None
+        self._guesser: Guesser | None = None
         self.cached_tokens: int | None = None
         self.finish_reason: str | None = None
         self.stop_reason: str | int | None = None
@@ -135,7 +137,22 @@ class Completion(Sequence):
 
     @property
     def needs_every_row(self) -> bool:
-        return bool(self.unscored)
+        return bool(self.unscored or self.drafts)
+
+    @property
+    def decoding(self) -> bool:
+        """Whether it has only the token that it drew last to compute."""
+        return self.prompt_length <= self.computed == len(self.tokens) - 1
+
+    def guess(self, most: int, least_match: int) -> list[Guess]:
+        most = min(most, self.max_length - len(self.tokens) - 1)  # the last is never computed
+        forced = self.matcher.forced(most, self._tokenizer.token_bytes) if self.matcher else ()
+        self._guesser = self._guesser or Guesser(self.tokens)
+        return self._guesser.guess(most, least_match, forced)
+
+    def let_go(self) -> None:
+        """Of what only its steps needed. That is large, and the request may live on."""
+        self.matcher = self.row.mask = self._guesser = None
 
     def add_prompt_logprobs(self, entries: list[dict[int, Logprob]]) -> None:
         assert self.prompt_logprobs is not None

@@ -3,7 +3,7 @@
 import functools
 import re
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from types import SimpleNamespace
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -27,6 +27,7 @@ _LIMITS = LLParserLimits(max_items_in_row=20_000, verbose_errors=False)
 _NO_FORCING = '%llguidance {"no_forcing": true}\n'
 #: Of CPU time. Within llguidance's limits, an ambiguous grammar's masks get ever slower.
 MASK_SECONDS = 0.25
+_FORCING_SECONDS, _MOST_BEGINNINGS = 0.002, 32
 
 
 class Grammars:
@@ -70,6 +71,7 @@ class Matcher:
 
     def __init__(self, grammar: Grammar, ends: Collection[int]) -> None:
         self._grammar, self._ends, self._too_slow = grammar, ends, False
+        self._bits: bytes | None = None
 
     @functools.cached_property
     def _state(self) -> LLMatcher:
@@ -78,9 +80,7 @@ class Matcher:
 
     def mask(self) -> bytes:
         """For `SampleRow.mask`. After an `error` it allows nothing."""
-        size, state, start = self._grammar.vocab_size, self._state, time.thread_time()
-        bits = state.compute_bitmask()
-        self._too_slow |= time.thread_time() - start > MASK_SECONDS
+        size, state, bits = self._grammar.vocab_size, self._state, self._allowed()
         if self._too_slow or state.is_error():
             return bytes(-(-size // 8))
         mask = bytearray(bits[: -(-size // 8)])
@@ -92,6 +92,26 @@ class Matcher:
     def advance(self, token: int) -> None:
         """Takes a token that the mask allowed, other than one that ended the completion."""
         self._state.consume_token(token)
+        self._bits = None
+
+    def forced(self, most: int, spelling: Callable[[int], bytes]) -> list[int]:
+        """The longest tokens that spell what must come next, for as long as there is no choice."""
+        size, bits, tokens = self._grammar.vocab_size, self._allowed(), list[int]()
+        state, deadline = None, time.thread_time() + _FORCING_SECONDS
+        while len(tokens) < most and (token := _only_way(bits, size, spelling)) is not None:
+            tokens.append(token)
+            state = state or self._state.deep_copy()
+            if not state.consume_token(token) or time.thread_time() > deadline:
+                break
+            bits = state.compute_bitmask()
+        return tokens
+
+    def _allowed(self) -> bytes:
+        if self._bits is None:
+            state, start = self._state, time.thread_time()
+            self._bits = state.compute_bitmask()
+            self._too_slow |= time.thread_time() - start > MASK_SECONDS
+        return self._bits
 
     @property
     def finished(self) -> bool:
@@ -104,6 +124,18 @@ class Matcher:
         if self._too_slow:
             return f"its grammar took more than {MASK_SECONDS} seconds for one token"
         return _brief(self._state.get_error())
+
+
+def _only_way(bits: bytes, size: int, spelling: Callable[[int], bytes]) -> int | None:
+    """The longest of the allowed tokens, if all the others are beginnings of it."""
+    allowed, texts = int.from_bytes(bits, "little"), {}
+    if not 0 < allowed.bit_count() <= _MOST_BEGINNINGS or allowed >> size:
+        return None
+    while allowed:
+        token = allowed.bit_length() - 1
+        texts[token], allowed = spelling(token), allowed ^ 1 << token
+    longest = max(texts, key=lambda token: len(texts[token]))
+    return longest if all(map(texts[longest].startswith, texts.values())) else None
 
 
 def over_bytes(lark: str) -> LLMatcher:

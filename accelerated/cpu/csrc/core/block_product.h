@@ -65,7 +65,11 @@ class BlockProduct {
     const PanelShape shape = whole;
     const u32v table = Codes::table(shape);
     const char* const first = streams.panels[0];
-    const int64_t lead = max(streams.lead(), Codes::kBits * kStepBytes);
+    // Where memory sets the pace, a short lead is faster. Where arithmetic does, a whole block.
+    const bool light =
+        rows <= 2 && Codes::kBits % 4 == 0 && !Codes::kTable && !shape.subheader_bytes;
+    const int64_t lead =
+        max(streams.lead(), light ? 0 : (Codes::kBits + Codes::kTable) * kStepBytes);
     BlockCursor w({shape, first, 0, shape.depth});
     for (int64_t k = 0; k < shape.depth; k += kChunk, x += rows) {
       w.enter(shape, kChunk);

@@ -43,12 +43,14 @@ class BlockProduct {
     for (int s = 0; s < streams.count; ++s)
       std::memset(streams.sums[s], 0, rows * kPanelWidth * sizeof(float));
     const Row* x = reinterpret_cast<const Row*>(block);
-    if (rows == 1) return few<1>(x, shape, streams);
-    if (rows == 2) return few<2>(x, shape, streams);
-    many(x, rows, shape, streams);
+    if (rows > kFewRows) return many(x, rows, shape, streams);
+    with_constant<kFewRows>(rows, [&](auto r) { few<decltype(r)::value>(x, shape, streams); });
   }
 
  private:
+  // One tile gains nothing by storing its weights. Floats would take too long to compile so often.
+  static constexpr int kFewRows = kHeld || D::kOperands == 4 ? 2 : kRowStep;
+
   struct Row {
     typename D::Staged values[kChunk];
     typename Format::Factors factors;

@@ -22,8 +22,8 @@ STYLE = {"font.size": 10, "svg.hashsalt": "verikern"} | dict.fromkeys(
 #: Where a label may go, in points from its marker, and how it is aligned there.
 PLACES = (
     (0, 6, "center", "bottom"),
-    (0, -7, "center", "top"),
     (7, 0, "left", "center"),
+    (0, -7, "center", "top"),
     (-7, 0, "right", "center"),
 )
 

@@ -209,5 +209,6 @@ def _agrees(module: Any, arguments: dict[str, Any]) -> bool:
     ids = torch.tensor([[0], [len(down) - 1]], device=down.device)
     weights = x.new_tensor([[0.5], [0.75]])
     theirs = type(module).forward.__wrapped__(module, x, ids, weights).double()
-    ours = reference_experts(x, ids, weights, **arguments).double()
+    apart: dict[str, Any] = arguments | {"gate_up": arguments["gate_up"].chunk(2, 1)}
+    ours = reference_experts(x, ids, weights, **apart).double()
     return bool((ours - theirs).norm() <= _PROBE_TOLERANCE * theirs.norm())

@@ -207,3 +207,10 @@ def _calibrate(module, arguments, calculate):
     for name, values in zip(names, calculate(low, high, arguments), strict=True):
         parameter = getattr(module, name)
         parameter.data = values.reshape(parameter.shape).to(parameter.dtype)
+
+
+def packed_bytes(kernel):
+    """Of a C++ kernel's panels."""
+    places = getattr(kernel, "_places", None)
+    panels = {place[0] for place in places.values()} if places else {kernel._weight}
+    return sum(each.data.nbytes for each in panels)

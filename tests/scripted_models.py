@@ -312,8 +312,8 @@ def script(engine, reply):
 
         runner.logits = logits
         try:
-            type(engine)._sample(engine, ready)
+            return type(engine)._sample(engine, ready)
         finally:
             del runner.logits
 
-    engine._sample = sample
+    engine._sample, engine._speculator = sample, None  # the script steers one token a step

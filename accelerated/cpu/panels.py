@@ -61,10 +61,12 @@ class Panels:
                 count, 1
             )
         sizes = {"in_features": in_features, "out_features": self.features}
-        self.args = Struct(
-            "WeightArgs", {"panels": self.data, "order": self._order, **sizes, **fields}
-        )
-        self._mapped = False
+        self._fields, self._mapped = fields | sizes, False
+
+    @property
+    def args(self) -> Struct:
+        """Made anew, as a copy of a layer must not point to the original's memory."""
+        return Struct("WeightArgs", {"panels": self.data, "order": self._order, **self._fields})
 
     def write(self, matrix: int, weight: Weight, first: int, run: int = WIDTH) -> None:
         """Packs `weight`'s rows from feature `first` on, `run` of them in every WIDTH features."""

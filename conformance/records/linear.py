@@ -108,8 +108,10 @@ class LinearRecord(Record[LinearCase]):
             yield from _quantized_cases(format, torch.float16, thorough=False)
         for format in BLOCK_FORMATS:
             yield from _quantized_cases(format, torch.bfloat16, thorough=False)
-            yield LinearCase(torch.float16, 2, 37, 300, weights=format)
-            yield LinearCase(torch.float16, 9, 37, 300, weights=format, lookup=True)
+            half = partial(LinearCase, torch.float16, weights=format)
+            yield from (half(m, 37, 300) for m in (2, 4))
+            yield half(9, 37, 300, lookup=True)
+            yield half(1, _STREAMED, 70)
 
     def slow_cases(self) -> Iterator[LinearCase]:
         quick = set(self.cases())

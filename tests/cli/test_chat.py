@@ -123,7 +123,7 @@ def test_ctrl_c_keeps_the_answer_so_far_and_the_prefix_cache(run, requests, monk
     def interrupting(engine, ready):
         if len(requests) == 1 and len(requests[0].completions[0].row.output) == 3:
             signal.raise_signal(signal.SIGINT)
-        sample(engine, ready)
+        return sample(engine, ready)
 
     monkeypatch.setattr(Engine, "_sample", interrupting)
     out, _ = run("chat", lines=["z" * 100, "b"], answer="123456789")

@@ -22,7 +22,11 @@ SPECS = {op: r.spec(next(iter(r.large_cases().values()))) for op, r in RECORDS.i
     "experts": vk.plugin.ExpertsSpec(8, 256, 128, BF16),
     "sample": vk.plugin.SampleSpec(1000, BF16),
 }
-SPECS |= {op: replace(s, layout=LAYOUT) for op, s in SPECS.items() if hasattr(s, "layout")}
+SPECS |= {
+    op: replace(s, layout=LAYOUT)
+    for op, s in SPECS.items()
+    if isinstance(getattr(s, "layout", None), type(LAYOUT))
+}
 #: Each tensor that each op writes.
 OUTPUTS = [
     (name, output)

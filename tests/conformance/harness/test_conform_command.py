@@ -161,8 +161,9 @@ def test_an_id_runs_on_the_ops_that_have_such_a_case(capsys):
         main(["conform", "reference", "--json", "--case", "dtype=bfloat16,tokens=1,width=9"]) == 0
     )
     found = json.loads(capsys.readouterr().out)
-    assert [cell["op"] for cell in found["matrix"]] == ["experts", "rms_norm", "gate"]
-    assert found["cases"]["passed"] == 3
+    ops = ["experts", "ungated_experts", "rms_norm", "gate", "add"]
+    assert [cell["op"] for cell in found["matrix"]] == ops
+    assert found["cases"]["passed"] == len(ops)
 
 
 @pytest.mark.parametrize(

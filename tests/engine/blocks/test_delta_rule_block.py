@@ -60,7 +60,9 @@ def output_of(block, tensors, chunks):
         own.tables = torch.tensor([[1 if outputs else -1]])
         own.slots = torch.tensor([-1] * (len(x) - 1) + [1])
         outputs.append(torch.empty_like(x))
-        for call in block.bind(own, Step(None, None, torch.tensor([len(x)]), None, x, outputs[-1])):
+        for call in block.bind(
+            own, Step(None, None, torch.tensor([len(x)]), None, x, outputs[-1], None)
+        ):
             call()
     return torch.cat(outputs)
 

@@ -43,7 +43,7 @@ def test_every_step_starts_from_the_state_of_its_own_tokens(others, prefix_cachi
             for seq, count in batch.items():
                 hits += seq in waiting and seq.computed > 0
                 tokens = range(seq.computed, seq.computed + count)
-                (load,), saves = groups[0].addresses(seq.tables[0], tokens, size)
+                (load,), saves = groups[0].addresses(seq.tables[0], tokens, size, [])
                 assert states[load] == seq.tokens[: seq.computed], seed
                 for at, block in zip(tokens, saves, strict=True):
                     if block != NO_BLOCK:

@@ -5,7 +5,16 @@ import re
 
 import pytest
 import torch
-from quantized_checkpoints import PROJECTIONS, awq, fp8, gptq, kernels, matrices, write
+from quantized_checkpoints import (
+    PROJECTIONS,
+    awq,
+    fp8,
+    gptq,
+    kernels,
+    matrices,
+    packed_bytes,
+    write,
+)
 from ready_models import FP8, INT4, INT8, READY
 from safetensors.torch import load_file, save_file
 from tiny_models import TIERS, copy, edit_tensors, random_ids
@@ -299,11 +308,7 @@ def test_conversion_while_loading(plain, tmp_path, name, quantization):
 
 
 def held_bytes(decoder):
-    panels = set()
-    for _, kernel in kernels(decoder):
-        places = getattr(kernel, "_places", None)
-        panels |= {place[0] for place in places.values()} if places else {kernel._weight}
-    return sum(each.data.nbytes for each in panels)
+    return sum(packed_bytes(kernel) for _, kernel in kernels(decoder))
 
 
 @pytest.mark.parametrize("quantization", CONVERSIONS)

@@ -19,6 +19,7 @@ def distance(one, other):
     return ((one - other).norm(dim=1) / other.norm(dim=1)).median()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_weight_format_is_native_and_near(tiny, kind):
     exact = logits(vk.LLM(tiny(kind))._engine, TOKENS)
@@ -28,9 +29,9 @@ def test_every_weight_format_is_native_and_near(tiny, kind):
         return distance(logits(engine, TOKENS), exact)
 
     # How far a format moves the logits depends on the model, so the reference is the measure.
-    eight, four = moved("int8", backend="reference"), moved("int4", backend="reference")
-    assert 0 < moved("int8") < 1.5 * eight < 0.7  # unrelated logits would be 1.4 away
-    assert moved("fp8") < four and max(moved("int4"), moved("mxfp4")) < 1.5 * four
+    for quantization in ("int8", "fp8", "int4", "mxfp4"):
+        assert 0 < moved(quantization) < 1.5 * moved(quantization, backend="reference")
+    assert moved("int8") < 0.35  # unrelated logits would be 1.4 away
     assert not vk.notices()  # the reference would have left one
 
 

@@ -180,7 +180,8 @@ def clearly_routed_tokens(model):
         if not scores:
             break
         last, next_best = torch.stack(scores).topk(top_k + 1).values[..., -2:].unbind(-1)
-        if not (close := (last - next_best < 0.1).any(0).nonzero().flatten().tolist()):
+        margin = 0.1 * min(1, torch.stack(scores).std())  # rounding is relative
+        if not (close := (last - next_best < margin).any(0).nonzero().flatten().tolist()):
             break
         for position in close:
             tokens[position] = rng.randrange(VOCAB)

@@ -6,12 +6,11 @@ from dataclasses import replace
 
 import pytest
 import torch
-from quantized_checkpoints import kernels
+from quantized_checkpoints import kernels, packed_bytes
 from ready_models import READY
 from tiny_models import EXPERTS, TIERS, build, generate, random_ids
 
 import verikern as vk
-from verikern.accelerated.cpu.panels import Panels
 from verikern.bench.quality import logits
 from verikern.engine.checkpoint import files as checkpoint
 from verikern.engine.loading import model
@@ -109,7 +108,7 @@ def test_shares_that_are_not_equal(tmp_path):
     assert error(tmp_path, 3).max() < 1e-5
 
 
-@pytest.mark.parametrize("name", READY)
+@pytest.mark.parametrize("name", [name for name in READY if "act-order" not in name])
 def test_a_ready_checkpoint_is_cut_as_it_is(ready, name, monkeypatch):
     monkeypatch.setattr(checkpoint, "_SLAB_ELEMENTS", 20_000)
     folder, _ = ready(name)
@@ -156,9 +155,7 @@ def test_a_rank_holds_only_its_share_of_the_packed_weights(plain):
         decoder = vk.LLM(
             plain("mixtral"), backend=TIERS[-1], tensor_parallel_size=ranks
         )._engine.decoder
-        layers = (kernel for name, kernel in kernels(decoder) if name != "0 head")
-        parts = [part for kernel in layers for part in vars(kernel).values()]
-        return sum(part.data.nbytes for part in parts if isinstance(part, Panels))
+        return sum(packed_bytes(kernel) for name, kernel in kernels(decoder) if name != "0 head")
 
     assert 0.5 <= held(2) / held(1) < 0.53
 

@@ -58,7 +58,7 @@ def test_the_buckets():
 
 @pytest.mark.parametrize("kind", ["moe", "hybrid"])
 def test_padded_and_uploaded_steps_give_the_same_bits(tiny, kind, monkeypatch):
-    options = {"backend": TIERS[-1], "max_num_seqs": 12}
+    options = {"backend": TIERS[-1], "max_num_seqs": 12, "speculative_config": None}
     expected, capturer = answers(vk.LLM(tiny(kind), **options)), Repeater()
     monkeypatch.setattr(core, "capturer_for", lambda *_: capturer)
     # With an index it is another device, so kernels see only what was uploaded.

@@ -130,7 +130,7 @@ def test_the_models_sampling_defaults_apply_where_the_caller_gives_none(folder, 
     write(folder / "generation_config.json", top_k=1, max_new_tokens=9, top_p=None)
     with caplog.at_level(logging.INFO, "verikern"):
         llm = vk.LLM(folder)
-    assert "generation_config.json: top_k=1, max_tokens=9" in caplog.text
+    assert "from the model: top_k=1, max_tokens=9" in caplog.text
     assert llm.get_default_sampling_params() == vk.SamplingParams(top_k=1, max_tokens=9)
     greedy = generate(llm, ["a"], max_tokens=9)[0].outputs
     assert llm.generate("a", use_tqdm=False)[0].outputs == greedy

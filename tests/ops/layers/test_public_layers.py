@@ -84,7 +84,8 @@ def test_experts_pass_every_argument_on(backend):
     biases = {"gate_up_bias": integers(E, 2 * WIDTH), "down_bias": integers(E, H)}
     layer, x = moe(**biases, backend=backend), integers(H, 2).T
     ids, weights = torch.tensor([[2, 1], [0, 2]]).T, torch.tensor([[0.25, 1], [0.5, 2]]).T
-    exact = experts(x.double(), ids, weights, *layer.dequantized(), *biases.values())
+    gate_up, down = layer.dequantized()
+    exact = experts(x.double(), ids, weights, gate_up.chunk(2, 1), down, *biases.values())
     assert (layer(x, ids, weights.bfloat16()) - exact).abs().max() < 2**-7 * exact.abs().max()
 
 

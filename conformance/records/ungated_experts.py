@@ -39,7 +39,7 @@ class UngatedExpertsRecord(ExpertsRecord):
             yield case(40, experts=32, top_k=8, routing="any", bias=True)
             yield case(14, extreme=True)
         for format in WEIGHT_FORMATS:
-            yield UngatedCase(torch.bfloat16, 40, 131, 176, bias=True, weights=format)
+            yield UngatedCase(torch.bfloat16, 40, 131, 176, bias=True, strided=True, weights=format)
             yield UngatedCase(torch.float16, 1, 300, 31, strided=True, weights=format)
         yield UngatedCase(torch.bfloat16, 14, 300, 70, bias=True, mix=BLOCK_FORMATS[-2:])
 

@@ -140,7 +140,7 @@ def _factors(
     features: tl.tensor,
     block: tl.tensor,
     S: tl.constexpr,
-) -> tuple[Any, tl.tensor]:
+) -> tuple[tl.tuple, tl.tensor]:
     """What `groups_of` gives, and the scales of the activations."""
     stored = groups_of(w, matrix, feature, features, block, S)
     steps = tl.cast(1, tl.float32)
@@ -178,7 +178,7 @@ def groups_of(
 
 
 @triton.jit
-def widened(stored: Any, S: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def widened(stored: tl.tuple, S: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """In fp32: the scales of a block's halves, and its minimums or its decoded zero points."""
     scales, offsets, subscales, seconds = stored
     if S.kind == E2M1:

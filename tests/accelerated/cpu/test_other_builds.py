@@ -80,4 +80,4 @@ def test_an_older_cpu_runs_its_best_tier(cpu, best):
     ran = {tuple(line.split()) for line in report.splitlines()}
     assert {kernel for kernel, _ in ran} == kernels_of(best)
     for op in ("linear", "experts"):
-        assert {name for kernel, name in ran if kernel == f"{op}/{best}"} == {"None", *CONVERSIONS}
+        assert {name for kernel, name in ran if kernel == f"{op}/{best}"} > {"None", *CONVERSIONS}

@@ -22,7 +22,7 @@ _KINDS = {
     "rotated4": ROTATED,
     "rotated3": ROTATED,
 }
-_SMALLEST_DOT = 16
+_SMALLEST_DOT, _MOST_REGISTERS = 16, 255
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,9 @@ class Shape:
 
     def options(self, *, amd: bool) -> dict[str, int]:
         """Three stages keep two tiles in flight. AMD's shared memory has no room for them."""
-        return {"num_warps": self.warps, "num_stages": 1 if amd else 3, "enable_fp_fusion": True}
+        usual = {"num_warps": self.warps, "num_stages": 1 if amd else 3, "enable_fp_fusion": True}
+        # Left to itself, ptxas spills a few of a latent's registers to fit two programs at once.
+        return usual | {"maxnreg": _MOST_REGISTERS} if self.rope_dim and not amd else usual
 
 
 def can_read(kv_format: KvFormat) -> bool:

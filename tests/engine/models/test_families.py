@@ -200,7 +200,7 @@ def assert_matches(folder, model):
     assert not vk.notices()
 
 
-@pytest.fixture(scope="module", params=MODELS)
+@pytest.fixture(scope="module")
 def saved(request, tmp_path_factory):
     model_type, settings = MODELS[request.param]
     model, folder = build(model_type, **settings), tmp_path_factory.mktemp(request.param)
@@ -208,10 +208,16 @@ def saved(request, tmp_path_factory):
     return folder, model
 
 
+@pytest.mark.parametrize("saved", MODELS, indirect=True)
 def test_fp32_on_the_reference(saved):
     assert_matches(*saved)
 
 
+@pytest.mark.parametrize(
+    "saved",
+    [pytest.param(name, marks=[pytest.mark.slow] * ("-" in name)) for name in MODELS],
+    indirect=True,
+)
 def test_each_tier_is_as_near_to_fp32_as_transformers_own_half_precision(saved):
     folder, model = saved
     tokens = clearly_routed_tokens(model)

@@ -180,6 +180,24 @@ def compressed_tensors(*groups, ignore=("lm_head", "re:.*gate$")):
     return writer
 
 
+def with_act_order(writer):
+    """Shuffles its words of 4-bit codes, as compressed-tensors no longer writes such an order."""
+
+    def shuffling(tensors):
+        settings, stored, decoded = writer(tensors)
+        (group,) = settings["config_groups"].values()
+        group["weights"]["actorder"], rng = "group", torch.Generator().manual_seed(0)
+        for name in [name.removesuffix("_packed") for name in stored if name.endswith("_packed")]:
+            words = torch.randperm(stored[f"{name}_packed"].shape[1], generator=rng)
+            columns = (8 * words[:, None] + torch.arange(8)).flatten()
+            stored[f"{name}_packed"] = stored[f"{name}_packed"][:, words]
+            stored[f"{name}_g_idx"] = (columns // group["weights"]["group_size"]).int()
+            decoded[name] = decoded[name][:, columns]
+        return settings, stored, decoded
+
+    return shuffling
+
+
 def _modules(tensors):
     """A tree of modules with the checkpoint's names, so that each expert is a Linear."""
     root = nn.Module()

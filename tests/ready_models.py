@@ -1,6 +1,14 @@
 """Tiny models that are wide enough to quantize, and ready-quantized checkpoints of them."""
 
-from quantized_checkpoints import PROJECTIONS, awq, compressed_tensors, fp8, gptq, mxfp4
+from quantized_checkpoints import (
+    PROJECTIONS,
+    awq,
+    compressed_tensors,
+    fp8,
+    gptq,
+    mxfp4,
+    with_act_order,
+)
 from tiny_models import GPT_OSS, MOE
 
 SIZES = {"hidden_size": 256, "head_dim": 32, "intermediate_size": 128}
@@ -80,6 +88,11 @@ READY = {
         ["int4-g32-zp"],
     ),
     "gptq-act-order": ("mixtral", gptq(64, sym=False, desc_act=True), ["int4-g64-zp-order"]),
+    "ct-act-order": (
+        "dense",
+        with_act_order(compressed_tensors({"weights": INT4})),
+        ["int4-g64-order"],
+    ),
     "ct-w8a16-groups-zp": (
         "dense",
         compressed_tensors({"weights": INT4 | {"num_bits": 8, "symmetric": False}}),

@@ -41,7 +41,7 @@ MODELS = {
 SCHEMES = {
     "llm_compressor": (
         ["gptq", "FP8_DYNAMIC", "W8A8"],
-        ["smoothquant", "static", "FP8_BLOCK", "W4A16_ASYM", "W8A16", "W4A8", "act-order"],
+        ["smoothquant", "static", "FP8_BLOCK", "W4A16_ASYM", "W8A16", "W4A8"],
     ),
     "gptqmodel": (
         ["gptq", "awq", "fp8"],

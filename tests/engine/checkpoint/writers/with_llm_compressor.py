@@ -16,7 +16,6 @@ KV = {"num_bits": 8, "type": "float", "strategy": "tensor", "dynamic": False, "s
 #: Those that calibrate. Any other name is that of a preset scheme, which rounds to nearest.
 RECIPES = {
     "gptq": lambda: GPTQModifier(scheme="W4A16", **WHAT),
-    "act-order": lambda: GPTQModifier(scheme="W4A16", actorder="group", **WHAT),
     "smoothquant": lambda: [SmoothQuantModifier(), GPTQModifier(scheme="W8A8", **WHAT)],
     "static": lambda: QuantizationModifier(scheme="FP8", kv_cache_scheme=KV, **WHAT),
 }

@@ -24,7 +24,6 @@ from .pages import E4M3_GAIN
 from .shape import E4M3, Shape, shape_for
 from .softmax import Cache, Output
 
-_AMD = torch.version.hip is not None
 _NO_WINDOW = 2**31 - 1
 # Several programs are resident on a multiprocessor, and several rounds of them even out the tail.
 _PROGRAMS_PER_PROCESSOR = 16
@@ -100,7 +99,7 @@ class _Attending:
                     # Each sequence's last task may be short.
                     tasks = tokens * prefill.group // prefill.rows + min(seqs, tokens // 2)
                     kernels.prefill[(tasks * layout.kv_heads,)](
-                        batch, cache, output, *sizes, prefill, **prefill.options(amd=_AMD)
+                        batch, cache, output, *sizes, prefill, **prefill.options(amd=_on_amd())
                     )
                 self._decode(batch, cache, output, sizes, longest, decode)
 
@@ -140,7 +139,7 @@ class _Attending:
             new(decodes, heads, splits, shape.head_dim),
         )
         kernels.decode[programs, splits](
-            batch, cache, output, partials, *sizes, shape, **shape.options(amd=_AMD)
+            batch, cache, output, partials, *sizes, shape, **shape.options(amd=_on_amd())
         )
         if splits > 1:
             kernels.merge[(decodes * heads,)](
@@ -159,3 +158,7 @@ class LatentAttention(_Attending):
 
 def _gain(kind: int) -> float:
     return E4M3_GAIN if kind == E4M3 else 1.0
+
+
+def _on_amd() -> bool:
+    return torch.version.hip is not None

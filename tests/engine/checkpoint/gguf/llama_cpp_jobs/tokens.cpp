@@ -1,7 +1,7 @@
 // tokens MODEL
 //
-// Reads texts from standard input, each ended by a zero byte. Writes a line of llama.cpp's token ids
-// for each, and then a line of the ids at which it stops.
+// Reads texts from standard input, each ended by a zero byte. Writes a line of llama.cpp's token
+// ids for each, and then a line of the ids at which it stops.
 #include <iostream>
 #include <string>
 #include <vector>

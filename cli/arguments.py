@@ -224,7 +224,7 @@ def _model_flags(sub: ArgumentParser) -> None:
     flag(
         "--kv-cache-dtype",
         metavar="FORMAT",
-        help="auto, fp8, fp8_e5m2, or turboquant_ and one of k8v4, 4bit_nc, k3v4_nc, 3bit_nc",
+        help="auto, int8, fp8, fp8_e5m2, or turboquant_ and one of k8v4, 4bit_nc, k3v4_nc, 3bit_nc",
     )
     flag(
         "--kv-cache-dtype-skip-layers",

@@ -127,9 +127,8 @@ TIERS = (
 
 # A compiler may accept a flag whose instructions its assembler does not know.
 _PROBE = """
-#include <omp.h>
-#include <cstring>
-int f() { return omp_in_parallel(); }
+#include <thread>
+unsigned f() { return std::thread::hardware_concurrency(); }
 #ifdef __AMX_TILE__
 asm("tilerelease");
 #endif
@@ -145,7 +144,7 @@ class CpuRecipe(Recipe):
 
     # Contraction is off because the compiler could fuse one loop and not its twin for another batch
     # size, which would break invariance. Kernels ask for each fused multiply-add themselves.
-    FLAGS = ("-std=c++17", "-O3", "-fopenmp", "-ffp-contract=off", "-fno-math-errno", "-fPIC")
+    FLAGS = ("-std=c++17", "-O3", "-pthread", "-ffp-contract=off", "-fno-math-errno", "-fPIC")
     FOR_OUR_CODE = ("-fvisibility=hidden", "-Wall", "-Wextra")
     # These two passes move a tile's operations apart, until its sums no longer fit in registers.
     FOR_GCC = ("-fno-tree-reassoc", "-fno-tree-ter")

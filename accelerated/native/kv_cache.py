@@ -17,6 +17,7 @@ _CODECS = {
     "float16": "kFp16",
     "float8_e4m3fn": "kE4M3",
     "float8_e5m2": "kE5M2",
+    "uniform8": "kUniform8",
     "uniform4": "kUniform4",
     "uniform3": "kUniform3",
     "rotated4": "kRotated4",

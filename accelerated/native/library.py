@@ -4,9 +4,8 @@ import ctypes
 import functools
 import json
 
-import torch  # noqa: F401  Loaded first, so that the CPU library shares torch's OpenMP threads.
-
-from .build import Recipe
+from ...registry.threads import OPENMP
+from .build import CpuRecipe, Recipe
 
 
 class Library:
@@ -20,6 +19,8 @@ class Library:
             dll = ctypes.CDLL(str(recipe.library))
             dll.vk_source_hash.restype = ctypes.c_char_p
             if dll.vk_source_hash().decode() == recipe.source_hash():
+                if isinstance(recipe, CpuRecipe):
+                    dll.vk_set_lender(OPENMP.GOMP_parallel)
                 self.dll = dll
                 return
             fault = "is older than its sources"  # under ctypes it would corrupt memory

@@ -18,6 +18,11 @@ A codec adds only what reading its codes in place costs:
   Neither the rotated query nor a centroid may be rounded to the dtype.
 - Uniform values: a kernel may sum (p step) code and p low apart, and round p step as it may p. So
   value - low joins the value as a term of the sum.
+- Integral codecs: the other side of their product may be rounded to 16 bits. An element of the
+  query, in the keys' basis, then errs by up to half of 1/32767 of the largest (more above 256
+  dimensions, or the sum would overflow), which the key's element weighs. Each p step errs by that
+  share of the row's largest, which the code's distance from the middle weighs. These errors are
+  even and independent, and are allowed seven standard deviations, as a `sum_error` is.
 """
 
 import math
@@ -43,7 +48,9 @@ from .shared.layouts import CacheRecord, Geometry, plain, poisoned_pages, quanti
 from .shared.values import around, mask_of, normal
 
 _STRIP, _SEGMENT = 16, 256  # positions
-_TILE_ROWS, _ITEM_ROWS = 6, 48  # a row is one head of one token
+_TILE_ROWS, _ITEM_ROWS = 6, 96  # a row is one head of one token
+_HIGHEST_WORD, _HIGHEST_SUM = 2**15 - 1, 2**31 - 1
+_EVEN_ERROR = 7 / math.sqrt(12)  # in steps
 _FLUSHED_WEIGHT = 2.0**-125
 _SCORES_AT_ONCE = 1 << 21  # bounds the oracle's memory in a long prefill
 _QUERIES_AT_ONCE = 128  # a piece of a prefill leaves out the keys that none of its queries see
@@ -74,8 +81,9 @@ class AttentionCase(Case):
     #: "peaked" scores span more than exp's range; "offset" keys share a large constant.
     scores: Literal["normal", "peaked", "offset", "equal"] = "normal"
     #: "flat" keys and values are partly zero or constant. With "nan", the first sequence has one
-    #: in a key and the second one in a value.
-    contents: Literal["normal", "huge", "flat", "nan"] = "normal"
+    #: in a key and the second one in a value. With "signs", nearly all elements, and the queries',
+    #: are the greatest.
+    contents: Literal["normal", "huge", "flat", "nan", "signs"] = "normal"
     #: By default it follows from `scores` and the head size.
     softmax_scale: float | None = None
     #: The batch has its `lengths` and `queries` this many times over.
@@ -132,6 +140,9 @@ class AttentionRecord(CacheRecord[AttentionCase]):
         for geometry in ((5, 3, 7), (17, 1, 33), (48, 1, 80), (16, 1, 96), (32, 1, 128)):
             for layout in quantized(*geometry, torch.bfloat16):
                 yield AttentionCase(layout, (50, 67), (1, 7), strided=True)
+        for layout in quantized(16, 1, real.HEAD_DIM, torch.bfloat16):
+            if layout.key.integral:  # the largest integer sums
+                yield AttentionCase(layout, (_SEGMENT,), (2,), contents="signs")
 
     def slow_cases(self) -> Iterator[AttentionCase]:
         for layout in quantized(16, 2, 48):
@@ -176,8 +187,9 @@ class AttentionRecord(CacheRecord[AttentionCase]):
             self.write(layout, pages, key, value, _slots(layout, tables[s], positions))
         heads = layout.kv_heads * case.group
         shape = sum(case.query_lens), heads, layout.head_dim
+        query = normal(rng, layout.dtype, *shape, std=1 / case.magnitude)
         return {
-            "query": normal(rng, layout.dtype, *shape, std=1 / case.magnitude),
+            "query": _mostly_ones(query) if case.contents == "signs" else query,
             "pages": pages,
             "block_tables": tables,
             "seq_lens": torch.tensor(case.seq_lens, dtype=torch.int32),
@@ -286,7 +298,11 @@ def _vectors(case: AttentionCase, rng: torch.Generator, seq: int, tokens: int) -
         both[:, 1::3] = both[:, 1::3, :, :1].clone()
     if case.contents == "nan" and seq < len(both):
         both[seq, tokens // 2, 0, -1] = torch.nan
-    return both
+    return _mostly_ones(both) if case.contents == "signs" else both
+
+
+def _mostly_ones(x: Tensor) -> Tensor:
+    return (x + 2.2).sign()
 
 
 def _sequences(case: AttentionCase) -> Iterator[tuple[int, int, slice]]:
@@ -323,19 +339,30 @@ def _attend(
         above = value - value.amin(-1, keepdim=True)
         squares, total = squares + _mix(p.square(), above.square()), out.hypot(_mix(p, above))
     error = moved.clamp(min=0).sqrt() + roundoff(layout.dtype) * squares.sqrt()
+    if layout.value.integral:
+        levels = 2**layout.value.bits - 1
+        step = (value.amax(-1) - value.amin(-1)).T / levels
+        word = (p * step).amax(-1, keepdim=True) / _HIGHEST_WORD
+        codes = visible.sum(-1, keepdim=True) * levels**2 / 4  # the sum of their squares, at most
+        error += _EVEN_ERROR * word * codes.sqrt()
     error += _mix(p * (p < _FLUSHED_WEIGHT), value.abs())
     return out, error + sum_error(visible.sum(-1, keepdim=True) + 2, squares, total)
 
 
 def _score_error(query: Tensor, key: Tensor, scores: Tensor, codec: Codec) -> Tensor:
     dim = query.shape[-1]
-    if not isinstance(codec, Rotated):
+    if isinstance(codec, Rotated):
+        query, key = query @ rotation(dim), key @ rotation(dim)
+        turning = sum_error(dim + 1, 2 * query.square().mean(-1, keepdim=True), query)
+        summing = sum_error(dim + 2, _dot(query.square(), key.square()), scores)
+        error = summing.hypot(_dot(turning.square(), key.square()).sqrt())
+    else:
         scalings = 3 if isinstance(codec, Fp8) else 1
-        return sum_error(dim + scalings, _dot(query.square(), key.square()), scores)
-    query, key = query @ rotation(dim), key @ rotation(dim)
-    turning = sum_error(dim + 1, 2 * query.square().mean(-1, keepdim=True), query)
-    summing = sum_error(dim + 2, _dot(query.square(), key.square()), scores)
-    return summing.hypot(_dot(turning.square(), key.square()).sqrt())
+        error = sum_error(dim + scalings, _dot(query.square(), key.square()), scores)
+    if not codec.integral:
+        return error
+    word = query.abs().amax(-1, keepdim=True) / min(_HIGHEST_WORD, _HIGHEST_SUM // (255 * dim))
+    return error.hypot(_EVEN_ERROR * word * key.norm(dim=-1).T)
 
 
 RECORD = AttentionRecord()

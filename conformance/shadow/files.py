@@ -11,17 +11,20 @@ import os
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
+from torch import Tensor
 
+from ...reference.formats.kv_layout import KvLayout
 from ..harness.record import Case, Tensors
 from ..records import RECORDS
 from .calls import Call
 from .report import Fault, Site
 
-_FORMAT, _VERSION = "verikern-call", "1"
+_FORMAT, _VERSIONS = "verikern-call", ("1", "2")
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,7 @@ def save(fault: Fault, call: Call, outputs: Tensors) -> Path:
     about = json.dumps(
         {"case": call.case.id, "step": fault.step, "problem": fault.problem, **fault.site._asdict()}
     )
-    metadata = {"format": _FORMAT, "version": _VERSION, "call": about}
+    metadata = {"format": _FORMAT, "version": _VERSIONS[-1], "call": about}
     handle, name = tempfile.mkstemp(".safetensors", f"verikern-{fault.site.op}-")
     os.close(handle)
     try:
@@ -67,15 +70,19 @@ def load(path: Path) -> SavedCall:
             metadata = file.metadata() or {}
             if metadata.get("format") != _FORMAT:
                 raise ValueError(f"{path} is not a call that shadow mode saved")
-            if (version := metadata.get("version")) != _VERSION:
-                raise ValueError(f"{path} has version {version}; this verikern reads {_VERSION}")
+            if (version := metadata.get("version")) not in _VERSIONS:
+                known = " and ".join(_VERSIONS)
+                raise ValueError(f"{path} has version {version}; this verikern reads {known}")
             tensors = {name: file.get_tensor(name) for name in list(file.keys())}
     except SafetensorError as error:
         raise ValueError(f"{path} is damaged, or is not a safetensors file: {error}") from None
     if metadata.get("sha256") != _digest(metadata.get("call", ""), tensors):
         raise ValueError(f"{path} is damaged: its checksum does not match")
     try:
-        return _unpack(metadata["call"], tensors)
+        saved = _unpack(metadata["call"], tensors)
+        if version == "1" and "pages" in saved.inputs:
+            _regroup_keys(saved.inputs["pages"], saved.case)
+        return saved
     except (ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
         raise ValueError(f"{path} does not describe a call that can be run: {error!r}") from None
 
@@ -92,6 +99,16 @@ def _unpack(text: str, tensors: Tensors) -> SavedCall:
     about = json.loads(text)
     fault = Fault(about["step"], Site(*(about[name] for name in Site._fields)), about["problem"])
     return SavedCall(fault, RECORDS[fault.site.op].parse(about["case"]), inputs)
+
+
+def _regroup_keys(pages: Tensor, case: Any) -> None:
+    """In version 1, keys of under 8 bits were transposed byte by byte, and not in larger units."""
+    layout = case.layout
+    if isinstance(layout, KvLayout) and layout.key.bits < 8:
+        keys = layout.fields(pages)[0]
+        blocks, tokens, heads, units, unit = keys.shape
+        stored = keys.permute(0, 2, 3, 1, 4).reshape(blocks, heads, units, unit, tokens)
+        keys.copy_(stored.permute(0, 4, 1, 2, 3).clone())
 
 
 def _digest(about: str, tensors: Tensors) -> str:

@@ -33,6 +33,15 @@ class Codec:
     def code_bytes(self, dim: int) -> int:
         return -(-dim * self.bits // 8)
 
+    @property
+    def integral(self) -> bool:
+        """Whether kernels may multiply its codes as integers, by a side rounded to 16 bits."""
+        return self.parameters > 0 and 16 % self.bits == 0
+
+    def unit_bytes(self, dim: int) -> int:
+        """How many of a key's bytes stay together in a page: an element's, or a lane's worth."""
+        return 4 if self.integral and self.code_bytes(dim) % 4 == 0 else max(1, self.bits // 8)
+
     def encode(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """[..., dim] to uint8 codes [..., code_bytes] and bf16 parameters [..., parameters]."""
         raise NotImplementedError

@@ -36,6 +36,7 @@ KV_FORMATS = {
     kv_format.name: kv_format
     for kv_format in (
         AUTO,
+        KvFormat("int8", Uniform(8), Uniform(8)),
         KvFormat("fp8", _E4M3, _E4M3),
         KvFormat("fp8_e5m2", _E5M2, _E5M2),
         KvFormat("turboquant_k8v4", _E4M3, Uniform(4), fragile_layers=2),

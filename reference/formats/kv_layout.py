@@ -20,7 +20,7 @@ class KvLayout:
     turn, a page has:
 
         key codes    [units, block_size]       transposed, so that one load spans tokens; a unit is
-                                               an element, or a byte where codes are narrower
+                                               `Codec.unit_bytes`
         value codes  [block_size, code_bytes]
         parameters   [count, block_size]       bf16: the key's, then the value's
     """
@@ -84,7 +84,7 @@ class KvLayout:
         size, field_bytes = self.block_size, self._field_bytes
         heads = pages.unflatten(1, (self.kv_heads, size * self.slot_bytes))
         parts = heads.split([size * n for n in field_bytes], dim=2)
-        units = max(1, self.key.bits // 8), field_bytes[1], _PARAMETER_BYTES
+        units = self.key.unit_bytes(self.head_dim), field_bytes[1], _PARAMETER_BYTES
         return [
             part.unflatten(2, (n // unit, size, unit)).permute(0, 3, 1, 2, 4)
             for part, n, unit in zip(parts, field_bytes, units, strict=True)

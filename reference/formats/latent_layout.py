@@ -10,8 +10,12 @@ from .kv_codecs import Codec, Plain
 from .kv_formats import AUTO, KV_FORMATS, KvFormat
 from .kv_layout import KvLayout
 
-#: The formats that have one code for each element, and the same for keys as for values.
-LATENT_FORMATS = tuple(name for name, one in KV_FORMATS.items() if one.key == one.value)
+#: The formats that have one code for each element and nothing else, the same for keys and values.
+LATENT_FORMATS = tuple(
+    name
+    for name, one in KV_FORMATS.items()
+    if one.key == one.value and not (one.key and one.key.parameters)
+)
 
 
 @dataclass(frozen=True)

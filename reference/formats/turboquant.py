@@ -32,7 +32,10 @@ def rotation(dim: int) -> Tensor:
 
 @functools.cache
 def centroids(bits: int) -> Tensor:
-    """The 2**bits ascending fp32 levels with the least squared error on N(0, 1): Lloyd-Max."""
+    """The 2**bits ascending fp32 levels with the least squared error on N(0, 1): Lloyd-Max.
+
+    Those of 4 bits are rounded to 127ths of the largest, so that they multiply as bytes.
+    """
     normal, count = NormalDist(), 2**bits
     levels = [normal.inv_cdf((i + 0.5) / count) for i in range(count)]
     moved = math.inf
@@ -44,4 +47,6 @@ def centroids(bits: int) -> Tensor:
         ]
         moved = max(abs(mean - level) for mean, level in zip(means, levels, strict=True))
         levels = means
+    if bits == 4:
+        levels = [round(127 * level / levels[-1]) * levels[-1] / 127 for level in levels]
     return torch.tensor(levels, dtype=torch.float32, device="cpu")

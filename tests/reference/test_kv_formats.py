@@ -57,6 +57,8 @@ def relative_error(actual, exact):
 
 
 def vllm_slot_bytes(name, dim):
+    if name == "int8":
+        return 2 * (dim + 4)  # its int8_per_token_head has an fp32 scale for each
     if name not in TURBOQUANT:
         return (4 if name == "auto" else 2) * dim
     key_bits, value_bits = TURBOQUANT[name]
@@ -75,7 +77,7 @@ def test_nbytes_is_what_was_allocated_and_no_more_than_vllms(name, dim):
 
 def test_the_bytes_of_a_token_at_head_size_128():
     sizes = [vk.PagedKVCache(1, 1, 1, 128, name).nbytes for name in KV_FORMATS]
-    assert sizes == [512, 256, 256, 196, 134, 118, 102]
+    assert sizes == [512, 264, 256, 256, 196, 134, 118, 102]
 
 
 @pytest.mark.parametrize("name", ["fp4", "FP8", "", None, torch.float8_e4m3fn, ["fp8"]])
@@ -140,6 +142,15 @@ def test_key_distortion_is_no_worse_than_lloyd_maxs_and_norms_are_kept(name, dim
     torch.testing.assert_close(read.norm(dim=-1), key.double().norm(dim=-1), rtol=2**-7, atol=0)
 
 
+@every_backend
+def test_an_int8_element_is_within_a_step(backend):
+    """Half of one for its code, and the rest for the roundings to bf16."""
+    x = normal(64, 2, 80).half()
+    step = (x.amax(-1) - x.amin(-1)).double() / 255
+    for read in round_trip("int8", x, backend):
+        assert ((read.double() - x).abs().amax(-1) <= step).all()
+
+
 @pytest.mark.parametrize("name", TURBOQUANT)
 def test_a_value_is_within_half_a_step(name):
     value = normal(64, 2, 80).bfloat16()
@@ -151,7 +162,7 @@ def test_a_value_is_within_half_a_step(name):
 
 @every_backend
 @pytest.mark.parametrize("size", [1e-30, 1e5, 1e30, torch.finfo(torch.bfloat16).max])
-@pytest.mark.parametrize("name", ["turboquant_4bit_nc", "turboquant_3bit_nc"])
+@pytest.mark.parametrize("name", ["int8", "turboquant_4bit_nc", "turboquant_3bit_nc"])
 def test_no_scale_or_norm_overflows_or_vanishes(name, size, backend):
     x = (normal(16, 1, 64).mul(3).tanh() * size).bfloat16()
     for read in round_trip(name, x, backend):
@@ -159,7 +170,7 @@ def test_no_scale_or_norm_overflows_or_vanishes(name, size, backend):
 
 
 @pytest.mark.parametrize("size", [1e-30, 3e36])
-@pytest.mark.parametrize("name", ["turboquant_k8v4", "turboquant_3bit_nc"])
+@pytest.mark.parametrize("name", ["int8", "turboquant_k8v4", "turboquant_3bit_nc"])
 def test_evenly_weighted_values_neither_overflow_nor_vanish(name, size):
     value = (normal(256, 1, 64) * size).bfloat16()
     zeros = torch.zeros_like(value)

@@ -346,6 +346,7 @@ constexpr int64_t kUniform4 = 5;
 constexpr int64_t kUniform3 = 6;
 constexpr int64_t kRotated4 = 7;
 constexpr int64_t kRotated3 = 8;
+constexpr int64_t kUniform8 = 14;
 
 // One layer's cache. reference/formats/kv_layout.py describes a page.
 struct CacheArgs {
@@ -457,6 +458,14 @@ struct CeilingArgs {
   int64_t bytes;
   int64_t rounds;
   int64_t highest;  // of the unsigned integers that are multiplied; 0 for floats
+};
+
+// Where to record how long each thread's own tasks take, when they are run one after another.
+struct RehearsalArgs {
+  double* seconds;  // [most_jobs][threads]
+  int64_t* jobs;    // counts them, recorded or not
+  int64_t most_jobs;
+  int64_t threads;
 };
 
 // Runs bound calls in order, and stops at the first that fails.

@@ -1,11 +1,10 @@
 // Packs row-major weights into the panels that abi.h describes. Every tier reads the same panels.
-#include <algorithm>
-#include <cstring>
+#define VK_TIER packing
+#define VK_LANES 4
+#define VK_ISA_HEADER "isa/portable.h"
+#include "core/threads.h"
 
-#include "abi.h"
-
-namespace vk {
-namespace {
+namespace vk::VK_TIER {
 
 constexpr int64_t kRowsPerTask = 16;  // neighbours in a panel, so they fill its cache lines
 
@@ -22,29 +21,30 @@ void pack_rows(const PackArgs& a, int64_t first_row, int64_t rows) {
             feature % kPanelWidth * kUnit;
   }
   const Unit flip = a.flip;
-  const auto copy = [&](int64_t unit, int64_t offset, auto bytes) {
-    for (int64_t r = 0; r < rows; ++r) {
-      Unit value = 0;
-      std::memcpy(&value, from[r] + unit * kUnit, bytes);
-      value ^= flip;
-      std::memcpy(to[r] + offset, &value, kUnit);
-    }
-  };
+  const auto copy = [&](int64_t unit, int64_t offset, int64_t bytes)
+                        __attribute__((always_inline)) {
+                          for (int64_t r = 0; r < rows; ++r) {
+                            Unit value = 0;
+                            std::memcpy(&value, from[r] + unit * kUnit, bytes);
+                            value ^= flip;
+                            std::memcpy(to[r] + offset, &value, kUnit);
+                          }
+                        };
   const int64_t whole = a.row_bytes / kUnit;
-  for (int64_t unit = 0; unit < whole; ++unit)
-    copy(unit, a.offsets[unit], std::integral_constant<int64_t, kUnit>{});
+  for (int64_t unit = 0; unit < whole; ++unit) copy(unit, a.offsets[unit], kUnit);
   if (a.row_bytes % kUnit) copy(whole, a.offsets[whole], a.row_bytes % kUnit);
 }
 
-}  // namespace
-}  // namespace vk
+}  // namespace vk::VK_TIER
 
-VK_EXPORT int64_t vk_pack(const vk::PackArgs* args, int64_t threads) {
-  const auto pack = args->unit == 4   ? vk::pack_rows<uint32_t>
-                    : args->unit == 2 ? vk::pack_rows<uint16_t>
-                                      : vk::pack_rows<uint8_t>;
-#pragma omp parallel for num_threads(threads) schedule(static)
-  for (int64_t row = 0; row < args->rows; row += vk::kRowsPerTask)
-    pack(*args, row, std::min(vk::kRowsPerTask, args->rows - row));
+VK_EXPORT int64_t vk_pack(const vk::PackArgs* a, int64_t threads) {
+  using namespace vk::VK_TIER;
+  const auto pack = a->unit == 4   ? pack_rows<uint32_t>
+                    : a->unit == 2 ? pack_rows<uint16_t>
+                                   : pack_rows<uint8_t>;
+  const int64_t tasks = ceil_div(a->rows, kRowsPerTask);
+  parallel_for(tasks, kRowsPerTask * a->row_bytes, threads, [&](int64_t task, int) {
+    pack(*a, task * kRowsPerTask, min(kRowsPerTask, a->rows - task * kRowsPerTask));
+  });
   return vk::kOk;
 }

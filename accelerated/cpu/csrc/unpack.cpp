@@ -4,6 +4,7 @@
 #define VK_ISA_HEADER "isa/portable.h"
 #include "core/block_formats.h"
 #include "core/steps.h"
+#include "core/threads.h"
 
 namespace vk::VK_TIER {
 
@@ -68,7 +69,6 @@ VK_EXPORT int64_t vk_unpack(const vk::UnpackArgs* a, int64_t threads) {
       : w.code == kE4M3
           ? unpack_floats<Fp8Step>
           : with_block_format(w, [](auto f) { return &unpack_integers<decltype(f)>; });
-#pragma omp parallel for num_threads(threads) if (a->rows > 1)
-  for (int64_t row = 0; row < a->rows; ++row) unpack(*a, row);
+  parallel_for(a->rows, w.in_features, threads, [&](int64_t row, int) { unpack(*a, row); });
   return kOk;
 }

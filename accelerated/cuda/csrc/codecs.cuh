@@ -179,6 +179,8 @@ VK_STEP void with_codec(const Part& part, Body body) {
       return body(Fp8<__NV_E4M3>{});
     case kE5M2:
       return body(Fp8<__NV_E5M2>{});
+    case kUniform8:
+      return body(Uniform<8>{});
     case kUniform4:
       return body(Uniform<4>{});
     case kUniform3:

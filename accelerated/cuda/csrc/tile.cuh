@@ -15,15 +15,19 @@ constexpr int kParameterBytes = 2;
 
 // A key or a value: its codec, and where it lies in a tile's row. Offsets are in bytes.
 struct Part {
-  int codec, bits, bytes, parameters, codes_at, parameters_at;
+  int codec, bits, bytes, unit, parameters, codes_at, parameters_at;
   float scale;
 
   Part(int64_t id, int64_t dim, double layer_scale) : codec(id), scale(layer_scale) {
-    const bool uniform = id == kUniform4 || id == kUniform3;
+    const bool uniform = id == kUniform8 || id == kUniform4 || id == kUniform3;
     const bool rotated = id == kRotated4 || id == kRotated3;
     parameters = uniform ? 2 : rotated ? 1 : 0;
-    bits = id == kUniform3 || id == kRotated3 ? 3 : parameters ? 4 : id >= kE4M3 ? 8 : 16;
+    bits = id == kUniform3 || id == kRotated3   ? 3
+           : id == kUniform4 || id == kRotated4 ? 4
+           : id >= kE4M3                        ? 8
+                                                : 16;
     bytes = ceil_div(dim * bits, 8);
+    unit = parameters && bits != 3 && bytes % 4 == 0 ? 4 : bits == 16 ? 2 : 1;
   }
 };
 
@@ -50,12 +54,11 @@ struct Shape {
     row_bytes = key.parameters_at + kWord;
     floats = parameter_bytes ? tokens * chunks * kChunkSize : 0;
     const int heads = alignment(a.pages, a.page_stride, a.block_size * slot_bytes);
-    key_alignment = alignment(heads, a.block_size * key_unit());
+    key_alignment = alignment(heads, a.block_size * key.unit);
     value_alignment = alignment(heads, a.block_size * key.bytes, value.bytes);
     parameter_alignment = alignment(heads, a.block_size * (key.bytes + value.bytes));
   }
 
-  VK_BODY int key_unit() const { return key.bits == 16 ? 2 : 1; }
   int64_t tasks(int64_t all_tokens) const { return ceil_div(all_tokens, tokens) * cache.kv_heads; }
   int shared_bytes_of_rows() const;
   int shared_bytes() const;  // with the codecs' scratch
@@ -124,10 +127,18 @@ class Tile {
   VK_STEP void load() const { transfer<false>(); }
 
  private:
+  struct FourBytes {  // at any address
+    uint8_t bytes[4];
+  };
+
   template <bool kStore>
   VK_STEP void transfer() const {
     const int64_t size = shape.cache.block_size;
-    if (shape.key_unit() == 2) {
+    if (shape.key.unit == 4 && shape.key_alignment >= 4) {
+      transfer_keys<kStore, uint32_t>();
+    } else if (shape.key.unit == 4) {
+      transfer_keys<kStore, FourBytes>();
+    } else if (shape.key.unit == 2) {
       transfer_keys<kStore, uint16_t>();
     } else {
       transfer_keys<kStore, uint8_t>();

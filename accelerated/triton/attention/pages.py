@@ -56,12 +56,19 @@ def times_keys(
     from a slot that holds anything.
     """
     product = tl.full([S.rows, S.tile], 0, tl.float32)
-    if S.key_kind == ROTATED:
-        factors = _parameters(heads + S.key_parameters_at, slots, mapped, S)
-        codes = _codes(heads + slots, mapped, S.block_size, S.key_bytes, S.key_bits, S)
-        key_high, key_low = _centroids(tl.trans(codes), S)
-        product = dot(low, key_high, dot(high, key_low, product))
-        product = dot(high, key_high, product) * factors[None, :]
+    if S.key_kind == ROTATED or S.key_kind == UNIFORM:
+        parameters = heads + S.key_parameters_at
+        factors = _parameters(parameters, slots, mapped, S)[None, :]
+        starts = heads + slots * S.key_unit
+        codes = _codes(starts, mapped, S.key_unit, S.block_size, S.key_bytes, S.key_bits, S)
+        if S.key_kind == ROTATED:
+            key_high, key_low = _centroids(tl.trans(codes), S)
+            product = dot(low, key_high, dot(high, key_low, product))
+            product = dot(high, key_high, product) * factors
+        else:
+            lows = _parameters(parameters, slots + S.block_size, mapped, S)[None, :]
+            product = dot(high, _as_floats(tl.trans(codes)).to(tl.float16), product) * factors
+            product += tl.sum(high.to(tl.float32), 1)[:, None] * lows
     else:
         keys = key_rows(heads, slots, mapped, high.dtype, 0, S.head_dim, S.width, S)
         product = dot(high, keys, product)
@@ -101,9 +108,8 @@ def add_values(
         steps = weights * _parameters(parameters, slots, seen, S)[None, :]
         lows = weights * _parameters(parameters, slots + S.block_size, seen, S)[None, :]
         starts = heads + S.values_at + slots * S.value_bytes
-        codes = _codes(starts, seen, 1, S.value_bytes, S.value_bits, S)
-        # A code is the mantissa of 2**23 + code: cheaper than the conversion instruction.
-        codes = narrow((codes | 0x4B000000).to(tl.float32, bitcast=True) - 2.0**23, tl.bfloat16)
+        codes = _codes(starts, seen, 1, 1, S.value_bytes, S.value_bits, S)
+        codes = narrow(_as_floats(codes), tl.bfloat16)
         high = narrow(steps, tl.bfloat16)
         low = narrow(steps - widen(high), tl.bfloat16)
         sums = dot(high, codes, dot(low, codes, sums + tl.sum(lows, 1)[:, None]))
@@ -166,24 +172,32 @@ def _load16(
 def _codes(
     starts: tl.tensor,
     mask: tl.tensor,
+    UNIT: tl.constexpr,
     STRIDE: tl.constexpr,
     CODE_BYTES: tl.constexpr,
     BITS: tl.constexpr,
     S: tl.constexpr,
 ) -> tl.tensor:
-    """[tile, width] codes of 3 or 4 bits, from bytes that are `STRIDE` apart."""
+    """[tile, width] codes of 3, 4 or 8 bits, from runs of `UNIT` bytes that are `STRIDE` apart."""
     # A word is the fewest bytes that hold whole codes. It is halved until it is one code.
-    BYTES: tl.constexpr = 1 if BITS == 4 else 3
-    HALVINGS: tl.constexpr = 1 if BITS == 4 else 3
+    BYTES: tl.constexpr = 3 if BITS == 3 else 1
+    HALVINGS: tl.constexpr = 3 if BITS == 3 else 8 // BITS - 1
     first = tl.arange(0, S.width >> HALVINGS)[None, :] * BYTES
     words = 0
     for i in tl.static_range(BYTES):
         inside = mask[:, None] & (first + i < CODE_BYTES)
-        byte = tl.load(starts[:, None] + (first + i) * STRIDE, mask=inside, other=0)
+        at = (first + i) // UNIT * (UNIT * STRIDE) + (first + i) % UNIT
+        byte = tl.load(starts[:, None] + at, mask=inside, other=0)
         words |= byte.to(tl.int32) << 8 * i
     for i in tl.static_range(1, HALVINGS + 1):
         words = tl.interleave(words & (1 << (8 * BYTES >> i)) - 1, words >> (8 * BYTES >> i))
     return words
+
+
+@triton.jit
+def _as_floats(codes: tl.tensor) -> tl.tensor:
+    """A code is the mantissa of 2**23 + code: cheaper than the conversion instruction."""
+    return (codes | 0x4B000000).to(tl.float32, bitcast=True) - 2.0**23
 
 
 @triton.jit

@@ -17,6 +17,7 @@ _KINDS = {
     "float16": PLAIN,
     "float8_e4m3fn": E4M3,
     "float8_e5m2": E5M2,
+    "uniform8": UNIFORM,
     "uniform4": UNIFORM,
     "uniform3": UNIFORM,
     "rotated4": ROTATED,
@@ -43,6 +44,7 @@ class Shape:
     key_kind: int
     key_bits: int
     key_bytes: int
+    key_unit: int
     #: The positive centroids of rotated keys; the others mirror them. Each is an int32 of two fp16
     #: numbers that add up to it, with the larger in its top half.
     levels: tuple[int, ...]
@@ -72,7 +74,7 @@ class Shape:
 
 def can_read(kv_format: KvFormat) -> bool:
     key, value = _kinds(kv_format)
-    return key not in (None, UNIFORM) and value not in (None, ROTATED)
+    return key is not None and value not in (None, ROTATED)
 
 
 def can_write(kv_format: KvFormat) -> bool:
@@ -100,6 +102,7 @@ def shape_for(layout: Layout, heads: int, *, even_pages: bool, decode: bool) -> 
         key_kind=_KINDS[key.name],
         key_bits=key.bits,
         key_bytes=key.code_bytes(dim),
+        key_unit=key.unit_bytes(dim),
         levels=_levels(key.bits) if isinstance(key, Rotated) else (),
         value_kind=_KINDS[value.name],
         value_bits=value.bits,
@@ -124,7 +127,7 @@ def _tiling(layout: Layout, width: int, decode: bool) -> tuple[int, int, int]:
         return max(_SMALLEST_DOT, min(most, elements // width))
 
     warps = 4 if width <= 256 else 8
-    if decode and isinstance(layout.key, Rotated):
+    if decode and layout.key.parameters:
         return _SMALLEST_DOT, fitting(4096), 8 if width >= 64 else 4
     if decode:
         return _SMALLEST_DOT, fitting(8192), warps

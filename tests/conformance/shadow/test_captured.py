@@ -24,8 +24,9 @@ from verikern.plugin import (
     ShortConvSpec,
 )
 
-#: Written by the first release's shadow mode, from the reference's calls.
-VERSION_1 = sorted(Path(__file__).with_name("calls_v1").iterdir())
+#: Written by shadow mode in each version of its format, from the reference's calls.
+FILES = {f"{f.parent.name}/{f.stem}": f for f in sorted(Path(__file__).parent.glob("calls_v*/*"))}
+REGROUPED = FILES.pop("calls_v1/attention_turboquant_4bit")
 
 
 @pytest.fixture(autouse=True)
@@ -41,16 +42,25 @@ def fault_of(factory, spec, *arguments):
     return shadow.report().fault
 
 
-@pytest.mark.parametrize("file", VERSION_1, ids=lambda file: file.stem)
-def test_a_file_of_version_1_replays_and_has_the_outputs_that_it_was_saved_with(file):
+@pytest.mark.parametrize("file", FILES.values(), ids=FILES)
+def test_a_file_of_any_version_replays_and_has_the_outputs_that_it_was_saved_with(file):
     assert main(["conform", "--replay", str(file), "portable", "reference"]) == 0
     saved, tensors = files.load(file), load_file(file)
     outputs = {n.removeprefix("output."): t for n, t in tensors.items() if n.startswith("output.")}
     assert outputs and not Question(saved.fault.site.op, saved.case, saved.inputs).judge(outputs)[1]
 
 
+def test_the_keys_of_version_1_are_regrouped():
+    """Both files have the same keys, none of which lies near a boundary between two codes."""
+    old, new = files.load(REGROUPED), files.load(FILES["calls_v2/attention_turboquant_4bit"])
+    codes = [saved.case.layout.fields(saved.inputs["pages"])[:2] for saved in (old, new)]
+    assert all(map(torch.equal, *codes))
+    assert not torch.equal(load_file(REGROUPED)["input.pages"], old.inputs["pages"])
+    assert main(["conform", "--replay", str(REGROUPED), "portable", "reference"]) == 0
+
+
 def test_inputs_that_do_not_fit_the_signature_reach_no_kernel():
-    saved = files.load(next(file for file in VERSION_1 if file.stem == "rms_norm"))
+    saved = files.load(FILES["calls_v1/rms_norm"])
     question = Question("rms_norm", saved.case, {**saved.inputs, "weight": torch.ones(7)})
     with pytest.raises(InvalidCase, match=r"weight must have shape \[8\]"):
         ask(REFERENCE["rms_norm"], question)

@@ -220,7 +220,7 @@ def test_a_damaged_or_foreign_file_is_refused(saved, capsys):
         (lambda: other.write_bytes(data[:-9]), "is damaged"),
         (lambda: other.write_bytes(data[:-1] + bytes([data[-1] ^ 1])), "checksum"),
         (lambda: save_file(load_file(saved), other, metadata | {"call": moved}), "checksum"),
-        (lambda: save_file(load_file(saved), other, metadata | {"version": "2"}), "has version 2"),
+        (lambda: save_file(load_file(saved), other, metadata | {"version": "3"}), "has version 3"),
         (lambda: save_file(load_file(saved), other), "not a call that shadow mode saved"),
     ):
         write()

@@ -87,7 +87,10 @@ def test_a_wrong_config(tiny, tmp_path, refused, config, message):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"kv_cache_dtype": "int2"}, "'int2'; choose from auto, fp8, fp8_e5m2, turboquant_k8v4"),
+        (
+            {"kv_cache_dtype": "int2"},
+            "'int2'; choose from auto, int8, fp8, fp8_e5m2, turboquant_k8v4",
+        ),
         *(
             ({"kv_cache_dtype_skip_layers": [bad]}, "layers 0 to 1, sliding_window and full_atten")
             for bad in (2, -1, "2", "local", 0.5, True, None)

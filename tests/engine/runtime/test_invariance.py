@@ -17,6 +17,7 @@ PROMPTS = [
 PARAMS = {"temperature": 0.8, "seed": 7, "max_tokens": 36, "ignore_eos": True, "logprobs": 3}
 QUICK = [
     ("dense", "bfloat16", "auto"),
+    ("hybrid", "bfloat16", "int8"),
     ("moe", "float16", "fp8"),
     ("hybrid", "bfloat16", "turboquant_3bit_nc"),
     ("gpt_oss", "bfloat16", "auto", "int4"),
@@ -26,6 +27,8 @@ QUICK = [
 ]
 SLOW = [
     ("latent", "float16", "auto"),
+    ("gpt_oss", "float16", "int8"),
+    ("borrowing", "bfloat16", "int8"),
     ("borrowing", "bfloat16", "fp8", "int8"),
     ("side_by_side", "bfloat16", "auto", "int4"),
     ("ungated", "bfloat16", "auto", "int8"),

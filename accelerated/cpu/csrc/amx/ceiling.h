@@ -24,9 +24,9 @@ inline int64_t tile_ceiling(const CeilingArgs& a, int threads) {
   ceiling(reading, threads);
   const int64_t steps = ceil_div(a.rounds, 4);
   const bool bytes = a.highest;
-#pragma omp parallel for num_threads(threads)
-  for (int t = 0; t < threads; ++t)
+  TaskQueue(threads, 1, threads, same_cost).for_each([&](int64_t, int) {
     bytes ? multiply_tiles<Int8Input>(steps) : multiply_tiles<VerbatimInput<kBf16>>(steps);
+  });
   a.result[0] = 2.0 * kTileHeight * kLanes * (bytes ? kTileRowBytes : kChunk) * 4 * steps * threads;
   return kOk;
 }

@@ -45,7 +45,7 @@ class Matmul;
 struct Product {
   int64_t row_step, block_rows, stream_rows;
   int64_t (*staged_bytes)(int64_t depth);
-  void (Matmul::*work)(int thread, const RowAt&, const Finish&);
+  void (Matmul::*work)(TaskQueue&, int thread, const RowAt&, const Finish&);
 };
 
 // Two products that give the same bits: one for blocks of up to kFewRows rows, one for the rest.
@@ -86,7 +86,6 @@ class Matmul {
         gathered_bytes_(weights.order ? shape_.depth * sizeof(uint16_t) : 0),
         dtype_(dtype),
         threads_(threads),
-        queue_(scratch, threads),
         staged_(scratch.take_per_thread<char>(gathered_bytes_ + product.staged_bytes(shape_.depth),
                                               threads)),
         blocks_(scratch.take<RowBlock>(rows / product.block_rows + matrices)) {}
@@ -104,31 +103,30 @@ class Matmul {
     }
   }
 
-  // Call after the last add(), and before going parallel.
-  void plan() {
+  // Call after the last add().
+  void run(const RowAt& input, const Finish& finish) {
     constexpr int64_t kLeastCost = 4;  // fewer rows than this wait for memory anyway
     int64_t tallest = 0;
     for (int64_t b = 0; b < count_; ++b) tallest = max(tallest, blocks_[b].rows);
     const bool streamed = tallest <= product_.stream_rows, one_tile = tallest <= product_.row_step;
     slab_ = streamed || one_tile ? shape_.depth : kSlabDepth;
-    // Each thread gets several tasks, so that none is left long with the last one.
-    const int64_t tasks = (streamed && one_tile ? 4 : 16) * threads_;
-    parts_ = ceil_div(panels_, kPanelsPerTask);
-    if (slab_ >= shape_.depth) parts_ = max(parts_, min(panels_, ceil_div(tasks, max(count_, 1))));
-    queue_.fill(count_, parts_, [&](int64_t b) { return max(blocks_[b].rows, kLeastCost); });
-  }
-
-  void run(int thread, const RowAt& input, const Finish& finish) {
-    (this->*product_.work)(thread, input, finish);
+    // A task's panels share a slab of rows, or are read together: it then pays to have several.
+    const bool shared = slab_ < shape_.depth || (streamed && one_tile);
+    const int64_t tasks = (shared ? 1 : 4) * kTasksPerThread * threads_;
+    // Tasks have the same number of panels, as the queue takes them to cost the same.
+    parts_ = ceil_div(panels_, max(1, min(count_ * panels_ / tasks, kPanelsPerTask)));
+    TaskQueue queue(threads_, count_, parts_,
+                    [&](int64_t b) { return max(blocks_[b].rows, kLeastCost); });
+    queue.run([&](int thread) { (this->*product_.work)(queue, thread, input, finish); });
   }
 
   template <class Whole>
-  void work(int thread, const RowAt& input, const Finish& finish) {
+  void work(TaskQueue& queue, int thread, const RowAt& input, const Finish& finish) {
     alignas(kCacheLine) float sums[kPanelsPerTask][Whole::kBlockRows * kPanelWidth];
     Whole product;
     const RowBlock* staged = nullptr;
     char* const x = staged_[thread] + gathered_bytes_;
-    queue_.drain(thread, [&](int64_t task) {
+    queue.drain(thread, [&](int64_t task) {
       const RowBlock& block = blocks_[task / parts_];
       const bool ready = staged == &block || (staged && same_rows(*staged, block, input));
       staged = &block;
@@ -222,7 +220,6 @@ class Matmul {
   const Product& product_;
   const int64_t panels_;  // in each matrix
   const int64_t gathered_bytes_, dtype_, threads_;
-  TaskQueue queue_;
   const PerThread<char> staged_;
   RowBlock* const blocks_;
   int64_t count_ = 0, slab_ = 0, parts_ = 0;

@@ -2,10 +2,9 @@
 // thread does a task.
 #pragma once
 
-#include <omp.h>
-
 #include "core/vec.h"
 #include "runtime.h"
+#include "team.h"
 
 namespace vk::VK_TIER {
 
@@ -40,44 +39,18 @@ class Scratch {
   bool ok_ = true;
 };
 
-template <class Body>
-void parallel(int threads, Body body) {
-#pragma omp parallel num_threads(threads)
-  body(omp_get_thread_num());
-}
-
-inline void barrier() {
-#pragma omp barrier
-}
-
-// Inside parallel(): shares 0..count evenly, with no barrier at the end.
-template <class Body>
-void share(int64_t count, Body body) {
-#pragma omp for schedule(static) nowait
-  for (int64_t i = 0; i < count; ++i) body(i);
-}
-
-// Runs body(0..count), each touching about `elements` values; alone if waking threads costs more.
-template <class Body>
-void parallel_for(int64_t count, int64_t elements, int threads, Body body) {
-  constexpr int64_t kWorthWaking = 16384;
-  if (count > 1 && count * elements >= kWorthWaking) {
-    parallel(threads, [&](int) { share(count, body); });
-  } else {
-    for (int64_t i = 0; i < count; ++i) body(i);
-  }
-}
+// Several, so that a slow or late thread is not left long with the last one.
+constexpr int64_t kTasksPerThread = 4;
 
 // Hands out the tasks of a grid, items x parts, numbered item * parts + part. Each thread starts on
 // a consecutive range of equal cost, so that it reads memory as one stream; when that is done it
 // takes from the others' ranges.
 class TaskQueue {
  public:
-  TaskQueue(Scratch& scratch, int threads)
-      : ranges_(scratch.take<Range>(threads)), threads_(threads) {}
-
   template <class Cost>
-  void fill(int64_t items, int64_t parts, Cost cost_of_item) {
+  TaskQueue(int threads, int64_t items, int64_t parts, Cost cost_of_item)
+      : threads_(items * parts > 1 ? min(threads, kMostThreads) : 1),
+        reach_(rehearsing() ? 1 : threads_) {
     int64_t total = 0;
     for (int64_t i = 0; i < items; ++i) total += cost_of_item(i) * parts;
     int64_t item = 0, before_item = 0, start = 0;
@@ -91,9 +64,16 @@ class TaskQueue {
     }
   }
 
+  // Calls work(thread), which is to drain the queue, on each thread that comes in time.
+  template <class Work>
+  void run(const Work& work) {
+    run_job([](const void* own, int thread) { (*static_cast<const Work*>(own))(thread); }, &work,
+            threads_);
+  }
+
   template <class Body>
   void drain(int thread, Body body) {
-    for (int offset = 0; offset < threads_; ++offset) {
+    for (int offset = 0; offset < reach_; ++offset) {
       Range& range = ranges_[(thread + offset) % threads_];
       while (__atomic_load_n(&range.next, __ATOMIC_RELAXED) < range.end) {
         const int64_t task = __atomic_fetch_add(&range.next, 1, __ATOMIC_RELAXED);
@@ -102,12 +82,34 @@ class TaskQueue {
     }
   }
 
+  // Calls body(task, thread) for every task.
+  template <class Body>
+  void for_each(Body body) {
+    run([&](int thread) { drain(thread, [&](int64_t task) { body(task, thread); }); });
+  }
+
  private:
+  static constexpr int kMostThreads = 512;
   struct alignas(kCacheLine) Range {
     int64_t next, end;
   };
-  Range* ranges_;
-  int threads_;
+  const int threads_, reach_;
+  Range ranges_[kMostThreads];
 };
+
+inline int64_t same_cost(int64_t) { return 1; }
+
+// Runs body(i, thread) for i in 0..count, each touching about `elements` values; alone if sharing
+// them costs more.
+template <class Body>
+void parallel_for(int64_t count, int64_t elements, int threads, Body body) {
+  constexpr int64_t kWorthSharing = 16384;
+  const int64_t most = count * elements < kWorthSharing ? 1 : kTasksPerThread * threads;
+  const int64_t tasks = min(count, most);
+  TaskQueue(threads, 1, tasks, same_cost).for_each([&](int64_t task, int thread) {
+    for (int64_t i = count * task / tasks, end = count * (task + 1) / tasks; i < end; ++i)
+      body(i, thread);
+  });
+}
 
 }  // namespace vk::VK_TIER

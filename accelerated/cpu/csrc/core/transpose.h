@@ -8,15 +8,10 @@ namespace vk::VK_TIER {
 // a[first], b[first], a[first + 1], b[first + 1], ...
 template <int kCount, class Row>
 VK_INLINE Row zipped(Row a, Row b, int first) {
-  Row y = {};
-#ifdef __clang__
-  for (int i = 0; i < kCount; ++i) y[i] = (i % 2 ? b : a)[first + i / 2];
-  return y;
-#else
+  Row order = {};
   VK_UNROLL
-  for (int i = 0; i < kCount; ++i) y[i] = first + i / 2 + i % 2 * kCount;
-  return __builtin_shuffle(a, b, y);
-#endif
+  for (int i = 0; i < kCount; ++i) order[i] = first + i / 2 + i % 2 * kCount;
+  return permuted(a, b, order);
 }
 
 // Strides are in bytes. The rows and columns of `from` are multiples of 16.

@@ -100,6 +100,27 @@ VK_INLINE Vector permuted(Vector x, Order order) {
 #endif
 }
 
+// The same, of the lanes of a followed by those of b.
+template <class Vector>
+VK_INLINE Vector permuted(Vector a, Vector b, Vector order) {
+#ifdef __clang__
+  constexpr unsigned kCount = sizeof(a) / sizeof(a[0]);
+  Vector y = a;
+  for (unsigned i = 0; i < kCount; ++i) y[i] = (order[i] < kCount ? a : b)[order[i] % kCount];
+  return y;
+#else
+  return __builtin_shuffle(a, b, order);
+#endif
+}
+
+// Pairs each 16-bit word of a with the same of b. Of every eight words, `half` picks four.
+VK_INLINE u32v zip_words(u32v a, u32v b, int half) {
+  u16w y = {};
+#pragma GCC unroll 32
+  for (int i = 0; i < 2 * kLanes; ++i) y[i] = i / 8 * 8 + half * 4 + i % 8 / 2 + i % 2 * 2 * kLanes;
+  return (u32v)permuted((u16w)a, (u16w)b, y);
+}
+
 // Leaves in every lane the combination of all, for a combination whose order does not matter.
 template <class Vector, class Combine>
 VK_INLINE Vector fold_lanes(Vector x, Combine combine) {
@@ -130,22 +151,35 @@ VK_INLINE float max_lanes(f32v x) {
   return reduce(x, [](float a, float b) { return a > b ? a : b; });
 }
 
-// e^x for x <= 0, within 3 ulp. Exactly 1 at 0, exactly 0 below -87, and NaN for NaN.
-VK_INLINE f32v exp_nonpositive(f32v x) {
+// e^x for x <= 0, within 3 ulp. Exactly 1 at 0, exactly 0 below -87, and NaN for NaN. Several
+// vectors go in step, as one is a longer chain than a core can overlap with the next.
+template <int N>
+VK_INLINE void exponentiate(f32v (&x)[N]) {
   constexpr float kLowest = -87.0f;
   constexpr float kLog2E = 1.44269504f, kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
-  const f32v shifted = fma(x, splat(kLog2E), splat(kRounder));
-  const f32v n = shifted - kRounder;
-  const f32v r = fma(n, splat(-kLn2Low), fma(n, splat(-kLn2High), x));
-  f32v series = splat(1.0f / 720);
-  series = fma(series, r, splat(1.0f / 120));
-  series = fma(series, r, splat(1.0f / 24));
-  series = fma(series, r, splat(1.0f / 6));
-  series = fma(series, r, splat(0.5f));
-  series = fma(series, r, splat(1.0f));
-  series = fma(series, r, splat(1.0f));
-  const f32v two_to_n = (f32v)(((u32v)shifted + 127) << 23);
-  return x < kLowest ? f32v{} : series * two_to_n;
+  constexpr float kTerms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
+  f32v series[N], r[N];
+  VK_UNROLL
+  for (int i = 0; i < N; ++i) {
+    const f32v shifted = fma(x[i], splat(kLog2E), splat(kRounder)), n = shifted - kRounder;
+    r[i] = fma(n, splat(-kLn2Low), fma(n, splat(-kLn2High), x[i]));
+    r[i] = x[i] < kLowest ? f32v{} : r[i];
+    x[i] = x[i] < kLowest ? f32v{} : (f32v)(((u32v)shifted + 127) << 23);
+    series[i] = splat(kTerms[0]);
+  }
+  VK_UNROLL
+  for (int term = 1; term < 7; ++term) {
+    VK_UNROLL
+    for (int i = 0; i < N; ++i) series[i] = fma(series[i], r[i], splat(kTerms[term]));
+  }
+  VK_UNROLL
+  for (int i = 0; i < N; ++i) x[i] *= series[i];
+}
+
+VK_INLINE f32v exp_nonpositive(f32v x) {
+  f32v one[] = {x};
+  exponentiate(one);
+  return one[0];
 }
 
 VK_INLINE float exp_nonpositive(float x) { return exp_nonpositive(splat(x))[0]; }

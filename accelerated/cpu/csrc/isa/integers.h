@@ -23,6 +23,17 @@ VK_INLINE i32v pair_words(u32v a, u32v b) {
   return (i32v)VK_WIDE(madd_epi16, (Register)a, (Register)b);
 }
 
+// Adds those to `sum`, where it is: GCC would move it between registers, and then to the stack.
+VK_INLINE u32v add_word_pairs(u32v a, u32v b, u32v sum) {
+#if VK_LANES == 8
+  u32v products;
+  asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=x"(products) : "x"(a), "x"(b));
+#else
+  sum += (u32v)pair_words(a, b);
+#endif
+  return sum;
+}
+
 // table[i] for each byte i, which is below 16. The table repeats to fill its vector.
 VK_INLINE u32v look_up_bytes(u32v table, u32v indices) {
   return (u32v)VK_WIDE(shuffle_epi8, (Register)table, (Register)indices);

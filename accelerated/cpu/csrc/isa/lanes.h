@@ -39,6 +39,9 @@ VK_INLINE void in_memory(T& x) {
   asm("" : "+m"(x));
 }
 
+// What was read from memory is read again after this, and not kept in registers.
+VK_INLINE void reload() { asm volatile("" ::: "memory"); }
+
 // Subtracting +0 changes no value, -0 included, so the compiler emits just a broadcast.
 VK_INLINE f32v splat(float x) { return x - f32v{}; }
 VK_INLINE u32v splat_bits(uint32_t x) { return x + u32v{}; }

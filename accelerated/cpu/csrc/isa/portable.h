@@ -70,6 +70,16 @@ VK_INLINE f32v look_up(const float* table, u32v index) {
   return lanes;
 }
 
+// Adds to each lane its two products of signed words.
+VK_INLINE u32v add_word_pairs(u32v a, u32v b, u32v sum) {
+#ifdef __SSE2__
+  return sum + (u32v)__builtin_ia32_pmaddwd128((i16w)a, (i16w)b);
+#else
+  const auto low = [](u32v x) { return (i32v)(x << 16) >> 16; };
+  return sum + (u32v)(low(a) * low(b)) + (u32v)(((i32v)a >> 16) * ((i32v)b >> 16));
+#endif
+}
+
 // table[i] for each byte i, which is below 16. The table repeats to fill its vector.
 VK_INLINE u32v look_up_bytes(u32v table, u32v indices) {
   typedef uint8_t Bytes __attribute__((vector_size(sizeof(u32v))));

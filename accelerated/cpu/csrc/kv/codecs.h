@@ -5,6 +5,9 @@
 // the transposed page, and pick() decodes one of those dimensions. Values are read along one token.
 // What either returns is still to be multiplied by kGain and the layer's scale. A codec with
 // kPaired is faster through decode_pairs(), which reads two consecutive vectors at a time.
+//
+// A codec with kIntegral is multiplied as integers instead. Each 16-bit word of its bytes has
+// several codes, and field() leaves one of them in every word, as an unsigned byte.
 #pragma once
 
 #include "kv/page.h"
@@ -14,9 +17,9 @@ namespace vk::VK_TIER {
 // Codes of whole bytes, which Self::decode reads from consecutive addresses.
 template <class Self, int kWidth>
 struct ElementCodec {
-  static constexpr int kBits = kWidth, kParameters = 0, kGroup = 1, kRows = 1;
+  static constexpr int kBits = kWidth, kParameters = 0, kGroup = 1, kRows = 1, kUnit = kBits / 8;
   static constexpr float kGain = 1;
-  static constexpr bool kPaired = false;
+  static constexpr bool kPaired = false, kIntegral = false;
   static VK_INLINE f32v fetch(const uint8_t* at, int64_t) { return Self::decode(at); }
   static VK_INLINE f32v pick(f32v group, int, const float*) { return group; }
   static VK_INLINE f32v along(const uint8_t* codes, int64_t first) {
@@ -94,12 +97,10 @@ struct E4M3 : Fp8Codec<E4M3> {
 };
 
 // For keys. The parameter multiplies a token's score.
-template <int kWidth>
-struct Rotated {
-  static constexpr int kBits = kWidth, kParameters = 1;
-  static constexpr int kGroup = kBits == 4 ? 2 : 8, kRows = kGroup * kBits / 8;
+struct Rotated3 {
+  static constexpr int kBits = 3, kParameters = 1, kGroup = 8, kRows = 3, kUnit = 1;
   static constexpr float kGain = 1;
-  static constexpr bool kPaired = false;
+  static constexpr bool kPaired = false, kIntegral = false;
 
   static VK_INLINE u32v fetch(const uint8_t* at, int64_t stride) {
     u32v codes = {};
@@ -113,20 +114,64 @@ struct Rotated {
   }
 };
 
+template <int kWidth>
+struct IntegralCodec {
+  static constexpr int kBits = kWidth, kUnit = 4;
+  static constexpr bool kIntegral = true;
+
+  static VK_INLINE u32v field(u32v words, int i, const void*) {
+    const u16w shifted = (u16w)words >> i * kBits;
+    return (u32v)((i + 1) * kBits == 16 ? shifted : shifted & uint16_t{(1 << kBits) - 1});
+  }
+};
+
+// As Rotated3. Its centroids are whole multiples of a 127th of the largest.
+struct Rotated4 : IntegralCodec<4> {
+  static constexpr int kParameters = 1, kZero = 128;
+  static constexpr float kGain = 1;
+
+  // Fills a vector with the multiples plus kZero, and returns that 127th.
+  static float tabulate(uint8_t* levels, const float* centroids) {
+    const float unit = centroids[15] / 127;
+    for (unsigned i = 0; i < sizeof(u32v); ++i) levels[i] = centroids[i % 16] / unit + kZero + 0.5f;
+    return unit;
+  }
+
+  static VK_INLINE u32v field(u32v words, int i, const void* levels) {
+    const u32v bytes = look_up_bytes(read<u32v>(levels), words >> i % 2 * kBits & 0x0F0F0F0F);
+    return IntegralCodec<8>::field(bytes, i / 2, nullptr);
+  }
+
+  // A query times the key, from the query times the fields and the query's sum.
+  static VK_INLINE f32v product(f32v with_fields, float total, f32v factor, f32v) {
+    return (with_fields - total * kZero) * factor;
+  }
+};
+
 // Sums of uniform values are kept this much smaller. Their steps and lows are summed apart, where
 // nothing cancels, and would overflow long before the values do.
 constexpr float kUniformGain = 256;
 
-// For values, which are code * step + low. This reads the codes alone.
+// The elements are code * step + low. This reads the codes alone.
 template <int kWidth>
-struct Uniform {
-  static constexpr int kBits = kWidth, kParameters = 2;
+struct Uniform : IntegralCodec<kWidth> {
+  static constexpr int kParameters = 2;
+  static constexpr float kGain = kUniformGain;  // as values
+
+  static VK_INLINE f32v product(f32v with_fields, float total, f32v step, f32v low) {
+    return fma(with_fields, step, total * low);
+  }
+};
+
+// For values. Its codes do not fit in words.
+template <>
+struct Uniform<3> {
+  static constexpr int kBits = 3, kParameters = 2, kUnit = 1;
   static constexpr float kGain = kUniformGain;
-  static constexpr bool kPaired = false;
+  static constexpr bool kPaired = false, kIntegral = false;
 
   static VK_INLINE f32v along(const uint8_t* codes, int64_t first) {
-    const u32v code = load_codes<kBits>(codes, first) & ((1 << kBits) - 1);
-    return __builtin_convertvector((i32v)code, f32v);
+    return to_float((i32v)(load_codes<kBits>(codes, first) & 7));
   }
 };
 
@@ -140,12 +185,14 @@ auto with_element_codec(int64_t id, Body body) {
 
 template <class Body>
 auto with_key_codec(const CacheArgs& a, Body body) {
-  if (a.key_codec == kRotated4) return body(Rotated<4>{});
-  return a.key_codec == kRotated3 ? body(Rotated<3>{}) : with_element_codec(a.key_codec, body);
+  if (a.key_codec == kUniform8) return body(Uniform<8>{});
+  if (a.key_codec == kRotated4) return body(Rotated4{});
+  return a.key_codec == kRotated3 ? body(Rotated3{}) : with_element_codec(a.key_codec, body);
 }
 
 template <class Body>
 auto with_value_codec(const CacheArgs& a, Body body) {
+  if (a.value_codec == kUniform8) return body(Uniform<8>{});
   if (a.value_codec == kUniform4) return body(Uniform<4>{});
   return a.value_codec == kUniform3 ? body(Uniform<3>{}) : with_element_codec(a.value_codec, body);
 }
@@ -156,6 +203,16 @@ inline CodecShape key_shape(const CacheArgs& a) {
 
 inline CodecShape value_shape(const CacheArgs& a) {
   return with_value_codec(a, [](auto codec) { return CodecShape::of(codec); });
+}
+
+// The greatest magnitude in whole vectors; NaN if any element is not finite.
+inline float peak_of(const float* x, int64_t count) {
+  f32v peaks = {}, poison = {};
+  for (int64_t i = 0; i < count; i += kLanes) {
+    peaks = max(magnitude(load(x + i)), peaks);
+    poison += load(x + i) * 0.0f;
+  }
+  return max_lanes(peaks) + sum_lanes(poison);
 }
 
 // Loads `dim` 16-bit elements as floats, with zeros up to `padded`.

@@ -21,16 +21,6 @@ struct Encoding {
     store(parameters + index, splat(value), 1);
     return load(parameters + index, 1)[0];
   }
-
-  // The greatest magnitude; NaN if any element is not finite.
-  float peak() const {
-    f32v peaks = {}, poison = {};
-    for (int64_t d = 0; d < dim; d += kLanes) {
-      peaks = max(load(x + d), max(-load(x + d), peaks));
-      poison += load(x + d) * 0.0f;
-    }
-    return max_lanes(peaks) + sum_lanes(poison);
-  }
 };
 
 template <class Fp8>
@@ -58,7 +48,7 @@ inline void encode(E5M2, const Encoding& e) { encode_fp8<E5M2>(e); }
 template <int kBits>
 void encode(Uniform<kBits>, const Encoding& e) {
   constexpr float kTop = (1 << kBits) - 1;
-  const bool finite = e.peak() < kInfinity;
+  const bool finite = peak_of(e.x, e.dim) < kInfinity;
   f32v highs = splat(-kInfinity), negated_lows = highs;
   for (int64_t d = 0; d < e.dim; d += kLanes) {
     const f32v x = finite ? load(e.x + d) : f32v{};
@@ -78,10 +68,10 @@ void encode(Uniform<kBits>, const Encoding& e) {
 }
 
 template <int kBits>
-void encode(Rotated<kBits>, const Encoding& e) {
+void encode_rotated(const Encoding& e) {
   constexpr float kLargestBf16 = 0x1.FEp127f;
   const float* levels = e.cache.centroids;
-  const float peak = e.peak();  // dividing by it keeps the squares in range
+  const float peak = peak_of(e.x, e.dim);  // dividing by it keeps the squares in range
   f32v squares = {}, coded_squares = {};
   for (int64_t d = 0; d < e.dim; d += kLanes) {
     const f32v x = peak > 0 ? load(e.x + d) / peak : f32v{};
@@ -102,6 +92,9 @@ void encode(Rotated<kBits>, const Encoding& e) {
   const float factor = peak * (rms / __builtin_sqrtf(sum_lanes(coded_squares) / e.dim));
   e.set_parameter(0, factor > kLargestBf16 ? kLargestBf16 : factor);
 }
+
+inline void encode(Rotated3, const Encoding& e) { encode_rotated<3>(e); }
+inline void encode(Rotated4, const Encoding& e) { encode_rotated<4>(e); }
 
 // Packs codes little-endian.
 template <int kBits>

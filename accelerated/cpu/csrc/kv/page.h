@@ -7,16 +7,14 @@ namespace vk::VK_TIER {
 
 constexpr int64_t kParameterBytes = 2;
 
-constexpr int64_t unit_bytes(int64_t bits) { return max(1, bits / 8); }
-
 // What code outside the inner loops needs to know of a codec.
 struct CodecShape {
-  int64_t bits, parameters;
+  int64_t bits, parameters, unit;
   float gain;
 
   template <class Codec>
   static constexpr CodecShape of(Codec) {
-    return {Codec::kBits, Codec::kParameters, Codec::kGain};
+    return {Codec::kBits, Codec::kParameters, Codec::kUnit, Codec::kGain};
   }
 };
 
@@ -28,12 +26,12 @@ struct Token {
 
 // Offsets are in bytes from the start of the head's page.
 struct PageShape {
-  int64_t size, unit, key_bytes, value_bytes, parameters;
+  int64_t size, key_bytes, unit, value_bytes, parameters;
 
   PageShape(int64_t block_size, int64_t dim, CodecShape key, CodecShape value)
       : size(block_size),
-        unit(unit_bytes(key.bits)),
         key_bytes(ceil_div(dim * key.bits, 8)),
+        unit(key_bytes % key.unit ? 1 : key.unit),
         value_bytes(ceil_div(dim * value.bits, 8)),
         parameters(key.parameters + value.parameters) {}
 
@@ -53,10 +51,18 @@ struct PageShape {
             size * kParameterBytes};
   }
 
-  // Stores a token of the shape `source`, which may have fewer dimensions than this one.
+  // Stores a token of the shape `source`, which may have fewer dimensions than this one, and
+  // then units of one byte.
   void put(uint8_t* page, int64_t token, const Token& from, const PageShape& source) const {
-    const auto scatter = unit == 1 ? copy_units<uint8_t> : copy_units<uint16_t>;
-    scatter(page + key(token), size * unit, from.key, from.key_step, source.key_bytes);
+    if (source.unit == unit) {
+      const auto scatter = unit == 1   ? copy_units<uint8_t>
+                           : unit == 2 ? copy_units<uint16_t>
+                                       : copy_units<uint32_t>;
+      scatter(page + key(token), size * unit, from.key, from.key_step, source.key_bytes);
+    } else {
+      for (int64_t i = 0; i < source.key_bytes; ++i)
+        page[key(token + i / unit * size) + i % unit] = from.key[i * from.key_step];
+    }
     std::memcpy(page + value(token), from.value, source.value_bytes);
     copy_units<uint16_t>(page + parameter(0, token), size * kParameterBytes, from.parameters,
                          from.parameter_step, parameters * kParameterBytes);

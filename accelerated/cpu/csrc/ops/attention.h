@@ -15,12 +15,13 @@ class Attention {
   Attention(const AttentionArgs& args, int threads)
       : a_(args),
         threads_(threads),
-        group_(a_.heads / a_.kv_heads),
-        depth_(round_up(a_.head_dim, kStrip)),
-        padded_(round_up(a_.value_dim, kStrip)),
-        item_tokens_(max(1, kItemRows / group_)),
+        kernels_(args),
         pages_(args),
-        kernels_(args) {}
+        sets_(head_sets()),
+        group_(a_.heads / sets_),
+        depth_(round_up(a_.head_dim, kStrip)),
+        padded_(kernels_.padded(a_.value_dim)),
+        item_tokens_(max(1, min(kItemRows / group_, a_.tokens * sets_ / enough_tasks()))) {}
 
   int64_t run() {
     if (!indices_are_valid()) return kBadIndex;
@@ -31,9 +32,9 @@ class Attention {
     });
     const int64_t rows = item_tokens_ * group_, size = Partial::size(padded_);
     Scratch scratch;
-    TaskQueue queue(scratch, threads_);
     Item* items = scratch.take<Item>(count);
     stored_ = scratch.take<float>(splits * a_.heads * size);
+    places_ = scratch.take<int32_t>(round_up(a_.value_dim, kLanes));
     queries_ = scratch.take_per_thread<float>((rows + 1) * depth_, threads_);
     partials_ = scratch.take_per_thread<float>((rows + kQueryRows) * size, threads_);
     copies_ = scratch.take_per_thread<uint8_t>(pages_.copy_bytes(), threads_);
@@ -41,25 +42,22 @@ class Attention {
 
     count = 0;
     list_items([&](const Item& item) { items[count++] = item; });
-    queue.fill(count, a_.kv_heads, [&](int64_t i) {
+    for (int64_t d = 0; d < round_up(a_.value_dim, kLanes); ++d) places_[d] = kernels_.place(d);
+    TaskQueue queue(threads_, count, sets_, [&](int64_t i) {
       return (items[i].tokens + 1) * (items[i].keys.end - items[i].keys.begin);
     });
-    parallel(threads_, [&](int thread) {
-      queue.drain(thread, [&](int64_t task) {
-        const int64_t next = min(task + 1, count * a_.kv_heads - 1);
-        attend(thread, items[task / a_.kv_heads], task % a_.kv_heads, items[next / a_.kv_heads],
-               next % a_.kv_heads);
-      });
-      if (!splits) return;
-      barrier();
-      share(count * a_.heads, [&](int64_t i) { merge_splits(items[i / a_.heads], i % a_.heads); });
+    queue.for_each([&](int64_t task, int thread) {
+      const int64_t next = min(task + 1, count * sets_ - 1);
+      attend(thread, items[task / sets_], task % sets_, items[next / sets_], next % sets_);
     });
+    if (splits)
+      parallel_for(a_.heads * count, padded_, threads_,
+                   [&](int64_t i, int) { merge_splits(items[i % count], i / count); });
     return kOk;
   }
 
  private:
-  static constexpr int64_t kItemRows = 48;  // rows that share a segment while it is in cache
-  static constexpr int64_t kTasksPerThread = 4;
+  static constexpr int64_t kItemRows = 96;  // rows that share a segment while it is in cache
 
   // Consecutive query tokens of one sequence, against the positions `keys`.
   struct Item {
@@ -67,6 +65,24 @@ class Attention {
     Span keys;
     int64_t split;  // where a lone segment's partials are stored; -1 if this item has them all
   };
+
+  int64_t enough_tasks() const { return threads_ > 1 ? kTasksPerThread * threads_ : 1; }
+
+  // A task takes a set of the heads that share a KV head: all of them, unless that would leave
+  // threads with no task.
+  int64_t head_sets() const {
+    int64_t segments = 0;
+    for (int64_t s = 0; s < a_.seqs && segments < threads_; ++s) {
+      const int64_t length = a_.window ? min(a_.window, a_.seq_lens[s]) : a_.seq_lens[s];
+      segments += max(0, a_.query_lens[s]) * max(1, length / kSegment);
+    }
+    const int64_t group = a_.heads / a_.kv_heads;
+    int64_t parts = 1;
+    while (group % parts || (parts < group && parts * a_.kv_heads * segments < threads_)) ++parts;
+    return parts * a_.kv_heads;
+  }
+
+  int64_t kv_head_of(int64_t set) const { return set / (sets_ / a_.kv_heads); }
 
   Span visible(int64_t position) const {
     return {a_.window ? max(0, position + 1 - a_.window) : 0, position + 1};
@@ -89,7 +105,7 @@ class Attention {
 
   template <class Emit>
   void list_items(Emit emit) const {
-    const bool too_few_tasks = threads_ > 1 && a_.seqs * a_.kv_heads < kTasksPerThread * threads_;
+    const bool too_few_tasks = a_.tokens * sets_ < enough_tasks();
     int64_t token = 0, splits = 0;
     for (int64_t s = 0; s < a_.seqs; token += a_.query_lens[s++]) {
       const int64_t queries = a_.query_lens[s];
@@ -97,13 +113,13 @@ class Attention {
         const int64_t tokens = min(item_tokens_, queries - q);
         const int64_t position = a_.seq_lens[s] - queries + q;
         const Span keys{visible(position).begin, position + tokens};
-        if (!too_few_tasks || queries > 1 || keys.end - keys.begin <= kSegment) {
+        if (!too_few_tasks || keys.end - keys.begin <= kSegment) {
           emit(Item{s, token + q, tokens, position, keys, -1});
           continue;
         }
         for (int64_t at = keys.begin / kSegment * kSegment; at < keys.end; at += kSegment) {
           const Span part{max(at, keys.begin), min(at + kSegment, keys.end)};
-          emit(Item{s, token, 1, position, part, splits++});
+          emit(Item{s, token + q, 1, position, part, splits++});
         }
       }
     }
@@ -113,7 +129,8 @@ class Attention {
     return {partials + row * Partial::size(padded_), padded_};
   }
 
-  // Leaves the query in the keys' basis and scale. The row after `query` is used as scratch.
+  // Leaves the query in the keys' basis, scale and arithmetic. The row after `query` is used as
+  // scratch.
   void load_query(float* query, int64_t token, int64_t head) const {
     const auto load_part = [&](const void* part, int64_t stride, int64_t first, int64_t dim) {
       const auto* from = static_cast<const uint16_t*>(part) + token * stride + head * dim;
@@ -127,13 +144,13 @@ class Attention {
       rotate(query + depth_, query, a_.rotation, a_.head_dim);
       source += depth_;
     }
-    const float scale = a_.scale * a_.key_scale * key_shape(a_).gain;
-    for (int64_t d = 0; d < a_.head_dim; d += kLanes) store(query + d, load(source + d) * scale);
+    kernels_.stage_query(query, source, a_.head_dim, depth_, a_.scale * a_.key_scale);
   }
 
-  void attend(int thread, const Item& item, int64_t kv_head, const Item& next_item,
-              int64_t next_head) const {
-    const int64_t rows = item.tokens * group_, first_head = kv_head * group_;
+  void attend(int thread, const Item& item, int64_t set, const Item& next_item,
+              int64_t next_set) const {
+    const int64_t rows = item.tokens * group_, first_head = set * group_;
+    const int64_t kv_head = kv_head_of(set), next_head = kv_head_of(next_set);
     float* queries = queries_[thread];
     float* fresh = partials_[thread];
     float* merged = item.split < 0 ? partial(fresh, kQueryRows).sums
@@ -158,8 +175,7 @@ class Attention {
         for (int64_t r = 0; r < count; ++r)
           spans[r] = clip(visible(item.position + (first + r) / group_), s);
         if (Span{spans[0].begin, spans[count - 1].end}.empty()) continue;
-        attend_tile(kernels_, count, queries + first * depth_, depth_, segment, spans, a_.centroids,
-                    fresh, padded_);
+        kernels_.attend(count, queries + first * depth_, depth_, segment, spans, fresh, padded_);
         for (int64_t r = 0; r < count; ++r) partial(merged, first + r).merge(partial(fresh, r));
       }
     }
@@ -189,17 +205,24 @@ class Attention {
     const float factor = kept / total * static_cast<float>(a_.value_scale * value_shape(a_).gain);
     with_half_type(a_.dtype, [&](auto t) {
       auto* out = static_cast<decltype(t)*>(a_.out) + token * a_.out_stride + head * a_.value_dim;
-      for (int64_t d = 0; d < a_.value_dim; d += kLanes)
-        store(out + d, load(row.sums + d) * factor, a_.value_dim - d);
+      for (int64_t d = 0; d < a_.value_dim; d += kLanes) {
+        f32v sums = {};
+        VK_UNROLL
+        for (int i = 0; i < kLanes; ++i) sums[i] = row.sums[places_[d + i]];
+        store(out + d, sums * factor, a_.value_dim - d);
+      }
       return kOk;
     });
   }
 
   const AttentionArgs& a_;
   const int threads_;
-  const int64_t group_, depth_, padded_, item_tokens_;  // a query's and a value's padded sizes
-  const Pages pages_;
   const TileKernels kernels_;
+  const Pages pages_;
+  const int64_t sets_, group_;    // of heads, and the heads in each
+  const int64_t depth_, padded_;  // a query's and a value's padded sizes
+  const int64_t item_tokens_;
+  int32_t* places_ = nullptr;
   float* stored_ = nullptr;
   PerThread<float> queries_{}, partials_{};
   PerThread<uint8_t> copies_{};

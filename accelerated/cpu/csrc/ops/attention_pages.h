@@ -38,6 +38,9 @@ inline Span clip(Span positions, int64_t segment) {
   return {max(positions.begin - start, 0), min(positions.end - start, kSegment)};
 }
 
+// The part of `span` from t to the end of t's band.
+inline Span band_from(int64_t t, Span span) { return {t, min(span.end, round_up(t + 1, kBand))}; }
+
 // Pointers to each strip's first token, and strides in bytes.
 struct Segment {
   const uint8_t* keys[kStrips];        // rows key_stride apart, with a token in each column
@@ -47,11 +50,28 @@ struct Segment {
   const uint8_t* reads[2 * kStrips + kLead];
   Span listed;  // the strips in use, widened to whole bands
   int64_t key_stride, value_stride, parameter_stride;
-  int64_t value_parameters;  // where the values' own start, after the keys'
+  int64_t value_parameters, parameters_end;  // the values' own come after the keys'
 
   int64_t count() const { return listed.end - listed.begin; }
 
   const uint8_t* value(uint64_t t) const { return values[t / kStrip] + t % kStrip * value_stride; }
+
+  // Of the positions from t on, which is a multiple of kLanes.
+  VK_INLINE f32v key_parameter(int index, uint64_t t) const {
+    return parameter(index * parameter_stride, t);
+  }
+  VK_INLINE f32v value_parameter(int index, uint64_t t) const {
+    return parameter(value_parameters + index * parameter_stride, t);
+  }
+  VK_INLINE f32v parameter(int64_t row, uint64_t t) const {
+    return Plain<Bf16>::decode(parameters[t / kStrip] + row + t % kStrip * kParameterBytes);
+  }
+
+  // Of the strip that has position t.
+  VK_INLINE void prefetch_parameters(uint64_t t) const {
+    for (int64_t row = 0; row < parameters_end; row += parameter_stride)
+      __builtin_prefetch(parameters[t / kStrip] + row, 0, 3);
+  }
 
   // What to prefetch while reading position t.
   StripsAhead after_keys(uint64_t t) const {
@@ -85,6 +105,7 @@ class Pages {
     s.value_stride = latent_stride_ ? latent_stride_ : read_.value_bytes;
     s.parameter_stride = read_.size * kParameterBytes;
     s.value_parameters = key_.parameters * s.parameter_stride;
+    s.parameters_end = read_.parameters * s.parameter_stride;
     s.listed = in_bands(span);
     for (int64_t n = 0; n < 2 * s.count() + kLead; ++n) s.reads[n] = a_.pages;  // any will do
     const int64_t start = segment * kSegment;
@@ -100,8 +121,6 @@ class Pages {
       s.reads[i - s.listed.begin] = key_share(at);
       s.reads[i - s.listed.begin + s.count()] = s.values[i] = first.value;
       s.parameters[i] = first.parameters;
-      for (int64_t p = 0; p < read_.parameters; ++p)
-        __builtin_prefetch(first.parameters + p * s.parameter_stride, 0, 3);
     }
   }
 

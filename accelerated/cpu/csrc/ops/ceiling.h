@@ -67,16 +67,15 @@ inline Work work_of([[maybe_unused]] int64_t highest, int64_t rounds, float seed
 }
 
 inline int64_t ceiling(const CeilingArgs& a, int threads) {
-  double flops = 0, checksum = 0;
-#pragma omp parallel for num_threads(threads) reduction(+ : flops, checksum)
-  for (int t = 0; t < threads; ++t) {
+  uint32_t checksum = 0;
+  TaskQueue(threads, 1, threads, same_cost).for_each([&](int64_t t, int) {
     const int64_t part = a.bytes / threads / kCacheLine * kCacheLine;
-    checksum += read_streams(static_cast<const char*>(a.data) + t * part, part);
+    const uint32_t seen = read_streams(static_cast<const char*>(a.data) + t * part, part);
     const Work work = work_of(a.highest, a.rounds, 1.0f / (t + 2));
-    checksum += work.checksum;
-    flops += 2.0 * a.rounds * kAccumulators * kLanes * work.products_per_lane;
-  }
-  a.result[0] = flops;
+    __atomic_fetch_add(&checksum, seen + work.checksum, __ATOMIC_RELAXED);
+    if (!t)
+      a.result[0] = 2.0 * a.rounds * kAccumulators * kLanes * work.products_per_lane * threads;
+  });
   a.result[1] = checksum;
   return kOk;
 }

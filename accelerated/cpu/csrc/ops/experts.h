@@ -47,31 +47,20 @@ class ExpertsPass {
       up.add(expert, first, rows);
       down.add(expert, first, rows);
     });
-    if (a_.gate) gate.plan();
-    up.plan();
-    down.plan();
     const bool bf16 = a_.dtype == kBf16;
     const auto token_of = [&](int64_t row) { return input(row); };
-    parallel(threads_, [&](int thread) {
-      if (a_.gate) {
-        gate.run(thread, token_of, [&](const RowBlock& block, int64_t p, const float* sums) {
-          keep(block, p, sums);
-        });
-        barrier();
-      }
-      up.run(thread, token_of, [&](const RowBlock& block, int64_t p, const float* sums) {
-        if (!a_.gated) return bf16 ? square<Bf16>(block, p, sums) : square<Fp16>(block, p, sums);
-        bf16 ? activate<Bf16>(block, p, sums) : activate<Fp16>(block, p, sums);
-      });
-      barrier();
-      down.run(
-          thread, [&](int64_t row) { return activations_ + row * activation_stride(); },
-          [&](const RowBlock& block, int64_t p, const float* sums) { scatter(block, p, sums); });
-      barrier();
-      share(a_.tokens * panels, [&](int64_t i) {
-        const int64_t token = i / panels, panel = i % panels;
-        bf16 ? combine<Bf16>(token, panel) : combine<Fp16>(token, panel);
-      });
+    if (a_.gate)
+      gate.run(token_of,
+               [&](const RowBlock& block, int64_t p, const float* sums) { keep(block, p, sums); });
+    up.run(token_of, [&](const RowBlock& block, int64_t p, const float* sums) {
+      if (!a_.gated) return bf16 ? square<Bf16>(block, p, sums) : square<Fp16>(block, p, sums);
+      bf16 ? activate<Bf16>(block, p, sums) : activate<Fp16>(block, p, sums);
+    });
+    down.run([&](int64_t row) { return activations_ + row * activation_stride(); },
+             [&](const RowBlock& block, int64_t p, const float* sums) { scatter(block, p, sums); });
+    parallel_for(a_.tokens * panels, a_.top_k * kPanelWidth, threads_, [&](int64_t i, int) {
+      const int64_t token = i / panels, panel = i % panels;
+      bf16 ? combine<Bf16>(token, panel) : combine<Fp16>(token, panel);
     });
     return kOk;
   }

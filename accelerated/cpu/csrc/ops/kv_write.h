@@ -7,7 +7,7 @@
 
 namespace vk::VK_TIER {
 
-constexpr int kMostParameters = 3;  // of a key and its value
+constexpr int kMostParameters = 4;  // of a key and its value
 
 // Returns the vector's codes: in `packed`, or where they already are if it is stored as it is.
 template <class Codec>
@@ -41,26 +41,31 @@ inline int64_t kv_write(const KvWriteArgs& a, int threads) {
   const auto packed = scratch.take_per_thread<uint8_t>(2 * padded, threads);
   if (!scratch.ok()) return kNoMemory;
 
-  // Split by head: neighbouring tokens share the cache lines of a transposed key page.
-  parallel_for(a.kv_heads, 2 * a.tokens * dim, threads, [&](int64_t head) {
-    const int thread = omp_get_thread_num() % threads;  // the caller may be in a team of its own
-    Bf16 parameters[kMostParameters] = {};
-    const auto encoding = [&](float scale, Bf16* own) {
-      return Encoding{a, dim, scale, floats[thread], floats[thread] + padded, codes[thread], own};
-    };
-    const Encoding keys = encoding(a.key_scale, parameters);
-    const Encoding values = encoding(a.value_scale, parameters + key_shape(a).parameters);
-    for (int64_t t = 0; t < a.tokens; ++t) {
-      if (a.slots[t] < 0) continue;
-      const auto* key = static_cast<const uint16_t*>(a.key) + t * a.key_stride + head * dim;
-      const auto* value = static_cast<const uint16_t*>(a.value) + t * a.value_stride + head * dim;
-      const Token token{encode_key(key, keys, packed[thread]),
-                        encode_value(value, values, packed[thread] + padded),
-                        reinterpret_cast<uint8_t*>(parameters), shape.unit, kParameterBytes};
-      shape.put(shape.page(a, a.slots[t] / a.block_size, head), a.slots[t] % a.block_size, token,
-                shape);
-    }
-  });
+  // Split by head, and into runs: neighbouring tokens share the cache lines of a key page.
+  constexpr int64_t kRun = 32;
+  const int64_t runs = ceil_div(a.tokens, kRun);
+  parallel_for(
+      a.kv_heads * runs, 2 * min(kRun, a.tokens) * dim, threads, [&](int64_t task, int thread) {
+        const int64_t head = task / runs, first = task % runs * kRun;
+        Bf16 parameters[kMostParameters] = {};
+        const auto encoding = [&](float scale, Bf16* own) {
+          return Encoding{a,  dim, scale, floats[thread], floats[thread] + padded, codes[thread],
+                          own};
+        };
+        const Encoding keys = encoding(a.key_scale, parameters);
+        const Encoding values = encoding(a.value_scale, parameters + key_shape(a).parameters);
+        for (int64_t t = first; t < min(first + kRun, a.tokens); ++t) {
+          if (a.slots[t] < 0) continue;
+          const auto* key = static_cast<const uint16_t*>(a.key) + t * a.key_stride + head * dim;
+          const auto* value =
+              static_cast<const uint16_t*>(a.value) + t * a.value_stride + head * dim;
+          const Token token{encode_key(key, keys, packed[thread]),
+                            encode_value(value, values, packed[thread] + padded),
+                            reinterpret_cast<uint8_t*>(parameters), shape.unit, kParameterBytes};
+          shape.put(shape.page(a, a.slots[t] / a.block_size, head), a.slots[t] % a.block_size,
+                    token, shape);
+        }
+      });
   return kOk;
 }
 
@@ -76,9 +81,8 @@ inline int64_t latent_write(const LatentWriteArgs& a, int threads) {
   const auto packed = scratch.take_per_thread<uint8_t>(padded, threads);
   if (!scratch.ok()) return kNoMemory;
 
-  parallel_for(a.tokens, dim, threads, [&](int64_t t) {
+  parallel_for(a.tokens, dim, threads, [&](int64_t t, int thread) {
     if (a.slots[t] < 0) return;
-    const int thread = omp_get_thread_num() % threads;
     const float scale = a.key_scale;
     const Encoding e{a, dim, scale, floats[thread], nullptr, codes[thread], nullptr};
     const uint8_t* key =

@@ -36,11 +36,8 @@ inline int64_t linear(const LinearArgs& a, int threads) {
     return static_cast<const uint16_t*>(a.x) + token * a.x_stride + head * a.matrices->in_features;
   };
   for (int64_t head = 0; head < a.heads; ++head) matmul.add(head, head * a.tokens, a.tokens);
-  matmul.plan();
-  parallel(threads, [&](int thread) {
-    matmul.run(thread, input, [&](const RowBlock& block, int64_t p, const float* sums) {
-      finish(a, block, p, sums);
-    });
+  matmul.run(input, [&](const RowBlock& block, int64_t p, const float* sums) {
+    finish(a, block, p, sums);
   });
   return kOk;
 }

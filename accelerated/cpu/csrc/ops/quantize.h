@@ -132,7 +132,7 @@ int64_t quantize_to(const QuantizeArgs& a, int threads) {
   const auto convert = a.dtype == kBf16   ? quantize_row<Code, Bf16>
                        : a.dtype == kFp16 ? quantize_row<Code, Fp16>
                                           : quantize_row<Code, float>;
-  parallel_for(a.rows, a.in_features, threads, [&](int64_t row) { convert(a, row); });
+  parallel_for(a.rows, a.in_features, threads, [&](int64_t row, int) { convert(a, row); });
   return kOk;
 }
 

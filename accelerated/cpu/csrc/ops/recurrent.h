@@ -24,19 +24,16 @@ int64_t for_each_head(const Args& a, int64_t heads, Scratch& scratch, int64_t co
   if (!slots_are_valid(a)) return kBadIndex;
   int64_t* starts = scratch.take<int64_t>(a.seqs + 1);
   const auto floats = scratch.take_per_thread<float>(count, threads);
-  TaskQueue queue(scratch, threads);
   if (!scratch.ok()) return kNoMemory;
 
   starts[0] = 0;
   for (int64_t s = 0; s < a.seqs; ++s) starts[s + 1] = starts[s] + a.query_lens[s];
   // Fetching a state costs about as much as a token.
-  queue.fill(a.seqs, heads, [&](int64_t s) { return a.query_lens[s] + int64_t{1}; });
-  parallel(threads, [&](int thread) {
-    queue.drain(thread, [&](int64_t task) {
-      const int64_t s = task / heads;
-      if (a.query_lens[s])
-        run(task % heads, floats[thread], a.loads[s * a.load_stride], starts[s], starts[s + 1]);
-    });
+  TaskQueue queue(threads, a.seqs, heads, [&](int64_t s) { return a.query_lens[s] + int64_t{1}; });
+  queue.for_each([&](int64_t task, int thread) {
+    const int64_t s = task / heads;
+    if (a.query_lens[s])
+      run(task % heads, floats[thread], a.loads[s * a.load_stride], starts[s], starts[s + 1]);
   });
   return kOk;
 }

@@ -38,7 +38,7 @@ int64_t repack_with(const RepackArgs& a, int threads) {
   const FieldPlaces high(a.high_first, kHighBits, a.high_run, a.block_codes);
   const int64_t eights = a.block_codes / 8;
   const bool one_byte = a.high_run == 1;
-  parallel_for(a.count, a.block_codes, threads, [&](int64_t index) {
+  parallel_for(a.count, a.block_codes, threads, [&](int64_t index, int) {
     const uint8_t* const block = a.blocks + index * a.block_bytes;
     uint8_t* to = a.codes + index * eights * (4 + kHighBits);
     for (int64_t first = 0; first < eights; first += 4, to += 4 * (4 + kHighBits)) {

@@ -22,7 +22,7 @@ void normalize(const In* x, const float* weight, T* out, int64_t width, float ep
 template <class T>
 int64_t rms_norm(const RmsNormArgs& a, int threads) {
   const f32v scale = splat(a.scale);
-  parallel_for(a.tokens * a.groups, a.width, threads, [&](int64_t row) {
+  parallel_for(a.tokens * a.groups, a.width, threads, [&](int64_t row, int) {
     const int64_t token = row / a.groups, offset = row % a.groups * a.width;
     const T* x = static_cast<const T*>(a.x) + token * a.x_stride + offset;
     T* out = static_cast<T*>(a.out) + token * a.out_stride + offset;

@@ -10,7 +10,7 @@ int64_t rope(const RopeArgs& a, int threads) {
   for (int64_t t = 0; t < a.tokens; ++t)
     if (a.positions[t] < 0 || a.positions[t] >= a.table_rows) return kBadIndex;
   const int64_t half = a.head_dim / 2;
-  parallel_for(a.tokens, a.heads * a.head_dim, threads, [&](int64_t token) {
+  parallel_for(a.tokens, a.heads * a.head_dim, threads, [&](int64_t token, int) {
     const float* angles = a.table + a.positions[token] * a.head_dim;
     T* head = static_cast<T*>(a.x) + token * a.x_stride;
     for (int64_t h = 0; h < a.heads; ++h, head += a.head_dim) {

@@ -95,15 +95,14 @@ inline void route_in_groups(const RouteArgs& a, int64_t token, float* scores, in
 inline int64_t route(const RouteArgs& a, int threads) {
   const int64_t work = a.experts * a.top_k;
   if (!a.groups) {
-    parallel_for(a.tokens, work, threads, [&](int64_t t) { route_token(a, t); });
+    parallel_for(a.tokens, work, threads, [&](int64_t t, int) { route_token(a, t); });
     return kOk;
   }
   Scratch scratch;
   const auto scores = scratch.take_per_thread<float>(2 * a.experts + a.groups, threads);
   const auto groups = scratch.take_per_thread<int32_t>(a.top_groups, threads);
   if (!scratch.ok()) return kNoMemory;
-  parallel_for(a.tokens, work, threads, [&](int64_t t) {
-    const int thread = omp_get_thread_num();
+  parallel_for(a.tokens, work, threads, [&](int64_t t, int thread) {
     route_in_groups(a, t, scores[thread], groups[thread]);
   });
   return kOk;

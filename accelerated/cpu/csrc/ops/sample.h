@@ -90,24 +90,20 @@ class Sample {
   Sample(const SampleArgs& a, int threads)
       : a_(a),
         threads_(threads),
-        queue_(scratch_, threads),
         maxima_(scratch_.take_per_thread<float>(padded_blocks(), threads)),
         bounds_(scratch_.take_per_thread<float>(padded_blocks(), threads)),
         first_edits_(scratch_.take_per_thread<int32_t>(padded_blocks() + 1, threads)) {}
 
   int64_t run() {
-    constexpr int64_t kWorthWaking = 65536;
+    constexpr int64_t kWorthSharing = 65536;
     if (!scratch_.ok()) return kNoMemory;
     for (int64_t row = 0; row < a_.rows; ++row)
       if (!in_range(a_.plans[row])) return kBadIndex;
-    if (a_.rows == 1 || a_.rows * a_.vocab_size < kWorthWaking) {
-      for (int64_t row = 0; row < a_.rows; ++row) run_row(row, 0);
-      return kOk;
-    }
-    // Rows cost very different amounts; a thread that finishes early takes from the others.
-    queue_.fill(a_.rows, 1, [](int64_t) { return 1; });
-    parallel(threads_,
-             [&](int thread) { queue_.drain(thread, [&](int64_t row) { run_row(row, thread); }); });
+    const int threads = a_.rows * a_.vocab_size < kWorthSharing ? 1 : threads_;
+    // Rows cost very different amounts, so each is a task.
+    TaskQueue(threads, 1, a_.rows, same_cost).for_each([&](int64_t row, int thread) {
+      run_row(row, thread);
+    });
     return kOk;
   }
 
@@ -198,7 +194,6 @@ class Sample {
   const SampleArgs& a_;
   const int threads_;
   Scratch scratch_;
-  TaskQueue queue_;
   const PerThread<float> maxima_, bounds_;
   const PerThread<int32_t> first_edits_;
 };

@@ -181,7 +181,7 @@ int64_t selective_scan(const SelectiveScanArgs& a, int threads) {
   if (status != kOk) return status;
 
   const int64_t width = a.heads / a.groups * a.head_dim;
-  parallel_for(a.tokens * a.groups, width, threads, [&](int64_t row) {
+  parallel_for(a.tokens * a.groups, width, threads, [&](int64_t row, int) {
     const int64_t offset = row % a.groups * width;
     T* out = static_cast<T*>(a.out) + row / a.groups * a.out_stride + offset;
     normalize(gated + row * width, a.weight + offset, out, width, a.eps);

@@ -73,8 +73,9 @@ int64_t short_conv(const ShortConvArgs& a, int threads) {
   if (a.taps <= kMostUnrolledTaps)
     with_constant<kMostUnrolledTaps - 1>(
         a.taps - 1, [&](auto history) { convolve = &convolve_span<T, history.value + 1>; });
-  const int64_t span = round_up(max(ceil_div(a.channels, threads), 1), kSpanChannels);
-  parallel_for(ceil_div(a.channels, span), a.tokens * span, threads, [&](int64_t part) {
+  const int64_t tasks = kTasksPerThread * threads;
+  const int64_t span = round_up(max(ceil_div(a.channels, tasks), 1), kSpanChannels);
+  parallel_for(ceil_div(a.channels, span), a.tokens * span, threads, [&](int64_t part, int) {
     convolve(a, spare, part * span, min((part + 1) * span, a.channels));
   });
   return kOk;

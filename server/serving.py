@@ -59,8 +59,8 @@ class Server:
     def run(self) -> None:
         """Steps the engine in this thread, and serves HTTP in another, until `stop`.
 
-        Call it from the thread that loaded the model. Another would start a second team of OpenMP
-        threads, and with more of them than cores they sleep at each barrier where they would spin.
+        Call it from the thread that loaded the model. If steps use OpenMP, another would start a
+        second team, and with more threads than cores they sleep at each barrier and do not spin.
         """
         _logger.info(f"Serving {self._settings.served_model_name} at {self.url}")
         # After each native call a step waits this long for any thread that is reading a request.

@@ -12,6 +12,10 @@ from ..blocks.block import start_of_tail
 from ..cache.states import Cost, Span, State
 from ..planning.plan import BlockPlan, Plan
 
+#: The operations that take as long as reading a byte; a CPU with many cores has more. It is not
+#: measured, so that the same call takes the same steps.
+BALANCE = {"cpu": 6, "cuda": 100}
+
 
 class _Blocks:
     """Like blocks are summed here, so that counting a step does not loop over them."""

@@ -1,12 +1,14 @@
 """All that is decided before weights load: the blocks' shares, the kernels and the memory."""
 
 import bisect
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 
+from ...accelerated.cpu.kernels import KERNELS as CPU_KERNELS
 from ...reference.formats.kv_formats import KvFormat
 from ...reference.ops.quantize import QuantizeSpec
 from ...registry import Selection, Spec, UnsupportedError, warn_once
@@ -75,6 +77,12 @@ class Plan:
     @property
     def invariant(self) -> bool:
         return all(selection.require().invariant for selection in self.selections)
+
+    @functools.cached_property
+    def native(self) -> bool:
+        """Whether only the C++ kernels compute its steps."""
+        kernels = (selection.require() for selection in self.selections)
+        return not self.options.debug and all(kernel in CPU_KERNELS for kernel in kernels)
 
     @property
     def kv_bytes(self) -> int:

@@ -1,13 +1,15 @@
 """The engine's loop: schedule, run the model, sample, and hand tokens to their requests."""
 
 import itertools
+import time
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 
 from torch import Tensor
 
+from ...accelerated.cpu.team import own_team
 from ...reference.sampling.noise import derive
 from ...reference.sampling.sampling_params import SamplingParams
 from ...registry.forks import fork_safe_lock
@@ -23,6 +25,7 @@ from ..planning.speculation import speculation
 from ..text.prompts import EncodedPrompt, PromptEncoder
 from .decoder import Decoder
 from .graphs import capturer_for
+from .pace import Pace
 from .request import Completion, Request
 from .runner import Runner
 from .scheduler import Scheduler
@@ -47,8 +50,13 @@ def start_runner(plan: Plan, decoder: Decoder, kernels: Kernels) -> Runner:
     if not plan.options.enforce_eager and (capturer := capturer_for(plan.device, plan.selections)):
         runner.capture(capturer)
     if isinstance(runner, LockstepRunner):
-        runner.take_part()
+        with _threads_for(plan):
+            runner.take_part()
     return runner
+
+
+def _threads_for(plan: Plan) -> AbstractContextManager[None]:
+    return own_team() if plan.native else nullcontext()
 
 
 class Engine:
@@ -60,13 +68,14 @@ class Engine:
         self.plan, self.decoder = plan, decoder
         self.prompts = prompts
         self.runner = start_runner(plan, decoder, kernels)
+        self._costs = CostModel(plan)
+        self._pace = Pace(self._costs, plan.device.type, plan.options.max_num_batched_tokens)
         self.scheduler = self._new_scheduler()
         self._lock = fork_safe_lock()
         self._numbers = itertools.count()
         self._live: set[Request] = set()
         self._aborted: deque[Request] = deque()
         self._torn = False
-        self._costs = CostModel(plan)
         asked = speculation(plan.options.speculative_config, plan.invariant)
         self._speculator = Speculator(plan, self._costs, asked) if asked else None
         rates = None
@@ -121,8 +130,7 @@ class Engine:
             if self.observers and (batch or preemptions):
                 watch = StepWatch(batch, preemptions, self.plan.options.enable_prefix_caching)
             if batch:
-                self.runner.forward(batch)
-                computed += self._sample(self._advance(batch))
+                computed += self._compute(batch)
             if watch:
                 stats = watch.finish(self._costs, self.runner.head_rows, load_of(scheduler))
                 for observe in self.observers:
@@ -132,6 +140,18 @@ class Engine:
     def paused(self) -> AbstractContextManager[object]:
         """While held, no other thread changes any request."""
         return self._lock
+
+    def _compute(self, batch: dict[Completion, int]) -> int:
+        """Returns the drafts kept."""
+        spans = [(count, seq.computed + count) for seq, count in batch.items()]
+        prompting, start = not all(seq.decoding for seq in batch), time.perf_counter()
+        with _threads_for(self.plan):
+            self.runner.forward(batch)
+            kept = self._sample(ready := self._advance(batch))
+        # A GPU has finished only if it had a token to give.
+        if prompting and (ready or self.plan.device.type == "cpu"):
+            self._pace.learn(spans, time.perf_counter() - start)
+        return kept
 
     def _advance(self, batch: dict[Completion, int]) -> dict[Completion, int]:
         """Returns the sequences that need a next token, each with the row of its last one."""
@@ -226,4 +246,4 @@ class Engine:
             plan.cache.retentions,
             options.enable_prefix_caching,
         )
-        return Scheduler(cache, options.max_num_batched_tokens, options.max_num_seqs)
+        return Scheduler(cache, options.max_num_batched_tokens, options.max_num_seqs, self._pace)

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from typing import Generic, TypeVar
 
 from ..cache.sequences import Cache, Sequence
+from .pace import Pace
 from .shares import Call, Shares
 
 S = TypeVar("S", bound=Sequence)
@@ -14,12 +15,16 @@ S = TypeVar("S", bound=Sequence)
 class Scheduler(Generic[S]):
     """A sequence that is decoding gets its token in every step. Calls take turns at what is left.
 
+    While there are several calls, the `pace` shortens each step's prompts.
+
     When places or blocks run out, they go to the sequences that `Shares` ranks best. One that
     loses its place goes back to wait, and is computed again later.
     """
 
-    def __init__(self, cache: Cache, max_tokens: int, max_seqs: int) -> None:
-        self.cache = cache
+    def __init__(
+        self, cache: Cache, max_tokens: int, max_seqs: int, pace: Pace | None = None
+    ) -> None:
+        self.cache, self._pace = cache, pace
         self.max_tokens, self.max_seqs = max_tokens, max_seqs
         self.waiting: set[S] = set()
         self.running: list[S] = []
@@ -72,15 +77,19 @@ class Scheduler(Generic[S]):
 
     def _share_out_prefill(self) -> None:
         budget = self.max_tokens - len(self._batch)
+        pace = self._pace if self._shares.contested else None
         if self._shares.contested:
             budget = max(budget, self.max_tokens // 2)
+        if pace:
+            pace.start_step()
         #: For each client, the place in its own queue from which nothing fits.
         barred: dict[Hashable, tuple[int, int, int]] = {}
         for call in self._shares.turns() if budget > 0 else ():
             before = budget
             for seq in itertools.chain(self._prefilling(call), self._admitted(call, barred)):
-                self._batch[seq] = count = min(budget, len(seq.tokens) - seq.computed)
-                if not (budget := budget - count):
+                count = min(budget, len(seq.tokens) - seq.computed)
+                self._batch[seq] = count = pace.grant(seq.computed, count) if pace else count
+                if not (budget := 0 if pace and pace.spent else budget - count):
                     break
             if budget < before:
                 self._shares.served(call)

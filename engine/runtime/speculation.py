@@ -8,14 +8,11 @@ import math
 from collections import Counter
 
 from ..cache.sequences import Cache
-from ..metrics.cost import CostModel
+from ..metrics.cost import BALANCE, CostModel
 from ..planning.plan import Plan
 from ..planning.speculation import Speculation
 from .request import Completion
 
-#: The operations that take as long as reading a byte. A CPU with more cores has more, and then
-#: drafts less than it could. It is not measured, so that the same calls take the same steps.
-_BALANCE = {"cpu": 6, "cuda": 100}
 _LEAST_GAIN = 1.03
 _REMEMBERED_SHAPES = 4096
 
@@ -25,7 +22,7 @@ class Speculator:
         self._settings = settings
         # Every row needs its logits.
         self._most_rows = min(plan.options.max_num_batched_tokens, plan.options.max_num_seqs)
-        balance = _BALANCE[plan.device.type]
+        balance = BALANCE[plan.device.type]
 
         @functools.lru_cache(_REMEMBERED_SHAPES)
         def duration(seqs: int, drafts: int, context: int) -> float:

@@ -1,12 +1,20 @@
-"""Generation with speculation on and off, in turn. Times are from the first token to the last."""
+"""Generation with speculation on and off. Times are from the first token to the last.
+
+The two engines take turns: the one that has generated less steps next.
+"""
 
 import statistics
 import textwrap
+import time
 
 from common import model_parser, table_head, table_row
 
 import verikern as vk
+from verikern.bench import speed
 from verikern.bench.quality import TEXT
+from verikern.engine.loading.model import Model
+from verikern.engine.planning.options import Options
+from verikern.engine.runtime.engine import Engine
 
 CODE = textwrap.dedent('''
     def merge_intervals(items):
@@ -85,13 +93,23 @@ WORKLOADS = {
 }
 
 
-def timed(llm: vk.LLM, questions: list[str], arguments: dict) -> tuple[float, list[list[int]]]:
+def timed(
+    engines: list[Engine], questions: list[str], arguments: dict
+) -> list[tuple[float, list[list[int]]]]:
+    """Each engine's seconds and tokens."""
     params = vk.SamplingParams(temperature=0, max_tokens=64 if len(questions) > 1 else 200)
     chats = [[{"role": "user", "content": question}] for question in questions]
-    results = llm.chat(chats, params, use_tqdm=False, **arguments)
-    first = min(result.metrics.first_token_time for result in results)
-    last = max(result.metrics.last_token_time for result in results)
-    return last - first, [result.outputs[0].token_ids for result in results]
+    seqs, seconds = {}, dict.fromkeys(engines, 0.0)
+    for engine in engines:
+        requests = [engine.request(engine.prompts.chat(c, **arguments), params) for c in chats]
+        speed.prefill(engine, requests)
+        seqs[engine] = [request.completions[0] for request in requests]
+    while late := [engine for engine in engines if engine.scheduler.running]:
+        engine = min(late, key=lambda one: sum(len(seq.tokens) for seq in seqs[one]))
+        start = time.perf_counter()
+        engine.step()
+        seconds[engine] += time.perf_counter() - start
+    return [(seconds[e], [seq.tokens[seq.prompt_length :] for seq in seqs[e]]) for e in engines]
 
 
 def main() -> None:
@@ -100,12 +118,12 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     engines = [
-        vk.LLM(args.model, quantization=args.quantization, speculative_config=config)
+        Model(args.model, Options(quantization=args.quantization, speculative_config=config)).load()
         for config in (None, "auto")
     ]
     print(table_head("request", "tokens", "off, tokens/s", "on", "ratio", "target"))
     for name, (target, *request) in WORKLOADS.items():
-        runs = [[timed(llm, *request) for llm in engines] for _ in range(args.repeats)]
+        runs = [timed(engines, *request) for _ in range(args.repeats)]
         if any(off[1] != on[1] for off, on in runs):
             raise SystemExit(f"speculation changed the tokens of {name}")
         tokens = sum(len(ids) - 1 for ids in runs[0][0][1])

@@ -63,7 +63,9 @@ def test_a_plain_cache_is_rounded(model):
     ("command", "rows"),
     [
         ("constrained.py --steps=8 --repeats=1", {"1", "16"}),
-        ("kv_speed.py fp8", {"auto", "fp8"}),
+        ("long_context.py int8 --contexts 300 600", {"auto", "int8"}),
+        ("streams.py --prompt-tokens=2000", {"full", "paced", "ratio"}),
+        ("busy.py --turns=1 --neighbours=1", {"1"}),
         ("scale.py --prompt-tokens=2000", {"200", "2,000", "2,030"}),
     ],
 )

@@ -20,6 +20,10 @@ class BlockPool:
     def available(self) -> int:
         return self.num_blocks - len(self.holders)
 
+    @property
+    def free(self) -> int:
+        return self.available - len(self._idle)
+
     def allocate(self) -> int:
         if self._freed:
             block = self._freed.pop()

@@ -9,6 +9,9 @@ from collections.abc import Iterable
 from .pool import BlockPool
 from .retention import NO_BLOCK, Retention
 
+#: Drafts evict cached prefixes only while they hold less than one in this many blocks.
+_DRAFTS_SHARE = 32
+
 
 class Sequence:
     """A run of tokens, of which the first `computed` are in the cache."""
@@ -50,6 +53,7 @@ class Cache:
         self.block_size = block_size
         self.groups = list(groups)
         self._prefix_caching = prefix_caching
+        self._draft_blocks = 0
 
     def match_prefix(self, seq: Sequence) -> None:
         """Gives a sequence its tables, with the longest prefix that the cache has for them all."""
@@ -104,12 +108,14 @@ class Cache:
                 table[index] = NO_BLOCK
 
     def reserve_drafts(self, seq: Sequence, drafts: list[int]) -> None:
-        """After room for its last token, makes room for as many drafts as the free blocks allow."""
+        """After room for its last token, makes room for as many drafts as the spare blocks allow."""
         seq.draft_blocks = [[] for _ in self.groups]
         for position, token in enumerate(drafts, len(seq.tokens)):
             takes = [group.takes_a_block(position, self.block_size) for group in self.groups]
-            if sum(takes) > self.pool.available:
+            evictable = self.pool.num_blocks // _DRAFTS_SHARE - self._draft_blocks
+            if sum(takes) > max(self.pool.free, min(evictable, self.pool.available)):
                 break
+            self._draft_blocks += sum(takes)
             seq.drafts.append(token)
             for blocks, own in zip(seq.draft_blocks, takes, strict=True):
                 blocks.append(self.pool.allocate() if own else NO_BLOCK)
@@ -119,6 +125,7 @@ class Cache:
         del seq.drafts[0]
         for table, blocks in zip(seq.tables, seq.draft_blocks, strict=True):
             block = blocks.pop(0)
+            self._draft_blocks -= block != NO_BLOCK
             if seq.computed % self.block_size == 0:
                 table.append(block)
             elif block != NO_BLOCK:
@@ -128,6 +135,7 @@ class Cache:
 
     def drop_drafts(self, seq: Sequence) -> None:
         for block in itertools.chain(*seq.draft_blocks):
+            self._draft_blocks -= block != NO_BLOCK
             self._let_go(block)
         seq.drafts, seq.draft_blocks = [], []
 

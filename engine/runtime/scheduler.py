@@ -84,6 +84,7 @@ class Scheduler(Generic[S]):
             pace.start_step()
         #: For each client, the place in its own queue from which nothing fits.
         barred: dict[Hashable, tuple[int, int, int]] = {}
+        whole = budget
         for call in self._shares.turns() if budget > 0 else ():
             before = budget
             for seq in itertools.chain(self._prefilling(call), self._admitted(call, barred)):
@@ -91,7 +92,8 @@ class Scheduler(Generic[S]):
                 self._batch[seq] = count = pace.grant(seq.computed, count) if pace else count
                 if not (budget := 0 if pace and pace.spent else budget - count):
                     break
-            if budget < before:
+            # A call that only got what others left has not had its turn.
+            if budget < before and (budget or before == whole):
                 self._shares.served(call)
             if not budget:
                 return

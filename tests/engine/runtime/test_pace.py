@@ -1,13 +1,18 @@
 """Steps are sized by time. The clock here advances by each step's FLOPs."""
 
+import itertools
 from types import SimpleNamespace
 
 import pytest
 from tiny_models import copy, random_ids
 
 import verikern as vk
+from verikern.engine.cache.retention import Pages
+from verikern.engine.cache.sequences import Cache, Sequence
+from verikern.engine.cache.states import Cost
 from verikern.engine.runtime import engine as engine_module
-from verikern.engine.runtime.pace import STEP_SECONDS
+from verikern.engine.runtime.pace import STEP_SECONDS, Pace
+from verikern.engine.runtime.scheduler import Scheduler
 
 LONG = 900
 PARAMS = vk.SamplingParams(max_tokens=300, ignore_eos=True, seed=1, logprobs=0)
@@ -86,6 +91,29 @@ def test_steps_follow_a_machine_that_slows_down(machine):
 def test_a_short_prompt_does_not_wait_for_the_end_of_a_long_one(machine):
     machine.add(LONG)
     assert sum(machine.read(*machine.add(5))) < 2.3 * STEP_SECONDS
+
+
+def test_a_prompt_that_gets_only_crumbs_keeps_its_turn():
+    """The long one's tokens cost so much that it always leaves enough for a few of the other's."""
+
+    def forward(spans):
+        return Cost(sum(n * (8e8 + 1e5 * (end - n / 2)) for n, end in spans), 1.3e9)
+
+    pace = Pace(SimpleNamespace(forward=forward), "cpu", 1024)
+    pace._rate = 150e9
+    scheduler = Scheduler(Cache(9999, 32, [Pages()], False), 1024, 128, pace)
+
+    def steps_to(tokens, seq):
+        scheduler.add([seq], seq)
+        for steps in itertools.count():
+            if seq.computed >= tokens:
+                return steps
+            for one, count in scheduler.schedule().items():
+                scheduler.cache.commit(one, count)
+
+    steps_to(16000, Sequence(range(120000)))
+    alone = forward([(2000, 2000)]).flops / (150e9 * STEP_SECONDS)
+    assert steps_to(2000, Sequence(range(2000))) < 2.3 * alone
 
 
 def test_a_very_slow_machine_still_computes_whole_chunks(machine):

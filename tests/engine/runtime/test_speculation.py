@@ -77,6 +77,17 @@ def test_a_text_that_repeats_takes_fewer_steps_by_default(tiny):
     assert total("generation_seqs") < 40
 
 
+def test_drafts_leave_the_prefix_cache_alone(tiny):
+    cache = vk.LLM(tiny("delta_moe"), max_model_len=200)._engine.plan.cache
+    memory = 2 * cache.blocks_for(200, 200) * cache.block_bytes
+    llm = vk.LLM(tiny("delta_moe"), max_model_len=200, kv_cache_memory_bytes=memory)
+    prompt, loop = random_ids(150, 5), random_ids(9) * 2
+    generate(llm, [prompt], max_tokens=1)
+    generate(llm, [loop], max_tokens=60, allowed_token_ids=loop[:1])
+    assert generate(llm, [prompt], max_tokens=1)[0].num_cached_tokens == 128
+    assert llm._engine.scheduler.cache._draft_blocks == 0
+
+
 def test_what_a_grammar_forces_is_drafted(tiny):
     llm, text = vk.LLM(tiny("moe")), "Quick zephyrs blow, vexing daft Jim."
     total, params = watched(llm), vk.StructuredOutputsParams(choice=[text])

@@ -108,7 +108,7 @@ class Cache:
                 table[index] = NO_BLOCK
 
     def reserve_drafts(self, seq: Sequence, drafts: list[int]) -> None:
-        """After room for its last token, makes room for as many drafts as the spare blocks allow."""
+        """After room for its last token, makes room for as many drafts as spare blocks allow."""
         seq.draft_blocks = [[] for _ in self.groups]
         for position, token in enumerate(drafts, len(seq.tokens)):
             takes = [group.takes_a_block(position, self.block_size) for group in self.groups]

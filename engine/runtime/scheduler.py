@@ -86,14 +86,15 @@ class Scheduler(Generic[S]):
         barred: dict[Hashable, tuple[int, int, int]] = {}
         whole = budget
         for call in self._shares.turns() if budget > 0 else ():
-            before = budget
+            before, cut_short = budget, False
             for seq in itertools.chain(self._prefilling(call), self._admitted(call, barred)):
-                count = min(budget, len(seq.tokens) - seq.computed)
+                count = min(budget, wanted := len(seq.tokens) - seq.computed)
                 self._batch[seq] = count = pace.grant(seq.computed, count) if pace else count
+                cut_short |= count < wanted
                 if not (budget := 0 if pace and pace.spent else budget - count):
                     break
             # A call that only got what others left has not had its turn.
-            if budget < before and (budget or before == whole):
+            if budget < before and (before == whole or not cut_short):
                 self._shares.served(call)
             if not budget:
                 return

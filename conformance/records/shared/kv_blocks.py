@@ -67,6 +67,8 @@ def offsets_in_page(layout: KvLayout) -> Tensor:
     """Where each byte of a token-major block lies in a page, derived without the reference."""
     size, unit = layout.block_size, max(1, layout.key.bits // 8)
     key, value = (codec.code_bytes(layout.head_dim) for codec in (layout.key, layout.value))
+    if layout.key.name in ("uniform8", "rotated4") and key % 4 == 0:
+        unit = 4
     token, head, byte = torch.meshgrid(
         *map(torch.arange, (size, layout.kv_heads, layout.slot_bytes)), indexing="ij"
     )

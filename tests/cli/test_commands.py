@@ -147,7 +147,7 @@ def test_explain_needs_only_the_config(run, tiny, tmp_path):
     stored = (tiny("moe") / "model.safetensors").read_bytes()
     assert data["memory"]["weights"] == len(stored) - 8 - int.from_bytes(stored[:8], "little")
     text = run("explain", *flags, "--kv-cache-memory-bytes", 2**50, folder=folder).out
-    assert f"linear: {TIERS[0]} (hardware, batch-invariant)" in text
+    assert f"linear: {TIERS[0]} ({ops['linear']['evidence']}, batch-invariant)" in text
     assert "it does not fit" in text
 
 
@@ -205,7 +205,7 @@ def test_info(run):
         (["generate", "hi", "--kv-cache-memory-bytes", 2**50], "too little memory"),
         (["generate", "hi", "--device", "xpu"], "does not run on xpu"),
         (["chat", "--top-p", 0], "top_p"),
-        (["chat", "--kv-cache-dtype", "int2"], "choose from auto, fp8"),
+        (["chat", "--kv-cache-dtype", "int2"], "choose from auto, int8, fp8"),
         (["explain", "--kv-cache-dtype-skip-layers", 0, -1], "layers 0 to 1"),
         (["explain", "--op-backends", "experts"], "OP=BACKEND"),
         (["explain", "-pp", 2], "vLLM's --pipeline-parallel-size is not implemented; tensor_"),

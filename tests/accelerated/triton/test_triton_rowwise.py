@@ -33,7 +33,7 @@ BF16, FP16 = torch.bfloat16, torch.float16
 _NAME = "triton" if torch.cuda.is_available() else "triton_interpreter"
 TRITON = {kernel.op: kernel for kernel in KERNELS if kernel.name == _NAME}
 DEVICE = device_for(TRITON["rope"])
-FP8, E5M2 = quantized(16, 2, 64, BF16)[:2]
+FP8, E5M2 = (one for one in quantized(16, 2, 64, BF16) if one.format.name.startswith("fp8"))
 DEEPSEEK = RouteCase(True, 3, 256, 8, grouping=Grouping(8, 4, True, 2.5), bias=True)
 #: Calls as models make them.
 CASES = [

@@ -1,5 +1,7 @@
 """Granite: Llama with multipliers on the embedding, scores, branches and logits."""
 
+from collections.abc import Callable
+
 from ..blocks.block import Block
 from .common import usual
 from .common.config import Config
@@ -15,5 +17,9 @@ def describe(c: Config) -> Description:
             usual.mlp(c, index, scale=scale, bias=c.flag("mlp_bias")),
         ]
 
+    return decoder(c, layer)
+
+
+def decoder(c: Config, layer: Callable[[int], list[Block]]) -> Description:
     embedding_scale, logits_scale = c.positive("embedding_multiplier"), c.positive("logits_scaling")
     return usual.decoder(c, layer, scale=embedding_scale, logits_scale=1 / logits_scale)

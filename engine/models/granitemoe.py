@@ -4,6 +4,7 @@ from typing import Any
 
 from ..blocks.block import Block
 from ..blocks.feed_forward import Fused
+from . import granite
 from .common import usual
 from .common.config import Config
 from .common.description import Description
@@ -18,8 +19,7 @@ def describe(c: Config) -> Description:
             experts(c, index, scale=scale),
         ]
 
-    embedding_scale, logits_scale = c.positive("embedding_multiplier"), c.positive("logits_scaling")
-    return usual.decoder(c, layer, scale=embedding_scale, logits_scale=1 / logits_scale)
+    return granite.decoder(c, layer)
 
 
 def experts(c: Config, index: int, **differences: Any) -> Block:

@@ -5,7 +5,7 @@ import math
 from ..blocks.block import Block
 from ..blocks.feed_forward import Fused
 from ..blocks.mamba import Mamba
-from . import granitemoe
+from . import granite, granitemoe
 from .common import usual
 from .common.config import Config
 from .common.description import Description
@@ -36,8 +36,7 @@ def describe(c: Config) -> Description:
             blocks.append(granitemoe.experts(c, index, scale=scale, norm=None))
         return blocks
 
-    embedding_scale, logits_scale = c.positive("embedding_multiplier"), c.positive("logits_scaling")
-    return usual.decoder(c, layer, scale=embedding_scale, logits_scale=1 / logits_scale)
+    return granite.decoder(c, layer)
 
 
 def step_limits(c: Config) -> tuple[float, float]:

@@ -3,7 +3,7 @@
 import statistics
 import time
 
-from common import model_parser, table_head, table_row
+from common import model_parser, seconds_of, table_head, table_row, time_calls
 
 from verikern.engine.loading.model import Model
 from verikern.engine.planning.options import Options
@@ -24,21 +24,6 @@ ITEM = {"type": "object", "properties": PERSON, "required": [*PERSON]}
 #: No reply reaches its end, so the batch stays full.
 SCHEMA = {"type": "array", "items": ITEM | {"additionalProperties": False}, "minItems": 1000}
 PROMPT = "Famous people, as a JSON array with name, born, field, alive and known_for:\n"
-
-
-def time_masks() -> list[float]:
-    """From now on, each mask's seconds are appended to the list."""
-    seconds: list[float] = []
-    untimed = Matcher.mask
-
-    def timed(matcher: Matcher) -> bytes:
-        start = time.perf_counter()
-        mask = untimed(matcher)
-        seconds.append(time.perf_counter() - start)
-        return mask
-
-    Matcher.mask = timed
-    return seconds
 
 
 def decode_seconds(
@@ -73,10 +58,8 @@ def main() -> None:
         ("indexing the vocabulary", grammars.vocabulary),
         ("compiling the schema", lambda: grammars.of(constraint)),
     ):
-        start = time.perf_counter()
-        work()
-        print(f"{what}: {(time.perf_counter() - start) * 1e3:.0f} ms")
-    masks = time_masks()
+        print(f"{what}: {seconds_of(work) * 1e3:.0f} ms")
+    masks = time_calls(Matcher, "mask")
     print(table_head("batch", "free, tokens/s", "constrained", "share", "a mask, µs", "slowest"))
     for batch in BATCHES:
         decode_seconds(engine, batch, 4, 0, None)  # binds the step's calls

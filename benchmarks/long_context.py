@@ -5,22 +5,14 @@ Each prompt goes on from the one before, which is in the prefix cache, and its t
 """
 
 import statistics
-import time
 
-from common import model_parser, table_head, table_row
+from common import model_parser, seconds_of, table_head, table_row
 
 from verikern.bench import speed
 from verikern.engine.loading.model import Model
 from verikern.engine.planning.options import Options
-from verikern.engine.runtime.engine import Engine
 
 STEPS = 96
-
-
-def timed_step(engine: Engine) -> float:
-    start = time.perf_counter()
-    engine.step()
-    return time.perf_counter() - start
 
 
 def main() -> None:
@@ -44,8 +36,8 @@ def main() -> None:
             engine.add(requests[name])
         while late := [n for n, (one,) in requests.items() if not one.metrics.first_token_time]:
             for name in late:
-                prefills[name] += timed_step(engines[name])
-        rounds = [{name: timed_step(e) for name, e in engines.items()} for _ in range(STEPS)]
+                prefills[name] += seconds_of(engines[name].step)
+        rounds = [{name: seconds_of(e.step) for name, e in engines.items()} for _ in range(STEPS)]
         for name, engine in engines.items():
             engine.abort(requests[name])
             step = statistics.median(one[name] for one in rounds)

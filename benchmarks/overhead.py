@@ -1,9 +1,8 @@
 """The share of a decode step that is spent outside the C++ kernels: in Python, torch and ctypes."""
 
 import statistics
-import time
 
-from common import model_parser
+from common import model_parser, seconds_of, time_calls
 
 from verikern.accelerated.cpu.call import Call
 from verikern.engine.loading.model import Model
@@ -13,20 +12,6 @@ from verikern.reference.sampling.sampling_params import SamplingParams
 WARM_UP, STEPS = 16, 256
 
 
-def time_native_calls() -> list[float]:
-    """From now on, each call's seconds are appended to the list."""
-    seconds: list[float] = []
-    untimed = Call.__call__
-
-    def timed(call: Call) -> None:
-        start = time.perf_counter()
-        untimed(call)
-        seconds.append(time.perf_counter() - start)
-
-    Call.__call__ = timed
-    return seconds
-
-
 def main() -> None:
     args = model_parser(__doc__, quantization=True).parse_args()
     engine = Model(
@@ -34,12 +19,10 @@ def main() -> None:
     ).load()
     params = SamplingParams(max_tokens=None, ignore_eos=True, seed=0)
     engine.add([engine.request(engine.prompts.prompt("Once upon a time"), params)])
-    native, steps, outside = time_native_calls(), [], []
+    native, steps, outside = time_calls(Call, "__call__"), [], []
     for _ in range(WARM_UP + STEPS):
         native.clear()
-        start = time.perf_counter()
-        engine.step()
-        steps.append(time.perf_counter() - start)
+        steps.append(seconds_of(engine.step))
         outside.append(steps[-1] - sum(native))
     step, rest = (statistics.median(times[WARM_UP:]) * 1e3 for times in (steps, outside))
     print(f"a step: {step:.2f} ms in {len(native)} native calls")

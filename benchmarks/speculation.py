@@ -5,9 +5,8 @@ The two engines take turns: the one that has generated less steps next.
 
 import statistics
 import textwrap
-import time
 
-from common import model_parser, table_head, table_row
+from common import model_parser, seconds_of, table_head, table_row
 
 import verikern as vk
 from verikern.bench import speed
@@ -106,9 +105,7 @@ def timed(
         seqs[engine] = [request.completions[0] for request in requests]
     while late := [engine for engine in engines if engine.scheduler.running]:
         engine = min(late, key=lambda one: sum(len(seq.tokens) for seq in seqs[one]))
-        start = time.perf_counter()
-        engine.step()
-        seconds[engine] += time.perf_counter() - start
+        seconds[engine] += seconds_of(engine.step)
     return [(seconds[e], [seq.tokens[seq.prompt_length :] for seq in seqs[e]]) for e in engines]
 
 

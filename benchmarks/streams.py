@@ -4,10 +4,9 @@ It is compared with steps of the full `max_num_batched_tokens`. The two engines 
 that has read less of the prompt steps next.
 """
 
-import time
 from dataclasses import dataclass, field
 
-from common import model_parser, table_head, table_row
+from common import model_parser, seconds_of, table_head, table_row
 
 from verikern.bench import speed
 from verikern.engine.loading.model import Model
@@ -43,12 +42,8 @@ def main() -> None:
         started(args.model, options, args.prompt_tokens, p) for p in (False, True)
     ]
     while late := [run for run in runs if not run.prompt.metrics.first_token_time]:
-        run, start = (
-            min(late, key=lambda run: run.prompt.completions[0].computed),
-            time.perf_counter(),
-        )
-        run.engine.step()
-        run.gaps.append(time.perf_counter() - start)
+        run = min(late, key=lambda run: run.prompt.completions[0].computed)
+        run.gaps.append(seconds_of(run.engine.step))
     print(table_head("steps", "longest gap, s", "the prompt, s", "the stream's tokens"))
     for name, run in (("full", whole), ("paced", paced)):
         print(table_row(name, f"{max(run.gaps):.2f}", f"{sum(run.gaps):.1f}", str(len(run.gaps))))

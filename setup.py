@@ -4,6 +4,7 @@ import runpy
 from pathlib import Path
 
 from setuptools import Extension, find_packages, setup
+from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
 FOLDERS = [
@@ -38,6 +39,11 @@ class BuildNative(build_ext):
         return {}
 
 
+class ForAnyPython(bdist_wheel):
+    def get_tag(self):
+        return "py3", "none", super().get_tag()[2]
+
+
 if __name__ == "__main__":  # noxfile.py reads PACKAGE_DIR
     setup(
         packages=[*PACKAGE_DIR, *SUBPACKAGES],
@@ -45,6 +51,7 @@ if __name__ == "__main__":  # noxfile.py reads PACKAGE_DIR
         include_package_data=False,
         package_data={
             "verikern": ["py.typed"],
+            "verikern.registry": ["runs/*.json"],
             "verikern.bench": ["prose.txt"],
             "verikern.engine.loading": ["calibration.txt"],
             "verikern.engine.quantizing": ["text/*"],
@@ -53,5 +60,5 @@ if __name__ == "__main__":  # noxfile.py reads PACKAGE_DIR
             "verikern.accelerated.cuda": ["csrc/*"],
         },
         ext_modules=[Extension("verikern.accelerated.cpu.native", sources=[])],
-        cmdclass={"build_ext": BuildNative},
+        cmdclass={"build_ext": BuildNative, "bdist_wheel": ForAnyPython},
     )

@@ -2,6 +2,7 @@
 
 from argparse import SUPPRESS, ArgumentParser, BooleanOptionalAction
 from importlib.metadata import version
+from pathlib import Path
 
 from ..engine.planning.defaults import DEFAULT_BATCHED_TOKENS, DEFAULT_MODEL, DEFAULT_SEQS
 from ..server.settings import Settings
@@ -42,7 +43,7 @@ def parser() -> ArgumentParser:
             help="for a model that thinks before it answers: none, low, medium or high",
         )
         _sampling_flags(sub)
-    serve = command("serve", "serve OpenAI's HTTP API", json=False)
+    serve = command("serve", "serve OpenAI's and Anthropic's HTTP APIs", json=False)
     _server_flags(serve)
     _image_flags(command("image", "make an image with a diffusers DiT, Flux or QwenImage pipeline"))
     explain = command("explain", "show a model's kernels and memory, without loading its weights")
@@ -178,6 +179,8 @@ def _conform_flags(sub: ArgumentParser) -> None:
     )
     flag("--no-guards", action="store_true", help="leave guarding to a sanitizer")
     flag("--junit", metavar="FILE", help="also write the results as JUnit XML")
+    flag("--record", type=Path, metavar="FILE", help="also write them as the kernels' evidence")
+    flag("--emulator", metavar="NAME", help="what this runs in, if it is not real hardware")
     flag(
         "--require",
         action="append",
@@ -219,7 +222,7 @@ def _model_flags(sub: ArgumentParser) -> None:
         metavar="FORMAT",
         help="convert the weights: int8, fp8, mxfp4 or int4",
     )
-    flag("--backend", help="the best tier to use: auto, amx, avx512, avx2, portable or reference")
+    flag("--backend", help="the best tier: auto, amx, avx512, avx2, neon, portable or reference")
     flag("--op-backends", action="append", metavar="OP=BACKEND", help="may be repeated")
     flag(
         "--kv-cache-dtype",
@@ -270,7 +273,7 @@ def _model_flags(sub: ArgumentParser) -> None:
         help="auto, none, or vLLM's JSON for the ngram method",
     )
     flag("--enforce-eager", action=BooleanOptionalAction, help="on a GPU, use no CUDA graphs")
-    flag("--debug", metavar="shadow", help="check every accelerated call against the reference")
+    flag("--debug", metavar="shadow", help="check every kernel call against an fp64 oracle")
     flag(
         "--disable-log-stats",
         action=BooleanOptionalAction,

@@ -1,3 +1,4 @@
+import os
 from argparse import Namespace
 from pathlib import Path
 
@@ -6,6 +7,7 @@ from tqdm import tqdm
 from ..conformance.harness import suite
 from ..conformance.harness.buffers import GUARD_BYTES
 from ..conformance.harness.matrix import Matrix
+from ..conformance.harness.recording import record
 from ..conformance.harness.runner import Question, Result, ask, name_crashes
 from ..conformance.shadow import files
 from ..ops.catalog import kernels, plugins
@@ -17,6 +19,10 @@ from . import shared
 def run(args: Namespace) -> None:
     if args.junit:  # a bad path fails now, and a crash leaves no earlier run's results
         Path(args.junit).write_bytes(b"")
+    if args.record and (args.replay or args.case != "*" or args.shard != (1, 1)):
+        raise ValueError("--record takes a whole run, and not --case, --replay or --shard")
+    if args.record and (args.record.is_dir() or not os.access(args.record.parent, os.W_OK)):
+        raise ValueError(f"--record cannot write the file {args.record}")
     for backend in set(args.require) - {kernel.name for kernel in kernels()}:
         check_backend_name(backend)
     name_crashes()
@@ -37,7 +43,9 @@ def _checked(args: Namespace) -> Matrix:
     for group in tqdm(groups, unit=" ops", disable=None):
         results += suite.run(group, extent, args.case, guard_bytes, args.shard)
     failures = suite.shrunk_failures(results, args.case, guard_bytes)
-    return Matrix(results, list(failures), plugins().errors)
+    if args.record:
+        record(args.record, results, extent, args.emulator)
+    return Matrix(results, list(failures), plugins().errors, args.emulator)
 
 
 def _replayed(saved: files.SavedCall, args: Namespace) -> Matrix:
@@ -45,7 +53,8 @@ def _replayed(saved: files.SavedCall, args: Namespace) -> Matrix:
     chosen = [k for k in _matching(args.kernels or [f"{site.op}/{site.kernel}"]) if k.op == site.op]
     question = Question(site.op, saved.case, saved.inputs, ("--replay", args.replay))
     results = [ask(kernel, question) for kernel in chosen]
-    return Matrix(results, [result for result in results if result.status == "failed"], {})
+    failures = [result for result in results if result.status == "failed"]
+    return Matrix(results, failures, {}, args.emulator)
 
 
 def _matching(patterns: list[str]) -> list[Kernel]:

@@ -8,6 +8,7 @@ from ..engine.planning.placement import available_memory
 from ..engine.planning.plan import size
 from ..ops.catalog import default_backend, describe, kernels, plugins, why_backend_unavailable
 from ..registry import Kernel, thread_count, why_unavailable
+from ..registry.evidence import described_evidence, evidence_of
 from ..registry.plugins import backends
 from ..registry.x86 import FEATURES
 from . import shared
@@ -43,22 +44,21 @@ def run(args: Namespace) -> None:
         state = f"unavailable: {row['unavailable']}" if row["unavailable"] else "available"
         print(f"{row['name']:<{width}} {state}")
         if row["ops"]:
-            print(f"{'':<{width}} {', '.join(row['ops'])} (evidence: {row['evidence']})")
+            print(f"{'':<{width}} {', '.join(row['ops'])} (evidence: {row['evidence_from']})")
 
 
 def _rows(backend: str) -> list[dict[str, Any]]:
     """One for each set of the backend's kernels that share a name, a state and their evidence."""
-    ops: dict[tuple[str, str | None, str | None], list[str]] = {}
+    ops: dict[tuple[str | None, ...], list[str]] = {}
     for kernel in kernels():
         if kernel.backend == backend:
-            ops.setdefault((kernel.name, _why_not(kernel), kernel.evidence), []).append(kernel.op)
+            key = kernel.name, backend, _why_not(kernel), evidence_of(kernel)
+            ops.setdefault((*key, described_evidence(kernel)), []).append(kernel.op)
     if not ops:
         why = plugins().errors.get(backend) or why_backend_unavailable(backend, describe())
-        ops[backend, why, None] = []
-    return [
-        {"name": name, "backend": backend, "unavailable": why, "evidence": evidence, "ops": names}
-        for (name, why, evidence), names in ops.items()
-    ]
+        ops[backend, backend, why, None, None] = []
+    fields = "name", "backend", "unavailable", "evidence", "evidence_from"
+    return [dict(zip(fields, key, strict=True), ops=names) for key, names in ops.items()]
 
 
 def _why_not(kernel: Kernel) -> str | None:

@@ -13,6 +13,7 @@ from verikern.ops.catalog import KERNELS
 from verikern.ops.definitions import DEFINITIONS
 from verikern.ops.op import Op, Operand
 from verikern.registry import Kernel
+from verikern.registry.evidence import evidence_of
 from verikern.registry.kernel import show
 from verikern.registry.selection import rank
 
@@ -43,7 +44,7 @@ def updated(page: str, kernels: tuple[Kernel, ...] = KERNELS) -> str:
 
 def _declared(kernel: Kernel) -> Row:
     limits = "; ".join(f"{limit.attribute}: {limit.requirement}" for limit in kernel.limits)
-    return limits or "none", "yes" if kernel.invariant else "no", kernel.evidence
+    return limits or "none", "yes" if kernel.invariant else "no", evidence_of(kernel)
 
 
 def _merged(rows: Iterable[Row]) -> list[Row]:

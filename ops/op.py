@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
 from operator import attrgetter
+from pathlib import Path
 from typing import Any, ClassVar, get_type_hints
 
 import torch
@@ -91,9 +92,8 @@ class Op(ABC):
     def __init__(self) -> None:
         self.spec: type[Spec] = get_type_hints(self.reference)["spec"]
         self.name = self.spec.op
-        self.kernel = Kernel(
-            self.name, "reference", "reference", self.reference, evidence="hardware"
-        )
+        sources = (Path(inspect.getfile(self.reference)),)
+        self.kernel = Kernel(self.name, "reference", "reference", self.reference, sources=sources)
         _, *parameters = inspect.signature(getattr(self.reference, self.method)).parameters.values()
         self.signature = inspect.Signature(parameters)
         self.operands: dict[str, Operand] = {

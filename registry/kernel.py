@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar, Literal, Protocol
 
 #: Best first. Each backend maps to the tiers below it, which stand in for ops that it lacks.
@@ -11,11 +12,13 @@ BACKENDS = {
     "amx": ("avx512", "avx2", "portable", "reference"),
     "avx512": ("avx2", "portable", "reference"),
     "avx2": ("portable", "reference"),
+    "neon": ("portable", "reference"),
     "portable": ("reference",),
     "reference": (),
 }
 
-Evidence = Literal["hardware", "emulated", "compiled only"]
+Evidence = Literal["hardware", "emulated", "compiled only", "failed"]
+RECORDED_RUNS = Path(__file__).with_name("runs")
 
 
 class Spec(Protocol):
@@ -108,9 +111,12 @@ class Kernel:
     limits: tuple[Limit, ...] = ()
     #: Whether a row's bits are the same in any batch and at any thread count.
     invariant: bool = False
-    evidence: Evidence = "compiled only"
+    #: The folder of its recorded conformance runs or, from a plug-in, its author's word.
+    evidence: Path | Evidence = RECORDED_RUNS
     #: Orders the variants of one backend; the highest is preferred.
     priority: int = 0
+    #: A recorded run counts only while these files, and those that they bring in, are unchanged.
+    sources: tuple[Path, ...] = ()
 
     @property
     def id(self) -> str:

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
 from typing import get_args
 
 from .kernel import BACKENDS, Evidence, Kernel, Limit
@@ -56,8 +57,11 @@ def _checked(offered: object, backend: str, others: Sequence[Kernel]) -> Sequenc
             raise ValueError(f"the backend of {kernel.id} must be {backend!r}, as the entry point")
         if kernel.name in {k.name for k in others} or sum(k.id == kernel.id for k in kernels) > 1:
             raise ValueError(f"the name of {kernel.id} is taken")
-        if kernel.evidence not in get_args(Evidence):
-            raise ValueError(f"the evidence of {kernel.id} must be one of {get_args(Evidence)}")
+        if not isinstance(kernel.evidence, Path) and kernel.evidence not in get_args(Evidence):
+            words = ", ".join(get_args(Evidence))
+            raise ValueError(f"the evidence of {kernel.id} must be a Path, or one of {words}")
+        if not all(isinstance(file, Path) and file.is_file() for file in kernel.sources):
+            raise ValueError(f"each of the sources of {kernel.id} must be the Path of a file")
         if kernel.device_type not in (None, "cpu", "cuda"):
             raise ValueError(f"the device_type of {kernel.id} must be 'cpu', 'cuda' or None")
         if not all(isinstance(limit, Limit) for limit in kernel.limits):

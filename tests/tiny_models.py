@@ -14,7 +14,10 @@ import verikern as vk
 from verikern.ops.catalog import describe, why_backend_unavailable
 
 VOCAB, BOS, EOS = 300, 1, 2
-TIERS = ["portable", *(t for t in ("avx2", "avx512") if not why_backend_unavailable(t, describe()))]
+TIERS = [
+    "portable",
+    *(t for t in ("avx2", "avx512", "neon") if not why_backend_unavailable(t, describe())),
+]
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}\n{% endfor %}"
     "{% if add_generation_prompt %}[assistant]{% endif %}"

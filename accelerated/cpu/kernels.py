@@ -1,11 +1,13 @@
 """The capabilities of the C++ kernels."""
 
+import inspect
 from functools import partial
+from pathlib import Path
 
 import torch
 
-from ...registry import AtMost, Evidence, Kernel, Limit, MultipleOf, OneOf
-from ..native.build import TIERS
+from ...registry import AtMost, Kernel, Limit, MultipleOf, OneOf
+from ..native.build import CPU, TIERS, Tier
 from ..sampling import MAX_VOCAB_SIZE
 from .attention import Attention, KvWrite, LatentAttention, LatentWrite
 from .call import Native
@@ -54,40 +56,44 @@ _OPS: dict[str, tuple[type[Native], tuple[Limit, ...]]] = {
     "sample": (Sample, (_HALF_OR_SINGLE, AtMost("vocab_size", MAX_VOCAB_SIZE))),
 }
 
+#: The file in csrc/ops/ of each op that shares one.
+_HEADERS = {
+    "head_linear": "linear",
+    "ungated_experts": "experts",
+    "latent_write": "kv_write",
+    "latent_attention": "attention",
+    **dict.fromkeys(("gate", "add", "softcap", "reweight"), "pointwise"),
+}
+#: The tiers that have only products, each with the products that it is for.
+_VARIANTS: dict[str, tuple[Limit, ...]] = {
+    **dict.fromkeys(("avx2_vnni", "avx512_vnni", "neon_dot", "neon_i8mm"), (_HALF, _INTEGER)),
+    **dict.fromkeys(("avx512_bf16", "neon_bf16"), (_BF16, _FLOATING)),
+    "amx": (_HALF,),
+    "amx_fp16": (_FP16, _FLOATING),
+}
 
-#: The tiers that have only products: (tier, backend, the products that it is for, evidence).
-_VARIANTS: tuple[tuple[str, str, tuple[Limit, ...], Evidence], ...] = (
-    ("avx2_vnni", "avx2", (_HALF, _INTEGER), "hardware"),
-    ("avx512_vnni", "avx512", (_HALF, _INTEGER), "hardware"),
-    ("avx512_bf16", "avx512", (_BF16, _FLOATING), "hardware"),
-    ("amx", "amx", (_HALF,), "emulated"),
-    ("amx_fp16", "amx", (_FP16, _FLOATING), "emulated"),
-)
+
+def _sources(op: str, tier: Tier) -> tuple[Path, ...]:
+    packing = "tier_products.cpp", "pack.cpp", "unpack.cpp", "isa/portable.h"
+    own = tier.header, f"ops/{_HEADERS.get(op, op)}.h", "entry.h", "runtime.cpp", "team.cpp"
+    names = *own, *(packing if op in _PRODUCTS else ("tier_ops.cpp",))
+    return Path(inspect.getfile(_OPS[op][0])), *(CPU.csrc / name for name in names)
 
 
-def _kernel(
-    op: str, tier: str, backend: str, limits: tuple[Limit, ...], evidence: Evidence
-) -> Kernel:
-    position = [t.name for t in TIERS].index(tier)
-    return Kernel(
+KERNELS = tuple(
+    Kernel(
         op,
-        backend,
-        tier,
-        partial(_OPS[op][0], tier=tier),
+        tier.name.partition("_")[0],
+        tier.name,
+        partial(kind, tier=tier.name),
         device_type="cpu",
-        features=TIERS[position].features,
-        limits=limits,
+        features=tier.features,
+        limits=_VARIANTS.get(tier.name, limits),
         invariant=True,
-        evidence=evidence,
         priority=position,
+        sources=_sources(op, tier),
     )
-
-
-KERNELS = (
-    *(
-        _kernel(op, tier, tier, limits, "hardware")
-        for op, (_, limits) in _OPS.items()
-        for tier in ("portable", "avx2", "avx512")
-    ),
-    *(_kernel(op, *variant) for op in _PRODUCTS for variant in _VARIANTS),
+    for op, (kind, limits) in _OPS.items()
+    for position, tier in enumerate(TIERS)
+    if op in _PRODUCTS or tier.name not in _VARIANTS
 )

@@ -1,11 +1,13 @@
 """The capabilities of the CUDA kernels."""
 
+from pathlib import Path
+
 import torch
 
 from ...registry import AtMost, Kernel, OneOf
 from ..native.abi import CONSTANTS
 from ..native.build import CUDA
-from . import cublas
+from . import cublas, kv_layout
 from .device import CUBLAS_NAME
 from .kv_layout import KvConvert, KvCopy, KvGather, KvWrite
 
@@ -13,10 +15,10 @@ _LIMITS = (
     OneOf("dtype", (torch.bfloat16, torch.float16)),
     AtMost("head_dim", CONSTANTS["kWidestHead"]),
 )
+_SOURCES = Path(kv_layout.__file__), *CUDA.sources()
 
-# Emulated: their bodies have run on the host, and the machine code has only been compiled.
 KERNELS = tuple(
-    Kernel(op, "cuda", CUDA.name, make, "cuda", limits=_LIMITS, invariant=True, evidence="emulated")
+    Kernel(op, "cuda", CUDA.name, make, "cuda", limits=_LIMITS, invariant=True, sources=_SOURCES)
     for op, make in (
         ("kv_write", KvWrite),
         ("kv_gather", KvGather),
@@ -27,7 +29,6 @@ KERNELS = tuple(
 )
 
 # Not invariant: cuBLAS picks its algorithm, and so the order of a sum, by the number of tokens.
-# Emulated: it has run with torch's CPU products in the place of cuBLAS's.
 CUBLAS = Kernel(
     "linear",
     "cuda",
@@ -35,5 +36,5 @@ CUBLAS = Kernel(
     cublas.Linear,
     "cuda",
     limits=(OneOf("dtype", cublas.DTYPES), OneOf("quantization", (None,))),
-    evidence="emulated",
+    sources=(Path(cublas.__file__),),
 )

@@ -6,11 +6,11 @@ setup.py loads it by path before anything is installed, so it imports only the s
 import hashlib
 import json
 import os
-import platform
 import shlex
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -19,6 +19,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 ACCELERATED = Path(__file__).resolve().parents[1]
+#: That the libraries are for. To cross-compile, set CXX and _PYTHON_HOST_PLATFORM.
+MACHINE = sysconfig.get_platform().rpartition("-")[2]
 
 
 class Recipe(ABC):
@@ -57,10 +59,10 @@ class Recipe(ABC):
         self.report.write_text(json.dumps(left_out, indent=1))
 
     def source_hash(self) -> str:
-        return hashlib.sha256(b"".join(path.read_bytes() for path in self._sources())).hexdigest()
+        return hashlib.sha256(b"".join(path.read_bytes() for path in self.sources())).hexdigest()
 
     @abstractmethod
-    def _sources(self) -> list[Path]: ...
+    def sources(self) -> list[Path]: ...
 
     @abstractmethod
     def _obstacle(self, name: str, work: Path) -> str | None:
@@ -98,31 +100,45 @@ class Tier(NamedTuple):
     parts: tuple[str, ...] = ("products", "ops")
 
     @property
+    def machine(self) -> str | None:
+        """None for any."""
+        return None if not self.features else "aarch64" if "asimd" in self.features else "x86_64"
+
+    @property
     def flags(self) -> list[str]:
-        defines = [f"VK_TIER={self.name}", f"VK_LANES={self.lanes}", *self.defines]
+        defines = f'VK_ISA_HEADER="{self.header}"', f"VK_TIER={self.name}", f"VK_LANES={self.lanes}"
+        return [*(f"-D{define}" for define in (*defines, *self.defines)), *self._instructions]
+
+    @property
+    def _instructions(self) -> list[str]:
+        if self.machine == "aarch64":
+            # GCC offers the extensions only from Armv8.2 on, as CPUs do.
+            extensions = [name.replace("asimddp", "dotprod") for name in self.features[1:]]
+            return ["+".join(["-march=armv8.2-a" if extensions else "-march=armv8-a", *extensions])]
         # isa/amx.h spells out AMX-FP16's one instruction, as GCC 12 has no flag for it.
         enabled = [name for name in self.features if name != "amx_fp16"]
-        return [
-            f'-DVK_ISA_HEADER="{self.header}"',
-            *(f"-D{define}" for define in defines),
-            *(f"-m{name.replace('_', '-' if 'amx' in name else '')}" for name in enabled),
-        ]
+        return [f"-m{name.replace('_', '-' if 'amx' in name else '')}" for name in enabled]
 
 
 _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 _AMX = (*_AVX512, "avx512_vnni", "amx_tile", "amx_bf16", "amx_int8")
+_DOT = ("asimd", "asimddp")
 _VARIANT = ("products",)
 #: Of two tiers of one backend, the later is preferred.
 TIERS = (
     Tier("portable", "isa/portable.h", 4),
     Tier("avx2", "isa/avx2.h", 8, _AVX2),
     Tier("avx512", "isa/avx512.h", 16, _AVX512),
-    Tier("avx2_vnni", "isa/avx2.h", 8, (*_AVX2, "avx_vnni"), ("VK_VNNI",), _VARIANT),
-    Tier("avx512_vnni", "isa/avx512.h", 16, (*_AVX512, "avx512_vnni"), ("VK_VNNI",), _VARIANT),
+    Tier("avx2_vnni", "isa/avx2.h", 8, (*_AVX2, "avx_vnni"), ("VK_BYTE_DOT",), _VARIANT),
+    Tier("avx512_vnni", "isa/avx512.h", 16, (*_AVX512, "avx512_vnni"), ("VK_BYTE_DOT",), _VARIANT),
     Tier("avx512_bf16", "isa/avx512.h", 16, (*_AVX512, "avx512_bf16"), ("VK_BF16_DOT",), _VARIANT),
-    Tier("amx", "isa/amx.h", 16, _AMX, ("VK_AMX", "VK_VNNI"), _VARIANT),
+    Tier("amx", "isa/amx.h", 16, _AMX, ("VK_AMX", "VK_BYTE_DOT"), _VARIANT),
     Tier("amx_fp16", "isa/amx.h", 16, (*_AMX, "amx_fp16"), ("VK_AMX", "VK_AMX_FP16"), _VARIANT),
+    Tier("neon", "isa/neon.h", 4, ("asimd",)),
+    Tier("neon_dot", "isa/neon.h", 4, _DOT, ("VK_BYTE_DOT",), _VARIANT),
+    Tier("neon_i8mm", "isa/neon.h", 4, (*_DOT, "i8mm"), ("VK_BYTE_DOT",), _VARIANT),
+    Tier("neon_bf16", "isa/neon.h", 4, ("asimd", "bf16"), ("VK_BF16_DOT",), _VARIANT),
 )
 
 # A compiler may accept a flag whose instructions its assembler does not know.
@@ -134,6 +150,12 @@ asm("tilerelease");
 #endif
 #ifdef __AVXVNNI__
 asm("{vex} vpdpbusd %ymm0, %ymm0, %ymm0");
+#endif
+#ifdef __ARM_FEATURE_MATMUL_INT8
+asm("usmmla v0.4s, v0.16b, v0.16b");
+#endif
+#ifdef __ARM_FEATURE_BF16_VECTOR_ARITHMETIC
+asm("bfdot v0.4s, v0.8h, v0.8h");
 #endif
 """
 
@@ -150,25 +172,31 @@ class CpuRecipe(Recipe):
     FOR_GCC = ("-fno-tree-reassoc", "-fno-tree-ter")
     # This one has a dot product's sums copied through the stack in each step. FMA loops gain by it.
     FOR_GCC_VARIANTS = ("-fno-tree-coalesce-vars",)
+    # On Arm, this one loads all of a step's operands first, and so spills the sums.
+    FOR_GCC_ON_ARM = ("-fno-schedule-insns",)
 
     def __init__(
         self, folder: Path | None = None, tiers: Sequence[Tier] = TIERS, flags: Sequence[str] = ()
     ) -> None:
         super().__init__(folder)
-        self._tiers, self._flags = {tier.name: tier for tier in tiers}, flags
-        self.kernels = list(self._tiers)
+        self._tiers = {tier.name: tier for tier in tiers if tier.machine in (None, MACHINE)}
+        self._flags, self.kernels = flags, list(self._tiers)
 
     def _compiler(self) -> list[str]:
         return [*shlex.split(os.environ.get("CXX") or "c++"), *self.FLAGS, *self._flags]
 
-    def _sources(self) -> list[Path]:
+    def sources(self) -> list[Path]:
         return sorted([*self.csrc.rglob("*.h"), *self.csrc.rglob("*.cpp")])
 
     def _obstacle(self, name: str, work: Path) -> str | None:
-        tier = self._tiers[name]
-        if tier.features and platform.machine() != "x86_64":
-            return f"it is for x86_64, and verikern was built on {platform.machine()}"
-        return self._probe([*self._compiler(), *tier.flags], work / "probe.cpp", _PROBE)
+        return self._probe(
+            [*self._compiler(), *self._tiers[name].flags], work / "probe.cpp", _PROBE
+        )
+
+    def _tuning(self, tier: Tier) -> tuple[str, ...]:
+        if tier.machine == "aarch64":
+            return self.FOR_GCC_ON_ARM
+        return self.FOR_GCC_VARIANTS if tier.parts == _VARIANT else ()
 
     def _compile(self, names: list[str], work: Path, define_hash: str) -> None:
         compiler = self._compiler()
@@ -180,7 +208,7 @@ class CpuRecipe(Recipe):
         is_gcc = b"Free Software Foundation" in subprocess.check_output([*compiler, "--version"])
         flags = [*self.FOR_OUR_CODE, f"-I{self.csrc}", *(self.FOR_GCC if is_gcc else ())]
         for tier in (self._tiers[name] for name in names):
-            tuning = self.FOR_GCC_VARIANTS if is_gcc and tier.parts == _VARIANT else ()
+            tuning = self._tuning(tier) if is_gcc else ()
             for part in tier.parts:
                 source = str(self.csrc / f"tier_{part}.cpp")
                 units[f"{tier.name}_{part}"] = [*tier.flags, *tuning, source]
@@ -222,7 +250,7 @@ class CudaRecipe(Recipe):
         toolkit = os.environ.get("CUDA_HOME") or "/usr/local/cuda"
         return os.environ.get("CUDACXX") or shutil.which("nvcc") or f"{toolkit}/bin/nvcc"
 
-    def _sources(self) -> list[Path]:
+    def sources(self) -> list[Path]:
         return [*sorted(self.csrc.glob("*.cu*")), CPU.csrc / "abi.h", self.csrc / "abi.h"]
 
     def _obstacle(self, name: str, work: Path) -> str | None:

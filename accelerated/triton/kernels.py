@@ -4,6 +4,7 @@ import importlib.util
 import os
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,6 +22,10 @@ INTERPRETER = "triton_interpreter"
 def _make(path: str, spec: Any, device: torch.device) -> Any:
     module, name = path.rsplit(".", 1)
     return getattr(importlib.import_module(f".{module}", __package__), name)(spec, device)
+
+
+def _module(path: str) -> tuple[Path]:
+    return (Path(__file__).parent.joinpath(*path.split(".")[:-1]).with_suffix(".py"),)
 
 
 _HALF = OneOf("dtype", (torch.bfloat16, torch.float16))
@@ -63,7 +68,7 @@ _OPS: dict[str, tuple[str, tuple[Limit, ...]]] = {
 }
 
 KERNELS = tuple(
-    Kernel(op, "triton", name, partial(_make, path), on, needs, limits, evidence="emulated")
+    Kernel(op, "triton", name, partial(_make, path), on, needs, limits, sources=_module(path))
     for op, (path, limits) in _OPS.items()
     for name, on, needs in (
         ("triton", "cuda", ()),

@@ -8,6 +8,7 @@ from typing import Any, get_args
 from xml.etree.ElementTree import Element, ElementTree, SubElement, indent
 
 from ...registry import Evidence, Kernel
+from ...registry.evidence import evidence_of
 from ..records import RECORDS
 from .runner import Result, Status, emulated
 from .sampled import format_of
@@ -21,6 +22,7 @@ class Cell:
     kernel: Kernel
     format: str
     results: list[Result]
+    emulator: str | None
 
     @property
     def telling(self) -> Result:
@@ -41,10 +43,10 @@ class Cell:
 
     @property
     def evidence(self) -> Evidence:
-        """This run's own or, where nothing ran, what the kernel declares."""
+        """This run's own or, where nothing ran, that of the recorded runs."""
         if not self.ran:
-            return self.kernel.evidence
-        return "emulated" if emulated(self.kernel) else "hardware"
+            return evidence_of(self.kernel)
+        return "emulated" if self.emulator or emulated(self.kernel) else "hardware"
 
     def __str__(self) -> str:
         if self.status == "passed":
@@ -57,12 +59,17 @@ class Matrix:
     """`failures` has one for each kernel that failed, and `broken` each broken plug-in's error."""
 
     def __init__(
-        self, results: Iterable[Result], failures: Sequence[Result], broken: Mapping[str, str]
+        self,
+        results: Iterable[Result],
+        failures: Sequence[Result],
+        broken: Mapping[str, str],
+        emulator: str | None = None,
     ) -> None:
         cells: dict[tuple[str, str], Cell] = {}
         for result in results:
             kernel, format = result.kernel, format_of(RECORDS[result.kernel.op].spec(result.case))
-            cells.setdefault((kernel.id, format), Cell(kernel, format, [])).results.append(result)
+            empty = Cell(kernel, format, [], emulator)
+            cells.setdefault((kernel.id, format), empty).results.append(result)
         self.cells, self.failures, self.broken = list(cells.values()), failures, broken
         self.counts = Counter(result.status for cell in self.cells for result in cell.results)
 

@@ -10,7 +10,7 @@ from ...reference.ops.quantize import QuantizeSpec
 from ...registry import Selection, Spec
 from ...registry.selection import check_backend_name
 
-_HOST_BACKENDS = "avx512", "avx2", "portable", "reference"
+_HOST_BACKENDS = "avx512", "avx2", "neon", "portable", "reference"
 
 
 class Kernels:

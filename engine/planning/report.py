@@ -17,6 +17,7 @@ from ...reference.formats.weight_formats import Weighted
 from ...reference.ops.activation import SILU
 from ...registry import Selection, Spec, thread_count
 from ...registry.device import device_label
+from ...registry.evidence import evidence_of
 from ...registry.kernel import show
 from ...registry.selection import rank
 from ..blocks.param import Param
@@ -221,7 +222,7 @@ def _selection_data(selection: Selection) -> dict[str, Any]:
         "call": _call(selection.spec),
         "backend": kernel.backend,
         "kernel": kernel.name,
-        "evidence": kernel.evidence,
+        "evidence": evidence_of(kernel),
         "batch_invariant": kernel.invariant,
         "losers": {loser.kernel.name: list(map(str, loser.reasons)) for loser in selection.losers},
     }

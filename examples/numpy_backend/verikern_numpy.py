@@ -1,6 +1,7 @@
 """A verikern backend with one kernel: RMSNorm in NumPy. docs/plugins.md explains it."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -42,6 +43,7 @@ KERNELS = (
         factory=RmsNorm,
         device_type="cpu",
         limits=(vk.OneOf("dtype", (torch.bfloat16, torch.float16)), vk.AtMost("width", 8192)),
-        evidence="hardware",
+        sources=(Path(__file__),),
+        evidence="hardware",  # or the folder of its recorded runs
     ),
 )

@@ -13,6 +13,7 @@ from verikern.reference.ops.experts import ExpertsSpec
 from verikern.reference.ops.linear import LinearSpec
 from verikern.reference.ops.rope import RopeSpec
 from verikern.registry import AtMost, Device, Kernel, UnsupportedError, resolve
+from verikern.registry.arm import describe_arm
 from verikern.registry.x86 import describe_x86
 
 HALVES = torch.bfloat16, torch.float16
@@ -173,3 +174,19 @@ def test_a_tier_that_was_not_built_keeps_its_reason():
 def test_an_unknown_backend_is_invalid():
     with pytest.raises(ValueError, match=r"unknown backend 'avx'.*avx512, avx2"):
         resolve(KERNELS, BF16, Device("cpu"), "avx")
+
+
+@pytest.mark.parametrize(
+    ("hwcap", "hwcap2", "features"),
+    [
+        (0x8FF, 0, "asimd"),
+        (0x10119FFF, 0, "asimd asimddp"),
+        (0xDFFFFFFF, 0x1F201, "asimd asimddp i8mm bf16"),
+        (0x10119FFF, 1 << 9 | 1 << 12, "asimd asimddp"),  # SVE's forms of the last two
+    ],
+)
+def test_arm_features_are_those_that_linux_reports(hwcap, hwcap2, features):
+    core = "CPU implementer\t: 0x41\nCPU variant\t: 0x1\nCPU part\t: {}\n\n".format
+    device = describe_arm({16: hwcap, 26: hwcap2}.get, core("0xd05") * 2 + core("0xd0b"))
+    assert device.features == set(features.split())
+    assert device.name == "Arm 0x41:0xd05 + Arm 0x41:0xd0b"

@@ -24,5 +24,6 @@ def test_the_signatures_for_plugins_are_current_and_name_every_public_type():
 
 def test_it_follows_a_declaration():
     kernel = next(kernel for kernel in KERNELS if kernel.id == "rope/triton")
+    kernel = replace(kernel, evidence="emulated")
     page = SCRIPT["updated"](PAGE, (replace(kernel, limits=(AtMost("head_dim", 7),)),))
     assert "\n| `triton` | `rope` | head_dim: at most 7 | no | emulated |\n\n<!--" in page

@@ -53,7 +53,8 @@ VK_EXPORT int64_t vk_replay(const vk::ReplayArgs* a, int64_t threads) {
 VK_EXPORT void vk_poison_scratch(int64_t on) { vk::poisoned = on; }
 
 // Fills EAX, EBX, ECX and EDX of a CPUID leaf; zeros where the leaf or the instruction is absent.
-VK_EXPORT void vk_cpuid(int64_t leaf, int64_t subleaf, uint32_t* words) {
+VK_EXPORT void vk_cpuid([[maybe_unused]] int64_t leaf, [[maybe_unused]] int64_t subleaf,
+                        uint32_t* words) {
   std::memset(words, 0, 4 * sizeof(uint32_t));
 #if defined(__x86_64__)
   __get_cpuid_count(leaf, subleaf, words, words + 1, words + 2, words + 3);

@@ -54,6 +54,8 @@ class Signal {
       if (waited >= patience.spinning) sched_yield();
 #if defined(__x86_64__)
       __builtin_ia32_pause();
+#elif defined(__aarch64__)
+      asm volatile("isb");  // YIELD does nothing on a core with one thread
 #endif
     }
   }

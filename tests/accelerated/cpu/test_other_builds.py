@@ -21,6 +21,7 @@ from other_builds import (
     runnable,
     why_not,
 )
+from recording import recording_flags
 
 from verikern.accelerated.native import build
 from verikern.ops.catalog import describe
@@ -29,10 +30,14 @@ from verikern.reference.ops.quantize import CONVERSIONS
 pytestmark = pytest.mark.slow
 
 
+def on_a_model(name):
+    return recording_flags(name, "a model of its instructions")
+
+
 @pytest.mark.parametrize("name", MODELLED)
 def test_a_tier_conforms_on_a_model_of_its_instructions(name, tmp_path):
     build.CpuRecipe(tmp_path, [runnable(name)]).build()
-    require_conformance(tmp_path, [name], *["--all"] * name.startswith("amx"))
+    require_conformance(tmp_path, [name], *["--all"] * name.startswith("amx"), *on_a_model(name))
 
 
 @pytest.mark.parametrize("name", [name for name, tier in TIERS.items() if tier.lanes == 16])
@@ -41,10 +46,10 @@ def test_a_wide_tier_conforms_on_a_model_of_avx512(name, tmp_path):
     if not why_not("avx512"):
         pytest.skip("this CPU runs AVX-512 itself")
     build.CpuRecipe(tmp_path, [modelled(name, "avx2")], ("-O1", "-w")).build()
-    require_conformance(tmp_path, [name])
+    require_conformance(tmp_path, [name], *on_a_model(name))
 
 
-@pytest.mark.parametrize("name", TIERS)
+@pytest.mark.parametrize("name", build.CPU.kernels)
 def test_the_sanitizers_find_nothing(name, tmp_path):
     tier = runnable(name)
     # libstdc++ comes early too, or ASan finds no __cxa_throw to wrap when torch raises.

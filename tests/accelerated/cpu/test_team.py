@@ -3,6 +3,7 @@
 import ctypes
 import os
 import signal
+import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -11,10 +12,12 @@ from pathlib import Path
 import pytest
 import torch
 from forking import assert_in_a_child
+from other_builds import COMPILER, HERE, run
 from tiny_models import generate, random_ids
 
 import verikern as vk
 from verikern.accelerated.cpu.team import own_team
+from verikern.accelerated.native import build
 from verikern.registry import thread_count
 from verikern.registry.threads import forced_threads
 
@@ -94,3 +97,20 @@ def test_only_the_callers_torch_loses_its_threads_and_only_for_a_while():
         assert (torch.get_num_threads(), thread_count(), elsewhere) == (1, usual, [2])
         raise KeyboardInterrupt
     assert (torch.get_num_threads(), thread_count()) == (2, usual)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("weakened", [None, "working = false", "open_ = ++jobs_"])
+def test_the_team_is_ordered_on_any_cpu(tmp_path, weakened):
+    source = (build.CPU.csrc / "team.cpp").read_text()
+    if weakened:
+        name, value = weakened.split(" = ")
+        source = source.replace(weakened, f"{name}.store({value}, std::memory_order_relaxed)")
+    (team := tmp_path / "team.cpp").write_text(source)
+    flags = "-std=c++17", "-O1", "-fsanitize=thread", f"-I{build.CPU.csrc}", '-DVK_SOURCE_HASH=""'
+    files = HERE / "team_races.cpp", team, build.CPU.csrc / "runtime.cpp"
+    run(*COMPILER, *flags, *files, "-o", tmp_path / "races")
+    # The sanitizer does not allow for as much address randomization as some kernels use.
+    fixed = [] if subprocess.run(["setarch", "-R", "true"]).returncode else ["setarch", "-R"]
+    result = subprocess.run([*fixed, tmp_path / "races"], capture_output=True, text=True)
+    assert ("data race" in result.stderr, result.returncode != 0) == (bool(weakened),) * 2

@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from recording import record_as
 from stand_in_capture import StandInCapturer
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -52,6 +53,7 @@ def _cublas():
 def test_it_conforms_in_every_dtype():
     cases = [case for case in RECORD.cases() if not case.weights]
     results = [runner.check(ON_CPU, case) for case in cases]
+    record_as("cublas", "torch's CPU products", results)
     assert [str(result) for result in results if result.status != "passed"] == []
     assert {case.dtype for case in cases} == {BF16, FP16, FP32}
 

@@ -7,10 +7,12 @@ conversion instructions.
 import contextlib
 import shutil
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import pytest
 import torch
+from recording import record_as
 
 from verikern.accelerated.cuda import call
 from verikern.accelerated.cuda.kernels import KERNELS
@@ -68,8 +70,10 @@ def outputs_of(op, case, inputs):
 
 
 def test_every_body_conforms_and_passes_its_self_check():
+    results = {op: [check(k, case) for case in RECORDS[op].cases()] for op, k in HOSTED.items()}
+    record_as("cuda", "a build for the CPU", chain(*results.values()))
     for op, kernel in HOSTED.items():
-        require_passes(check(kernel, case) for case in RECORDS[kernel.op].cases())
+        require_passes(results[op])
         assert selfcheck.failure(kernel, RECORDS[op].spec(BlocksCase(LAYOUT, 1)), CPU) is None
 
 

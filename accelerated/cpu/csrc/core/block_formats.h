@@ -42,7 +42,9 @@ template <class BlockCodes, Offset kOffset, int kPartCount = 1>
 struct BlockFormat {
   using Codes = BlockCodes;
   static constexpr int kParts = kPartCount;
+  static constexpr int kBias = Dot<Codes::kHighest>::kBias;
   static_assert(kParts == 1 || kOffset == kFixedZero);
+  static_assert(!kBias || kOffset != kMinimums);
 
   // Of a block of activations.
   struct Factors {
@@ -57,7 +59,8 @@ struct BlockFormat {
       if (kOffset == kZeroPoints) sum = block.negated_sum();
       if (kOffset == kMinimums) sum = block.negated_sum() * -block.scale;
       if (kOffset == kFixedZero)
-        for (int i = 0; i < kParts; ++i) starts[i] = block.negated_sum<kParts>(i) * shape.zero;
+        for (int i = 0; i < kParts; ++i)
+          starts[i] = block.negated_sum<kParts>(i) * (shape.zero - kBias);
     }
 
     VK_INLINE u32v start(int part) const {
@@ -104,7 +107,8 @@ struct BlockFormat {
     VK_INLINE f32v add(f32v running, const f32v (&dots)[kParts], const Factors& x) const {
       if constexpr (kParts == 2)
         return fma(fma(dots[1], scales[1], dots[0] * scales[0]), splat(x.scale), running);
-      const f32v dot = kOffset == kZeroPoints ? fma(offsets, splat(x.sum), dots[0]) : dots[0];
+      const f32v zeros = offsets - float{kBias};
+      const f32v dot = kOffset == kZeroPoints ? fma(zeros, splat(x.sum), dots[0]) : dots[0];
       if (kOffset == kMinimums) running = fma(offsets, splat(x.sum), running);
       return fma(dot, scales[0] * x.scale, running);
     }
@@ -121,7 +125,7 @@ struct BlockFormat {
 template <class Body>
 auto with_block_format(const WeightArgs& a, Body body) {
   // Small values make no difference to a Dot that takes any.
-  constexpr int kSmall = Dot<31>::kRun ? 31 : 255;
+  constexpr int kSmall = Dot<31>::kRun || Dot<255>::kBias ? 31 : 255;
   if (a.table)
     return a.highest <= kSmall ? body(BlockFormat<BlockCodes<4, true, kSmall>, kFixedZero>{})
                                : body(BlockFormat<BlockCodes<4, true, 255>, kFixedZero>{});

@@ -16,7 +16,7 @@ class BlockProduct {
   static constexpr int kParts = Format::kParts, kPartQuads = kQuads / kParts;
   static constexpr int kRun = D::kRun ? min(D::kRun, kPartQuads) : kPartQuads;
   // Whether a block's decoded weights, for two vectors of output features, stay in registers.
-  static constexpr bool kHeld = 2 * kQuads * D::kOperands <= kRegisters / 2;
+  static constexpr bool kHeld = 2 * kQuads * D::kOperands <= kRegisters / 2 && kMemoryOperands;
 
  public:
   // Sums that are taken in several runs need a second set of registers.
@@ -159,9 +159,8 @@ class BlockProduct {
         typename D::Sum tile[R][C] = {};
         if constexpr (!D::kRun)
           for_tile<R, C>([&](int r, int c) { tile[r][c] = D::start(x[r].factors.start(part)); });
-        VK_UNROLL
-        for (int i = 0; i < kRun; ++i) add_quad(tile, x, part * kPartQuads + run + i, decode);
-        for_tile<R, C>([&](int r, int c) {
+        add_run(tile, x, part * kPartQuads + run, decode);
+        for_tile<R, C>([&](int r, int c) __attribute__((always_inline)) {
           if constexpr (D::kRun) {
             totals[r][c] =
                 in_turn(D::widened(tile[r][c]) + (run ? totals[r][c] : x[r].factors.start(part)));
@@ -180,6 +179,26 @@ class BlockProduct {
       VK_UNROLL
       for (int c = 0; c < C; ++c)
         store(sum_at(sums, r, c), own[c].add(load(sum_at(sums, r, c)), dots[r][c], factors));
+    }
+  }
+
+  template <int R, int C, class Decode>
+  static VK_INLINE void add_run(typename D::Sum (&tile)[R][C], const Row* x, int first,
+                                Decode decode) {
+    if constexpr (D::kPairsRows) {
+      D::pair(tile);
+      for_tile<kRun / 2, 1>([&](int two, int) __attribute__((always_inline)) {
+        const auto quad = [&](int i, int c) __attribute__((always_inline)) {
+          Vector weights;
+          decode(first + 2 * two + i, c, &weights);
+          return weights;
+        };
+        D::add_two(tile, x->values + 4 * (first + 2 * two), sizeof(Row), quad);
+      });
+      D::unpair(tile);
+    } else {
+      VK_UNROLL
+      for (int i = 0; i < kRun; ++i) add_quad(tile, x, first + i, decode);
     }
   }
 

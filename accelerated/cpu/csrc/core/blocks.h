@@ -35,8 +35,9 @@ VK_INLINE f32v load_scales(const char* header, int64_t dtype, int64_t column) {
 }
 
 // Adds a long block's exact sum of int8 codes, each plus 128, times integer activations to an
-// output's running sum. `negated_sum` is of those activations. Every int8 kernel ends a block with
-// this, so all that have fused multiply-adds give the same bits.
+// output's running sum. `negated_sum` is of those activations, or 0 if a Dot took the 128 off.
+// Every int8 kernel ends a block with this, so all that have fused multiply-adds give the same
+// bits.
 VK_INLINE f32v add_int8_block(f32v running, f32v dot, float negated_sum, f32v weight_scales,
                               float activation_scale) {
   const f32v exact = fma(splat(128), splat(negated_sum), dot);

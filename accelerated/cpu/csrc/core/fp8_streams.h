@@ -1,4 +1,4 @@
-// fp8 weights on AVX2, where codes are widened fastest by way of fp16 in memory. With few rows a
+// fp8 weights, where codes are widened fastest by way of fp16 in memory. With few rows a
 // step would wait for its own stores, so each stream's codes are written out a turn early.
 #pragma once
 

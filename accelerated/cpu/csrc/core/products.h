@@ -8,13 +8,13 @@
 #ifdef VK_AMX
 #include "amx/product.h"
 #endif
-#if VK_LANES == 8 && !defined(VK_VNNI)
+#ifdef VK_FP16_THROUGH_MEMORY
 #include "core/fp8_streams.h"
 #endif
 
 namespace vk::VK_TIER {
 
-#if VK_LANES == 8 && !defined(VK_VNNI)
+#ifdef VK_FP16_THROUGH_MEMORY
 using Fp8Product = Tiled<Fp8Micro>;
 #else
 using Fp8Product = Tiled<ScaledMicro<Fp8Step, false>>;
@@ -55,7 +55,7 @@ inline const Product* product_for(const WeightArgs& a, [[maybe_unused]] int64_t 
   if (a.code == kInt8) return product<Int8Product>();
   if (a.code == kBlocks)
     return with_block_format(a, [](auto f) { return product<BlockProduct<decltype(f)>>(); });
-#ifndef VK_VNNI
+#ifndef VK_BYTE_DOT
   if (a.code == kBf16) return product<Tiled<PlainMicro<Bf16Step>>>();
   if (a.code == kFp16) return product<Tiled<PlainMicro<Fp16Step>>>();
   if (a.code == kE4M3) return product<Fp8Product>();

@@ -32,7 +32,7 @@ struct ScaledMicro {
       for (int64_t k = 0; k < depth; k += kBlockDepth) {
         const IntegerBlock<kBlockDepth> block(x + k, width - k);
         chunks->scale[row] = block.scale;
-        chunks->negated_sum[row] = block.negated_sum();
+        chunks->negated_sum[row] = Step::D::kBias ? 0 : block.negated_sum();
         for (int64_t done = 0; done < min(kBlockDepth, depth - k); done += kChunk, ++chunks)
           stage_integers<8>(chunks->values[row], block.codes + done / kLanes);
       }
@@ -70,7 +70,13 @@ struct ScaledMicro {
         for (int step = 0; step < kChunk / kStepDepth; ++step) {
           ahead.step<C>();
           const auto* values = chunk->values[0] + step * kStepDepth;
-          if constexpr (kDecoded) {
+          if constexpr (Step::kPairsRows) {
+            Step::D::add_two(tile, values, kChunk, [&](int i, int c) {
+              return Step::decode(w.codes + i * kStepBytes, 0, column, c);
+            });
+            ahead.step<C>();
+            ++step, w.codes += kStepBytes;
+          } else if constexpr (kDecoded) {
             Decoded::step(tile, values, decoded, column);
             decoded += Decoded::kBytes;
           } else {
@@ -79,6 +85,7 @@ struct ScaledMicro {
           w.codes += kStepBytes;
         }
       } while (++chunk < end);
+      if constexpr (Step::kPairsRows) Step::D::unpair(tile);
       add_block(sums, tile, *x, w.header, shape, column);
     }
   }
@@ -99,9 +106,13 @@ struct ScaledMicro {
   using Sum = typename Step::Sum;
   static constexpr int kBlockChunks = kBlockDepth / kChunk;
 
-  // The steps in a turn of R rows. One row on AVX2 reads faster in half turns.
+  // The steps in a turn of R rows.
   template <int R>
-  static constexpr int kSteps = kLanes == 8 && R == 1 ? kTurnSteps / 2 : kTurnSteps;
+#ifdef VK_HALF_TURNS
+  static constexpr int kSteps = R == 1 ? kTurnSteps / 2 : kTurnSteps;
+#else
+  static constexpr int kSteps = kTurnSteps;
+#endif
   template <int R>
   static constexpr int kTurnDepth = kSteps<R> * kStepDepth;
 

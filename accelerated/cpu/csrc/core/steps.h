@@ -18,6 +18,7 @@ struct BasicStep {
   static constexpr int kBits = kWidth, kStepDepth = 32 / kBits;
   static constexpr int kFields = 4 / sizeof(Staged), kPasses = kStepDepth / kFields;
   static constexpr float kGain = 1;  // what a decoded weight is still to be multiplied by
+  static constexpr bool kPairsRows = false;
 
   // Calls use(pass, weights[C]) for each pass in order.
   template <int C, class Use>
@@ -104,7 +105,7 @@ struct Fp8Step : WidenedStep<Fp8Step, 8> {
   static VK_INLINE i16w as_fp16(const char* w, int k, int64_t column) {
     const i16w pairs = read<i16w>(w + (k / 2 * kPanelWidth + column) * 2);
     constexpr auto kKept = static_cast<int16_t>(0xBF80);
-#if VK_LANES == 8
+#ifdef VK_FP16_THROUGH_MEMORY
     // One load serves both codes, and one multiplication is the low code's two shifts.
     const i16w held = in_register(pairs);
     return (k % 2 ? held >> 1 : pair_bytes(splat_bits(0x00800080), (u32v)held)) & kKept;
@@ -117,9 +118,8 @@ struct Fp8Step : WidenedStep<Fp8Step, 8> {
     return from_fp16(half_of(as_fp16(w, k, column + c / 2 * 2 * kLanes), c % 2));
   }
 
-#if VK_LANES == 8
-  // Writes the step's weights out as a panel of fp16. Zen 3 widens that from memory at three times
-  // the rate that it splits and widens a register.
+#ifdef VK_FP16_THROUGH_MEMORY
+  // Writes the step's weights out as a panel of fp16.
   template <int C, class Use>
   static VK_INLINE void decode_all(const char* w, int64_t column, Use use) {
     i16w panel[kStepDepth][kPanelVectors / 2];
@@ -162,6 +162,7 @@ struct Int8Step : BasicStep<Int8Step, 8, Dot<255>::Staged> {
   using D = Dot<255>;
   using Vector = D::Vector;
   using Sum = D::Sum;
+  static constexpr bool kPairsRows = D::kPairsRows;
   static VK_INLINE Sum add(Vector x, Vector weights, Sum sum) { return D::add(x, weights, sum); }
   static VK_INLINE f32v total(Sum sum) { return D::total(sum); }
 

@@ -184,16 +184,11 @@ struct Tiled {
   }
 };
 
-// Whether a vector is one x86 register. It is not where tests build 16 lanes for AVX2.
-#if defined(__AVX512F__) || (defined(__AVX2__) && VK_LANES == 8)
-#define VK_IN_REGISTERS
-#endif
-
 // Or GCC folds a load into each of its uses, and a panel's vectors may straddle cache lines.
 template <class V>
 VK_INLINE V in_register(V v) {
-#ifdef VK_IN_REGISTERS
-  asm("" : "+v"(v));
+#ifdef VK_VECTOR_REGISTER
+  asm("" : VK_VECTOR_REGISTER(v));
 #endif
   return v;
 }
@@ -202,8 +197,8 @@ VK_INLINE V in_register(V v) {
 // additions down to its first use, and spill the products.
 template <class V>
 VK_INLINE V in_turn(V v) {
-#ifdef VK_IN_REGISTERS
-  asm volatile("" : "+v"(v));
+#ifdef VK_VECTOR_REGISTER
+  asm volatile("" : VK_VECTOR_REGISTER(v));
 #endif
   return v;
 }
@@ -211,8 +206,8 @@ VK_INLINE V in_turn(V v) {
 // Has `v` computed by here. GCC would otherwise bunch the prefetches ahead of all the arithmetic.
 template <class V>
 VK_INLINE void settle([[maybe_unused]] V& v) {
-#ifdef VK_IN_REGISTERS
-  asm volatile("" : "+v"(v)::"memory");
+#ifdef VK_VECTOR_REGISTER
+  asm volatile("" : VK_VECTOR_REGISTER(v)::"memory");
 #endif
 }
 

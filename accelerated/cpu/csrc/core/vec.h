@@ -41,6 +41,18 @@ VK_INLINE void load_fp16(f32v (&vectors)[C], const void* halves) {
   for (int c = 0; c < C; ++c) vectors[c] = load(static_cast<const Fp16*>(halves) + c * kLanes);
 }
 
+#if defined(VK_BF16_DOT) || defined(VK_AMX)
+// Two vectors' worth of e4m3 codes, none of them NaN. Their subnormals are normal numbers in bf16,
+// and come from a table.
+VK_INLINE u32v load_e4m3_as_bf16(const char* p) {
+  constexpr u16w kSubnormals = {0, 0x3B00, 0x3B80, 0x3BC0, 0x3C00, 0x3C20, 0x3C40, 0x3C60};
+  constexpr uint16_t kRebias = (127 - 7) << 7;
+  const u16w codes = load_signed_bytes_as_words(p), size = codes & 0x7F;
+  return (u32v)((size < 8 ? look_up_words(kSubnormals, size) : (size << 4) + kRebias) |
+                (codes & 0x8000));
+}
+#endif
+
 // Stores round to nearest, ties to even.
 VK_INLINE void store(float* p, f32v x) { write(p, x); }
 VK_INLINE void store(Fp16* p, f32v x) { write(p, to_fp16(x)); }
@@ -227,7 +239,14 @@ VK_INLINE void outer_product(f32v (&sums)[R][C], const float* factors, int64_t s
                 [](f32v a, f32v b, f32v c) __attribute__((always_inline)) { return fma(a, b, c); });
 }
 
+// Whether arithmetic takes an operand from memory. If not, constants need registers too.
+#ifdef VK_NEON
+constexpr bool kMemoryOperands = false;
+#else
+constexpr bool kMemoryOperands = true;
+#endif
+
 // Registers left for sums in an outer-product loop, once its operands have theirs.
-constexpr int kAccumulators = kRegisters * 3 / 4;
+constexpr int kAccumulators = kRegisters * (kMemoryOperands ? 3 : 2) / 4;
 
 }  // namespace vk::VK_TIER

@@ -3,7 +3,13 @@
 
 #include <immintrin.h>
 
-#include "isa/integers.h"
+#include "isa/x86_integers.h"
+
+#define VK_VECTOR_REGISTER "+v"
+// Zen 3 widens fp16 from memory at three times the rate that it splits and widens a register.
+#define VK_FP16_THROUGH_MEMORY
+// One row reads its weights faster in half turns.
+#define VK_HALF_TURNS
 
 namespace vk::VK_TIER {
 

@@ -8,7 +8,11 @@
 #include <immintrin.h>
 #pragma GCC diagnostic pop
 
-#include "isa/integers.h"
+#include "isa/x86_integers.h"
+
+#ifdef __AVX512F__  // tests also build these 16 lanes for AVX2
+#define VK_VECTOR_REGISTER "+v"
+#endif
 
 namespace vk::VK_TIER {
 
@@ -53,16 +57,6 @@ VK_INLINE u16w look_up_words(u16w table, u16w index) {
 
 VK_INLINE u16w load_signed_bytes_as_words(const char* p) {
   return (u16w)_mm512_cvtepi8_epi16(read<__m256i>(p));
-}
-
-// 32 e4m3 codes, none of them NaN. Their subnormals are normal numbers in bf16, and come from a
-// table.
-VK_INLINE u32v load_e4m3_as_bf16(const char* p) {
-  constexpr u16w kSubnormals = {0, 0x3B00, 0x3B80, 0x3BC0, 0x3C00, 0x3C20, 0x3C40, 0x3C60};
-  constexpr uint16_t kRebias = (127 - 7) << 7;
-  const u16w codes = load_signed_bytes_as_words(p), size = codes & 0x7F;
-  return (u32v)((size < 8 ? look_up_words(kSubnormals, size) : (size << 4) + kRebias) |
-                (codes & 0x8000));
 }
 
 #ifdef VK_BF16_DOT

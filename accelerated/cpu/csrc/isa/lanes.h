@@ -1,5 +1,6 @@
 // The vector types of a tier, VK_LANES wide. Arithmetic on them is the compiler's own; the other
-// headers in this folder add the few operations that need a particular instruction.
+// headers in this folder add the few operations that need a particular instruction, and define a
+// macro for each trait that kernels ask about. Kernels never tell instruction sets by their lanes.
 #pragma once
 
 #include <cstdint>

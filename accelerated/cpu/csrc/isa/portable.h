@@ -70,7 +70,7 @@ VK_INLINE f32v look_up(const float* table, u32v index) {
   return lanes;
 }
 
-// Adds to each lane its two products of signed words.
+// Adds to each lane its two products of signed words. `a` has the same two in every lane.
 VK_INLINE u32v add_word_pairs(u32v a, u32v b, u32v sum) {
 #ifdef __SSE2__
   return sum + (u32v)__builtin_ia32_pmaddwd128((i16w)a, (i16w)b);

@@ -39,7 +39,7 @@ struct Fp8Codec : ElementCodec<Self, 8> {
     return from_fp16(Self::as_fp16(load_signed_bytes(p)));
   }
 
-#if VK_LANES == 8
+#ifdef VK_FP16_THROUGH_MEMORY
   static constexpr bool kPaired = true;
 
   // Calls use(i, vectors[C]) for i in begin..end. `codes` is moved to each i in turn.

@@ -13,7 +13,9 @@ constexpr int32_t kHighestWord = 32767;
 constexpr float kLeastRounded = 0x1p-112f;  // kHighestWord over anything less could overflow
 
 // Beside the sums, each vector of codes takes a register, and a few more are temporary.
-constexpr int word_vectors_for(int rows) { return 4 * rows + 8 <= kRegisters ? 4 : 2; }
+constexpr int word_vectors_for(int rows) {
+  return 4 * rows <= min(kAccumulators, kRegisters - 8) ? 4 : 2;
+}
 
 template <int R, int C>
 VK_INLINE void add_pairs(u32v (&sums)[R][C], const void* factors, int64_t stride,
@@ -69,7 +71,7 @@ VK_OUTLINE void score_key_codes(const float* queries, int64_t depth, const Segme
       if (fetched % kCacheLine == 0) ahead.prefetch(fetched);
       VK_UNROLL
       for (int f = 0; f < kFields; ++f) {
-        if (C * R + 8 > kRegisters) reload();
+        if (C * R + 8 > kRegisters || !kMemoryOperands) reload();
         u32v codes[C];
         VK_UNROLL
         for (int c = 0; c < C; ++c) codes[c] = K::field(read<u32v>(keys[c] + at), f, levels);

@@ -48,12 +48,17 @@ struct Work {
 template <class D>
 Work integer_work(int64_t rounds, float seed) {
   using Sum = typename D::Sum;
+#ifdef VK_BYTE_MATRICES
+  return {8,
+          multiply_adds<Sum>(rounds, seed, [](Sum s, u32v x) { return multiply_bytes(x, x, s); })};
+#else
   const auto add = [](Sum sum, u32v x) { return D::add(x, (u32v)sum, sum); };
   return {4 / D::kOperands, multiply_adds<Sum>(rounds, seed, add)};
+#endif
 }
 
 inline Work work_of([[maybe_unused]] int64_t highest, int64_t rounds, float seed) {
-#ifdef __AVX2__
+#if defined(VK_X86) || defined(VK_NEON)
   if (highest)
     return highest < 128 ? integer_work<Dot<15>>(rounds, seed)
                          : integer_work<Dot<255>>(rounds, seed);

@@ -13,7 +13,7 @@ namespace vk::VK_TIER {
 template <class T>
 class ScanHead {
   // A patch takes half of the registers.
-  static constexpr int kRows = kLanes == 16 ? 8 : 4, kVectors = 2;
+  static constexpr int kRows = kRegisters / 4, kVectors = 2;
   static constexpr int64_t kColumns = kVectors * kLanes;
   static constexpr int64_t kTile = 32;
   static constexpr int64_t kBytesAhead = 4096;

@@ -4,7 +4,7 @@ import torch
 from verikern.ops.catalog import describe, why_backend_unavailable
 from verikern.ops.layers.sample import Sampler, sample
 
-TIERS = ("portable", "avx2", "avx512")
+TIERS = ("portable", "avx2", "avx512", "neon")
 
 
 class Backend:

@@ -3,6 +3,8 @@
 
 #include "isa/lanes.h"
 
+#define VK_X86
+
 namespace vk::VK_TIER {
 
 #if VK_LANES == 16
@@ -23,7 +25,11 @@ VK_INLINE i32v pair_words(u32v a, u32v b) {
   return (i32v)VK_WIDE(madd_epi16, (Register)a, (Register)b);
 }
 
-// Adds those to `sum`, where it is: GCC would move it between registers, and then to the stack.
+// Each lane is the sum of its two signed words.
+VK_INLINE u32v sum_word_pairs(u16w x) { return (u32v)pair_words((u32v)x, splat_bits(0x00010001)); }
+
+// Adds pair_words to `sum`, where it is: GCC would move it between registers, and then to the
+// stack.
 VK_INLINE u32v add_word_pairs(u32v a, u32v b, u32v sum) {
 #if VK_LANES == 8
   u32v products;

@@ -1,6 +1,8 @@
 """The tensors of one call, laid out so that a stray read or write shows."""
 
+import ctypes
 import math
+import mmap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -15,6 +17,8 @@ from .real_sizes import FAR_ELEMENTS
 #: As bytes of any float this is NaN, and of any signed integer -1.
 POISON = 0xFF
 GUARD_BYTES = 256
+_INDICES = torch.int32, torch.int64
+_NO_ACCESS = 0
 _ROW_GAP = 3  # elements
 _WIDEST_IN_RAW_BYTES = 4
 
@@ -121,8 +125,13 @@ class Buffers:
         start = self._guard_bytes // dtype.itemsize + misaligned
         count, row_bytes = first + shape[0], stride * dtype.itemsize
         end = start + max(0, (count - 1) * stride + width)
-        nbytes = max(end, 1) * dtype.itemsize + self._guard_bytes
-        memory = self._reserve(nbytes, lazily=spread or first > 0)
+        nbytes, lazily = max(end, 1) * dtype.itemsize, spread or first > 0
+        # Poison is the index -1, which often means padding, and so would hide a stray read.
+        fenced = self._strided and dtype in _INDICES and self._device.type == "cpu"
+        if fenced and self._guard_bytes and not (written or lazily):
+            memory = _before_a_fence(nbytes)
+        else:
+            memory = self._reserve(nbytes := nbytes + self._guard_bytes, lazily)
         if spread:  # each row with its own guards
             around = nbytes - (count - 1) * row_bytes
             storage = memory.as_strided((count, around), (row_bytes, 1))
@@ -140,3 +149,13 @@ class Buffers:
             return torch.empty(nbytes, dtype=torch.uint8, device=self._device)
         except (MemoryError, torch.OutOfMemoryError):
             raise NoRoom(f"there is no room for a tensor of {nbytes:,} bytes") from None
+
+
+def _before_a_fence(nbytes: int) -> Tensor:
+    """Reading past its end is a segmentation fault."""
+    pages = -(-nbytes // mmap.PAGESIZE)
+    memory = torch.frombuffer(mmap.mmap(-1, (pages + 1) * mmap.PAGESIZE), dtype=torch.uint8)
+    fence = ctypes.c_void_p(memory.data_ptr() + pages * mmap.PAGESIZE)
+    if ctypes.CDLL(None).mprotect(fence, ctypes.c_size_t(mmap.PAGESIZE), _NO_ACCESS):
+        raise NoRoom("the system would not protect a page")
+    return memory[: -mmap.PAGESIZE][-nbytes:]

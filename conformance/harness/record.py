@@ -2,8 +2,8 @@
 
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
@@ -48,6 +48,8 @@ class Record(ABC, Generic[C]):
     op: ClassVar[str]
     #: The inputs that have a row for each token.
     per_token: ClassVar[tuple[str, ...]] = ()
+    #: The fields that put a case in each dtype and format.
+    formats: ClassVar[Sequence[Mapping[str, Any]]] = ({},)
 
     @property
     def definition(self) -> Op:
@@ -55,6 +57,10 @@ class Record(ABC, Generic[C]):
 
     @abstractmethod
     def cases(self) -> Iterable[C]: ...
+
+    def essential_cases(self) -> Iterable[C]:
+        """More cases, which even a sample has all of: each alone shows some kind of fault."""
+        return ()
 
     def slow_cases(self) -> Iterable[C]:
         """The long tail, which the quick run leaves out."""
@@ -70,7 +76,7 @@ class Record(ABC, Generic[C]):
 
     def in_each_format(self, case: C) -> Iterable[C]:
         """One of those, in each dtype and format; the most usual first."""
-        return (case,)
+        return (replace(case, **fields) for fields in self.formats)
 
     @abstractmethod
     def spec(self, case: C) -> Spec: ...

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import MISSING, fields, is_dataclass
+from itertools import chain
 from typing import Any
 
 from ...registry import Spec
@@ -28,7 +29,8 @@ def sampled(record: Record[Any]) -> list[Case]:
         spec = record.spec(case)
         kind = (getattr(spec, name, None) for name in ("dtype", "weights"))
         groups[format_of(spec), bool(getattr(spec, "grouping", None)), *kind].append(case)
-    return [case for group in groups.values() for case in _completed(record, _spread(group), group)]
+    chosen = (_completed(record, _spread(group), group) for group in groups.values())
+    return [*record.essential_cases(), *chain(*chosen)]
 
 
 def _spread(cases: list[Case]) -> list[Case]:

@@ -119,5 +119,6 @@ def _cases(op: str, extent: Extent, only: str) -> list[Case]:
         return [record.parse(only)]
     if only == "*" and extent == "sample":
         return sampled(record)
-    cases = [*record.cases(), *(record.slow_cases() if extent == "all" else ())]
+    cases = [*record.essential_cases(), *record.cases()]
+    cases += record.slow_cases() if extent == "all" else ()
     return [case for case in cases if fnmatchcase(case.id, only)]

@@ -5,7 +5,7 @@ the gain and its product cost one each. Each output is then rounded to its dtype
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -17,7 +17,7 @@ from ..harness import real_sizes as real
 from ..harness.budget import U32, Expected, rounded_once
 from ..harness.buffers import Buffers
 from ..harness.record import Case, Record, Tensors
-from .shared.values import DTYPES, LANES, activations, around
+from .shared.values import DTYPES, EACH_DTYPE, LANES, activations, around
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,7 @@ class AddCase(Case):
 
 class AddRecord(Record[AddCase]):
     op = "add"
+    formats = EACH_DTYPE
     per_token = ("x", "total")
 
     def cases(self) -> Iterator[AddCase]:
@@ -52,9 +53,6 @@ class AddRecord(Record[AddCase]):
 
     def far_cases(self) -> dict[str, AddCase]:
         return {"row offset": AddCase(torch.bfloat16, 3, 128, spread=True)}
-
-    def in_each_format(self, case: AddCase) -> Iterator[AddCase]:
-        return (replace(case, dtype=dtype) for dtype in DTYPES)
 
     def spec(self, case: AddCase) -> AddSpec:
         return AddSpec(case.width, case.dtype)

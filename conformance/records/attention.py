@@ -144,6 +144,11 @@ class AttentionRecord(CacheRecord[AttentionCase]):
             if layout.key.integral:  # the largest integer sums
                 yield AttentionCase(layout, (_SEGMENT,), (2,), contents="signs")
 
+    def essential_cases(self) -> Iterator[AttentionCase]:
+        """A GPU merges 16 segments at a time, and looks through 256 sequences at a time."""
+        yield AttentionCase(usual(head_dim=16), (17 * _SEGMENT + 1,), group=1)
+        yield AttentionCase(usual(head_dim=16), (0, 0, 0, 0, 10), (0, 0, 0, 0, 9), repeats=52)
+
     def slow_cases(self) -> Iterator[AttentionCase]:
         for layout in quantized(16, 2, 48):
             yield from (*_shapes(layout), *_contents(layout))

@@ -17,7 +17,7 @@ products' and the rounding to the dtype. A slot that no token saves to must keep
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -33,7 +33,7 @@ from ..harness.buffers import Buffers
 from ..harness.record import Case, Record, Tensors
 from .shared import recurrent
 from .shared.recurrent import USES, Use, length_error, sigmoid_error, silu_error
-from .shared.values import DTYPES, LANES, activations, around, normal
+from .shared.values import DTYPES, EACH_DTYPE, LANES, activations, around, normal
 
 _BY_TOKEN = "query", "key", "value", "a", "b", "z"
 #: In C++: the tokens of a tile, and the columns that the widest tier updates and reads at once.
@@ -63,6 +63,7 @@ class DeltaRuleCase(Case):
 
 class DeltaRuleRecord(Record[DeltaRuleCase]):
     op = "delta_rule"
+    formats = EACH_DTYPE
 
     def cases(self) -> Iterator[DeltaRuleCase]:
         for dtype in DTYPES:
@@ -92,9 +93,6 @@ class DeltaRuleRecord(Record[DeltaRuleCase]):
     def far_cases(self) -> dict[str, DeltaRuleCase]:
         case = partial(DeltaRuleCase, torch.bfloat16, (5, 1, 4), 8, 8)
         return {"slot index": case(far=True), "row offset": case(spread=True)}
-
-    def in_each_format(self, case: DeltaRuleCase) -> Iterator[DeltaRuleCase]:
-        return (replace(case, dtype=dtype) for dtype in DTYPES)
 
     def spec(self, case: DeltaRuleCase) -> DeltaRuleSpec:
         heads = case.key_heads, case.key_heads * case.group

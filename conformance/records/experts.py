@@ -15,7 +15,7 @@ once, so these are not small independent errors: they add in full.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain, cycle, product
 from typing import Any, Literal
@@ -43,9 +43,9 @@ from .linear import affine, slabs
 from .shared.values import (
     BLOCK_FORMATS,
     DTYPES,
+    EACH_PRODUCT,
     EVERY_FORMAT,
     HALVES,
-    PRODUCT_FORMATS,
     ROW_TILES,
     WEIGHT_FORMATS,
     activations,
@@ -97,8 +97,13 @@ class ExpertsCase(Case):
 
 class ExpertsRecord(Record[ExpertsCase]):
     op = "experts"
+    formats = EACH_PRODUCT
     per_token = ("x", "ids", "weights")
     kind = ExpertsCase
+
+    def essential_cases(self) -> Iterator[ExpertsCase]:
+        for tokens in (1, 9):  # a GPU adds eight choices at a time, and sorts 64 pairs in one pass
+            yield self.kind(torch.bfloat16, tokens, 9, 5, 11, top_k=9, strided=True)
 
     def cases(self) -> Iterator[ExpertsCase]:
         for dtype in DTYPES:
@@ -151,9 +156,6 @@ class ExpertsRecord(Record[ExpertsCase]):
 
     def far_cases(self) -> dict[str, ExpertsCase]:
         return {"row offset": self.kind(torch.bfloat16, 5, 32, 32, 2, spread=True)}
-
-    def in_each_format(self, case: ExpertsCase) -> Iterator[ExpertsCase]:
-        return (replace(case, dtype=dtype, weights=format) for dtype, format in PRODUCT_FORMATS)
 
     def spec(self, case: ExpertsCase) -> ExpertsSpec:
         kind: Any = self.definition.spec

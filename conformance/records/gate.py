@@ -6,7 +6,7 @@ more product, and its sigmoid's argument has six roundings. The result is then r
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import product
 
@@ -18,7 +18,7 @@ from ...reference.ops.gate import GateSpec
 from ..harness import real_sizes as real
 from ..harness.budget import U32, Expected, rounded_once
 from ..harness.record import Case, Record, Tensors
-from .shared.values import DTYPES, LANES, activations, around, normal
+from .shared.values import DTYPES, EACH_DTYPE, LANES, activations, around, normal
 
 _FLUSHED = 2 * torch.finfo(torch.float32).tiny
 
@@ -34,6 +34,7 @@ class GateCase(Case):
 
 class GateRecord(Record[GateCase]):
     op = "gate"
+    formats = EACH_DTYPE
     per_token = ("x", "gate")
 
     def cases(self) -> Iterator[GateCase]:
@@ -51,9 +52,6 @@ class GateRecord(Record[GateCase]):
 
     def far_cases(self) -> dict[str, GateCase]:
         return {"row offset": GateCase(torch.bfloat16, 3, 128, spread=True)}
-
-    def in_each_format(self, case: GateCase) -> Iterator[GateCase]:
-        return (replace(case, dtype=dtype) for dtype in DTYPES)
 
     def spec(self, case: GateCase) -> GateSpec:
         return GateSpec(case.width, case.dtype, case.gelu)

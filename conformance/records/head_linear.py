@@ -1,7 +1,7 @@
 """A linear layer for each head. Each has the budget that `linear` derives."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -17,7 +17,7 @@ from ..harness.record import Case, Record, Tensors
 from .linear import affine
 from .shared.values import (
     BLOCK_FORMATS,
-    PRODUCT_FORMATS,
+    EACH_PRODUCT,
     ROW_TILES,
     activations,
     around,
@@ -39,10 +39,11 @@ class HeadLinearCase(Case):
 
 class HeadLinearRecord(Record[HeadLinearCase]):
     op = "head_linear"
+    formats = EACH_PRODUCT
     per_token = ("x",)
 
     def cases(self) -> Iterator[HeadLinearCase]:
-        for dtype, format in PRODUCT_FORMATS:
+        for dtype, format in map(dict.values, EACH_PRODUCT):
             case = partial(HeadLinearCase, dtype, weights=format)
             yield case(1, 5, 130, 192)
             yield case(50, 3, 33, 70, strided=True)
@@ -61,9 +62,6 @@ class HeadLinearRecord(Record[HeadLinearCase]):
 
     def far_cases(self) -> dict[str, HeadLinearCase]:
         return {"row offset": HeadLinearCase(torch.bfloat16, 5, 2, 32, 128, spread=True)}
-
-    def in_each_format(self, case: HeadLinearCase) -> Iterator[HeadLinearCase]:
-        return (replace(case, dtype=dtype, weights=format) for dtype, format in PRODUCT_FORMATS)
 
     def spec(self, case: HeadLinearCase) -> HeadLinearSpec:
         return HeadLinearSpec(case.heads, case.k, case.n, case.dtype, case.weights)

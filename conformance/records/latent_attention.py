@@ -31,6 +31,9 @@ class LatentAttentionRecord(AttentionRecord):
     op = "latent_attention"
     per_token = ("query", "rope_query")
 
+    def essential_cases(self) -> Iterator[AttentionCase]:
+        yield LatentCase(latents(32, 16, 16)[0], (17 * 256 + 1,))
+
     def cases(self) -> Iterator[AttentionCase]:
         for layout in latents(32, 48, 16):
             case = partial(LatentCase, layout)

@@ -38,10 +38,10 @@ from ..harness.record import Case, Record, Tensors
 from .shared.values import (
     BLOCK_FORMATS,
     DTYPES,
+    EACH_PRODUCT,
     EVERY_FORMAT,
     HALVES,
     LANES,
-    PRODUCT_FORMATS,
     ROW_TILES,
     WEIGHT_FORMATS,
     activations,
@@ -54,6 +54,7 @@ from .shared.values import (
 _PANEL = 32  # output features
 _DEPTHS = (32, 64, 256, 1024)  # a chunk, the two sizes of piece, and a slab
 _STREAMED = 27 * _PANEL + 5  # these panels are read two to four at a time, by the number of threads
+_BANDS = 8 * 128 + 1  # tokens: on a GPU, eight tiles of them pass each tile of weights together
 _WIDENED_AT_ONCE = 1 << 18  # weights; a real LM head would take gigabytes in fp64
 _OWN_ROUNDINGS = 4  # of a minimum's product
 _EXTREME_BYTES = {INT8: (0x7F, 0x80), FP8: (0x7E, 0xFE, 0x01, 0x87)}  # FP8's subnormals too
@@ -83,7 +84,14 @@ class LinearCase(Case):
 
 class LinearRecord(Record[LinearCase]):
     op = "linear"
+    formats = EACH_PRODUCT
     per_token = ("x",)
+
+    def essential_cases(self) -> Iterator[LinearCase]:
+        yield LinearCase(torch.bfloat16, _BANDS, 129, 32)
+        yield LinearCase(torch.bfloat16, ROW_TILES[-1], 8 * _PANEL, 1100)  # sums with no room after
+        for format in CONVERSIONS.values():  # one element in the last block, whatever its size
+            yield LinearCase(torch.bfloat16, 3, 5, 257, weights=format)
 
     def cases(self) -> Iterator[LinearCase]:
         for dtype in DTYPES:
@@ -131,9 +139,6 @@ class LinearRecord(Record[LinearCase]):
     def far_cases(self) -> dict[str, LinearCase]:
         case = partial(LinearCase, torch.bfloat16, 5, 32, 128, spread=True)
         return {"row offset": case(), "logits' offset": case(fp32_out=True)}
-
-    def in_each_format(self, case: LinearCase) -> Iterator[LinearCase]:
-        return (replace(case, dtype=dtype, weights=format) for dtype, format in PRODUCT_FORMATS)
 
     def spec(self, case: LinearCase) -> LinearSpec:
         return LinearSpec(case.k, case.n, case.dtype, case.weights)

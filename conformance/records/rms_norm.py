@@ -8,7 +8,7 @@ reciprocal and two products; and one rounding to the dtype.
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -20,7 +20,7 @@ from ..harness import real_sizes as real
 from ..harness.budget import U32, Expected, rounded_once
 from ..harness.buffers import Buffers
 from ..harness.record import Case, Record, Tensors
-from .shared.values import DTYPES, LANES, activations, around, normal
+from .shared.values import DTYPES, EACH_DTYPE, LANES, activations, around, normal
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,7 @@ class RmsNormCase(Case):
 
 class RmsNormRecord(Record[RmsNormCase]):
     op = "rms_norm"
+    formats = EACH_DTYPE
     per_token = ("x", "residual")
 
     def cases(self) -> Iterator[RmsNormCase]:
@@ -64,9 +65,6 @@ class RmsNormRecord(Record[RmsNormCase]):
 
     def far_cases(self) -> dict[str, RmsNormCase]:
         return {"row offset": RmsNormCase(torch.bfloat16, 3, 128, spread=True)}
-
-    def in_each_format(self, case: RmsNormCase) -> Iterator[RmsNormCase]:
-        return (replace(case, dtype=dtype) for dtype in DTYPES)
 
     def spec(self, case: RmsNormCase) -> RmsNormSpec:
         return RmsNormSpec(case.width, case.eps, case.dtype)

@@ -6,7 +6,7 @@ the error before it.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -18,7 +18,7 @@ from ..harness import real_sizes as real
 from ..harness.budget import U32, Expected, rounded_once
 from ..harness.buffers import Buffers
 from ..harness.record import Case, Record, Tensors
-from .shared.values import DTYPES, LANES, activations, around, mask_of
+from .shared.values import DTYPES, EACH_DTYPE, LANES, activations, around, mask_of
 
 _TABLE_ROWS = 50
 
@@ -37,6 +37,7 @@ class RopeCase(Case):
 
 class RopeRecord(Record[RopeCase]):
     op = "rope"
+    formats = EACH_DTYPE
     per_token = ("x", "positions")
 
     def cases(self) -> Iterator[RopeCase]:
@@ -65,9 +66,6 @@ class RopeRecord(Record[RopeCase]):
             "table offset": case(first_position=real.POSITION),
             "row offset": case(spread=True),
         }
-
-    def in_each_format(self, case: RopeCase) -> Iterator[RopeCase]:
-        return (replace(case, dtype=dtype) for dtype in DTYPES)
 
     def spec(self, case: RopeCase) -> RopeSpec:
         return RopeSpec(case.head_dim, case.dtype)

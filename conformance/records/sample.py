@@ -38,7 +38,7 @@ from ..harness.budget import U32, Expected
 from ..harness.buffers import Buffers
 from ..harness.record import Case, Record, Tensors
 from .shared.saved_rows import rows_from_bytes
-from .shared.values import DTYPES, around
+from .shared.values import DTYPES, EACH_DTYPE, around
 
 #: Two scores this far apart are ordered correctly.
 SCORE_MARGIN = 512 * U32
@@ -53,6 +53,14 @@ _REQUESTS = (
     SamplingParams(temperature=0.5, top_p=0.6, **_PROCESSED),
     SamplingParams(top_k=9, top_p=0.9, min_p=0.05, frequency_penalty=0.4, **_PROCESSED),
     SamplingParams(),
+)
+_RARER_REQUESTS = (
+    SamplingParams(logprobs=_TOP),
+    SamplingParams(allowed_token_ids=(1, 5, BLOCK, 3 * BLOCK - 1), **_PROCESSED),
+    SamplingParams(logit_bias={2: 9.0, BLOCK - 1: -9.0}, presence_penalty=-1.5, **_PROCESSED),
+    SamplingParams(temperature=0, allowed_token_ids=(0, 2 * BLOCK + 1), logprobs=_TOP),
+    SamplingParams(temperature=2, min_p=0.3, **_PROCESSED),
+    SamplingParams(top_k=1, repetition_penalty=0.5, **_PROCESSED),
 )
 
 
@@ -73,10 +81,13 @@ class SampleCase(Case):
     generated: int | None = None
     #: Gives most rows a mask, as `_mask` describes.
     masked: bool = False
+    #: Rows take the rarer requests. Those name tokens of three blocks.
+    rarer: bool = False
 
 
 class SampleRecord(Record[SampleCase]):
     op = "sample"
+    formats = EACH_DTYPE[::-1]  # fp32 first, as the engine's logits are
     per_token = ("logits", "numbers")
 
     def cases(self) -> Iterator[SampleCase]:
@@ -90,6 +101,7 @@ class SampleRecord(Record[SampleCase]):
         yield SampleCase(torch.float32, 10, 5 * BLOCK + 3, strided=True, masked=True)
         yield SampleCase(torch.bfloat16, 10, 4 * BLOCK, "invalid", masked=True)
         yield SampleCase(torch.float16, 4, BLOCK - 1, "tied", masked=True)
+        yield SampleCase(torch.float32, len(_RARER_REQUESTS), 4 * BLOCK + 9, rarer=True)
 
     def large_cases(self) -> dict[str, SampleCase]:
         case = partial(SampleCase, torch.bfloat16)
@@ -105,10 +117,6 @@ class SampleRecord(Record[SampleCase]):
 
     def far_cases(self) -> dict[str, SampleCase]:
         return {"row offset": SampleCase(torch.bfloat16, 4, 300, spread=True)}
-
-    def in_each_format(self, case: SampleCase) -> Iterator[SampleCase]:
-        """fp32 first, as the engine's logits are."""
-        return (replace(case, dtype=dtype) for dtype in reversed(DTYPES))
 
     def spec(self, case: SampleCase) -> SampleSpec:
         return SampleSpec(case.vocab_size, case.dtype)
@@ -219,7 +227,8 @@ def _rows(case: SampleCase, inputs: Tensors) -> list[SampleRow]:
         requests = rows_from_bytes(inputs["requests"], case.vocab_size)
         return [requests[number] for number in numbers]
     for number in numbers:
-        params = _REQUESTS[number % len(_REQUESTS)]
+        turns = _RARER_REQUESTS if case.rarer else _REQUESTS
+        params = turns[number % len(turns)]
         params = replace(params, seed=number, logprobs=params.logprobs and case.top)
         if case.top_k and params.top_k:
             params = replace(params, top_k=case.top_k, top_p=1.0, min_p=0.0)

@@ -14,7 +14,7 @@ dtype. A slot that no token saves to must keep what it held.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -30,7 +30,7 @@ from ..harness.buffers import Buffers
 from ..harness.record import Case, Record, Tensors
 from .shared import recurrent
 from .shared.recurrent import USES, Use, silu_error
-from .shared.values import DTYPES, LANES, activations, around, normal
+from .shared.values import DTYPES, EACH_DTYPE, LANES, activations, around, normal
 
 _BY_TOKEN = "x", "b", "c", "dt", "z"
 #: In C++: the tokens of a tile, and the columns that the widest tier holds in registers.
@@ -64,6 +64,7 @@ class SelectiveScanCase(Case):
 
 class SelectiveScanRecord(Record[SelectiveScanCase]):
     op = "selective_scan"
+    formats = EACH_DTYPE
 
     def cases(self) -> Iterator[SelectiveScanCase]:
         for dtype in DTYPES:
@@ -96,9 +97,6 @@ class SelectiveScanRecord(Record[SelectiveScanCase]):
     def far_cases(self) -> dict[str, SelectiveScanCase]:
         case = partial(SelectiveScanCase, torch.bfloat16, (5, 1, 4), 8, 8)
         return {"slot index": case(far=True), "row offset": case(spread=True)}
-
-    def in_each_format(self, case: SelectiveScanCase) -> Iterator[SelectiveScanCase]:
-        return (replace(case, dtype=dtype) for dtype in DTYPES)
 
     def spec(self, case: SelectiveScanCase) -> SelectiveScanSpec:
         sizes = case.groups * case.group, case.head_dim, case.groups, case.state_dim

@@ -10,7 +10,7 @@ dtype.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -27,7 +27,7 @@ from ..harness.buffers import Buffers
 from ..harness.record import Case, Record, Tensors
 from .shared import recurrent
 from .shared.recurrent import USES, Use, silu_error
-from .shared.values import DTYPES, LANES, activations, around, normal
+from .shared.values import DTYPES, EACH_DTYPE, LANES, activations, around, normal
 
 _BY_TOKEN = "x", "in_gate", "out_gate"
 #: Of a thread's span of channels in C++, and of a Triton program.
@@ -60,6 +60,7 @@ class ShortConvCase(Case):
 
 class ShortConvRecord(Record[ShortConvCase]):
     op = "short_conv"
+    formats = EACH_DTYPE
 
     def cases(self) -> Iterator[ShortConvCase]:
         for dtype in DTYPES:
@@ -81,6 +82,8 @@ class ShortConvRecord(Record[ShortConvCase]):
             yield ungated((13, 1, 2, 14), 36, extreme=True)
             yield case((11, 1, 3), 19, in_gate=False, silu=True)
             yield case((11, 1, 3), 19, out_gate=False)
+
+    def essential_cases(self) -> Iterator[ShortConvCase]:
         yield ShortConvCase(torch.bfloat16, (1, 4), 5, repeats=_SEQS_AT_ONCE // 2 + 2)
         yield ShortConvCase(torch.bfloat16, (_SAVES_AT_ONCE + 9,), 5)
 
@@ -95,9 +98,6 @@ class ShortConvRecord(Record[ShortConvCase]):
     def far_cases(self) -> dict[str, ShortConvCase]:
         case = partial(ShortConvCase, torch.bfloat16, (5, 1, 4), 64)
         return {"slot index": case(far=True), "row offset": case(spread=True)}
-
-    def in_each_format(self, case: ShortConvCase) -> Iterator[ShortConvCase]:
-        return (replace(case, dtype=dtype) for dtype in DTYPES)
 
     def spec(self, case: ShortConvCase) -> ShortConvSpec:
         return ShortConvSpec(case.channels, case.taps, case.dtype, case.silu)

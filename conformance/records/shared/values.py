@@ -1,6 +1,7 @@
 """The sizes, dtypes and values that cases are made of."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from ....reference.ops.quantize import CONVERSIONS
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 HALVES = DTYPES[:2]
+EACH_DTYPE = tuple({"dtype": dtype} for dtype in DTYPES)
 
 #: Lanes of a vector in the portable, AVX2 and AVX-512 tiers.
 LANES = (4, 8, 16)
@@ -51,9 +53,9 @@ RARER_FORMATS = (
 EVERY_FORMAT = *WEIGHT_FORMATS, *BLOCK_FORMATS, *RARER_FORMATS
 
 #: The activations' dtype and the weights' format, for the cases at real sizes.
-PRODUCT_FORMATS = (
-    *((dtype, None) for dtype in DTYPES),
-    *((dtype, format) for dtype in HALVES for format in CONVERSIONS.values()),
+EACH_PRODUCT: tuple[dict[str, Any], ...] = (
+    *({"dtype": dtype, "weights": None} for dtype in DTYPES),
+    *({"dtype": dtype, "weights": format} for dtype in HALVES for format in CONVERSIONS.values()),
 )
 
 

@@ -68,7 +68,7 @@ def test_a_failure_is_shrunk_and_its_command_repeats_it(monkeypatch, capsys):
 def test_cases_lie_on_both_sides_of_each_limit(monkeypatch):
     limits = AtMost("in_features", 777), MultipleOf("out_features", 11)
     kernel = enrol(monkeypatch, "linear", definitions.LinearKernel, limits=limits)
-    listed = set(RECORDS["linear"].cases())
+    listed = set(sampled(RECORDS["linear"]))
     results = [result for result in suite.run([kernel], "sample") if result.case not in listed]
     assert [(r.case.k, r.status) for r in results[:2]] == [(777, "passed"), (778, "refused")]
     assert [(r.case.n, r.status) for r in results[2:4]] == [(11, "passed"), (12, "refused")]

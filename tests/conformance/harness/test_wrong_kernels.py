@@ -1,6 +1,10 @@
 """The checks can fail: each kernel here is the reference with one fault."""
 
+import ctypes
+import faulthandler
+import os
 import re
+import signal
 from dataclasses import replace
 from unittest import mock
 
@@ -465,6 +469,19 @@ def test_a_recurrent_kernel_that_ignores_part_of_its_spec_is_caught(op, change):
         return REFERENCE[op].factory(replace(spec, **change), device)
 
     assert first_failure(replace(REFERENCE[op], factory=factory)) is not None
+
+
+@pytest.mark.parametrize(("further", "status"), [(0, 0), (1, -signal.SIGSEGV)])
+def test_reading_one_index_too_many_ends_the_process(further, status):
+    class Curious(definitions.RopeKernel):
+        def bind(self, x, positions, *rest):
+            ctypes.string_at(positions.data_ptr(), positions.nbytes + further)
+            return super().bind(x, positions, *rest)
+
+    if not (child := os.fork()):
+        faulthandler.disable()
+        os._exit(first_failure(replace(REFERENCE["rope"], factory=Curious)) is not None)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == status
 
 
 def test_running_no_case_is_not_a_success():

@@ -4,10 +4,13 @@ Sessions run in the environment that nox was started from, so torch is installed
 `pip install -e ".[dev,gpu]"`. Arguments after `--` go to pytest, or to `verikern conform`.
 """
 
+import json
+import os
 import re
 import runpy
 import sys
 import tempfile
+import zipfile
 from pathlib import Path
 from shutil import copytree, ignore_patterns
 
@@ -17,6 +20,8 @@ ROOT = Path(__file__).resolve().parent
 BACKENDS = list(runpy.run_path(str(ROOT / "registry/kernel.py"))["BACKENDS"])
 SANITIZERS = "tests/accelerated/cpu/test_other_builds.py::test_the_sanitizers_find_nothing"
 OLDER_CPUS = "tests/accelerated/cpu/test_other_builds.py::test_an_older_cpu_runs_its_best_tier"
+RECORDING = "conforms_on_a_model or every_body_conforms or conforms_in_every_dtype"
+BUILD_REPORT = "verikern/accelerated/cpu/lib/build.json"
 NATIVE_FOLDERS = ("accelerated", "benchmarks", "examples", "tests")
 NATIVE_SUFFIXES = (".h", ".cpp", ".cu", ".cuh")
 
@@ -78,6 +83,54 @@ def older_cpus(session: nox.Session) -> None:
     _pytest(session, OLDER_CPUS)
 
 
+@nox.session
+def arm(session: nox.Session) -> None:
+    """Cross-compiles the Arm kernels, and runs conformance and a model under qemu."""
+    session.run(sys.executable, "tests/arm/guest.py")
+    _pytest(session, "tests/arm")
+
+
+@nox.session
+def wheel(session: nox.Session) -> None:
+    """Builds a manylinux wheel with every tier of this architecture, in dist/ or a given folder."""
+    with tempfile.TemporaryDirectory() as folder:
+        _module(session, "build", f"--outdir={folder}")  # by way of an sdist, so from a clean tree
+        (built,) = Path(folder).glob("*.whl")
+        if missing := json.loads(zipfile.Path(built, BUILD_REPORT).read_bytes()):
+            session.error(f"these tiers were not built: {missing}")
+        session.env["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"  # for patchelf
+        _module(session, "auditwheel", "repair", str(built), "-w", *session.posargs or ["dist"])
+
+
+@nox.session
+def evidence(session: nox.Session) -> None:
+    """Records conformance on this machine and on its emulators, and rewrites the support table."""
+    from verikern.ops.catalog import describe
+
+    conform, runs = (_beside_python("verikern"), "conform"), ROOT / "registry/runs"
+    cpu = describe()  # virtual machines give several generations one name
+    name = re.sub(r"\W+", "-", f"{cpu.name} {len(cpu.features)} features".lower())
+    session.run(*conform, f"--record={runs / name}.json")
+    interpreted = "triton_interpreter", f"--record={runs}/triton.json"
+    session.run(*conform, *interpreted, env={"TRITON_INTERPRET": "1"})
+    session.env["VERIKERN_RECORD_INTO"] = str(runs)
+    _pytest(session, "tests/accelerated", "-k", RECORDING)
+    arm(session)
+    session.run(sys.executable, "docs/support_table.py")
+
+
+@nox.session
+def mutants(session: nox.Session) -> None:
+    """Runs the default sample on kernels whose source has one seeded change each."""
+    session.run(sys.executable, "tests/mutants/run.py", *session.posargs)
+
+
+@nox.session
+def coverage(session: nox.Session) -> None:
+    """Lists the lines of C++ that `verikern conform --all` does not reach."""
+    session.run(sys.executable, "tests/mutants/unreached.py", *session.posargs)
+
+
 @nox.session(venv_backend="venv", reuse_venv=True)
 def lowest(session: nox.Session) -> None:
     """Runs the quick tests on the lowest versions that pyproject.toml allows."""
@@ -99,7 +152,8 @@ def lowest(session: nox.Session) -> None:
 @nox.session(requires=[*nox.options.sessions, "sanitizers", "older_cpus"])
 def full(session: nox.Session) -> None:
     """Runs the quick tier, the sanitizers and the older CPUs, then the other slow tests."""
-    _pytest(session, "-m", "slow", f"--deselect={SANITIZERS}", f"--deselect={OLDER_CPUS}")
+    others = f"--deselect={SANITIZERS}", f"--deselect={OLDER_CPUS}", "--ignore=tests/arm"
+    _pytest(session, "-m", "slow", *others)
 
 
 def _beside_python(program: str) -> str:

@@ -70,7 +70,7 @@ class Reader:
 
     def __init__(self, stack, monkeypatch):
         self._stack, self._monkeypatch = stack, monkeypatch
-        self._names, self._url = {"__name__": "__main__"}, None
+        self._names, self._url = {"__name__": "__main__", "__file__": "example.py"}, None
 
     def run(self, example):
         text = example.text

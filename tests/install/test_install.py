@@ -1,13 +1,19 @@
 """Each way to install gives a package that answers a prompt from outside the checkout."""
 
+import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 import venv
+import zipfile
 from pathlib import Path
 
 import pytest
+import torch
+
+from verikern.accelerated.native import build
 
 pytestmark = pytest.mark.slow
 
@@ -15,10 +21,7 @@ ROOT = Path(__file__).parents[2]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "What is the capital of France?"
 FALLBACK = "Running on the PyTorch reference"
-PROBE = """
-import torch, verikern as vk
-print(vk.__file__, vk.Linear(torch.ones(2, 2, dtype=torch.bfloat16)).backend, sep="\\n")
-"""
+MAIN = "import sys, verikern.cli.main as m; sys.exit(m.main())"
 
 
 def run(*command, cwd, **environment):
@@ -51,43 +54,82 @@ def checkout(tmp_path):
 def requirement(kind, checkout):
     if kind == "git":
         return f"git+{checkout.as_uri()}"
-    run(sys.executable, "-m", "build", f"--{kind}", "--outdir", "../dist", cwd=checkout)
-    (archive,) = (checkout.parent / "dist").iterdir()
-    return archive
+    if kind == "wheel":
+        run(sys.executable, "-m", "nox", "-s", "wheel", cwd=checkout)
+    else:
+        run(sys.executable, "-m", "build", "--sdist", cwd=checkout)
+    (archive,) = (checkout / "dist").iterdir()
+    return shutil.copy(archive, checkout.parent)
 
 
-def install_and_generate(kind, checkout, **environment):
-    """Returns the backend that a bf16 layer gets, and what the command wrote to stderr."""
-    home = checkout.parent
-    prefix = home / "venv"
+def install(package, prefix, *others, **environment):
+    """Into a new environment, which borrows this one's packages where it lacks them."""
     venv.create(prefix, symlinks=True)
-    python = prefix / "bin/python"
-    pip = sys.executable, "-m", "pip", "--python", python
-    run(*pip, "install", "--no-deps", requirement(kind, checkout), cwd=home, **environment)
-    shutil.rmtree(checkout)
-    # Lends this environment's dependencies. Its own .pth files, an editable install's among them,
-    # are not followed.
+    pip = sys.executable, "-m", "pip", "--python", prefix / "bin/python", "install", "--no-compile"
+    if others:
+        run(*pip, *others, cwd=prefix)
+    run(*pip, "--no-deps", package, cwd=prefix, **environment)
+    # This environment's own .pth files, an editable install's among them, are not followed.
     (packages,) = prefix.glob("lib/*/site-packages")
     lent = [path for path in sys.path if path.endswith(("site-packages", "dist-packages"))]
     (packages / "dependencies.pth").write_text("\n".join(lent))
 
-    location, backend = run(python, "-c", PROBE, cwd=home).stdout.splitlines()
-    assert Path(location).is_relative_to(packages)
+
+def info_and_log(prefix):
+    """`verikern info`, and what `generate` wrote to stderr. No other program is on the PATH."""
+    bare = {"cwd": prefix, "PATH": str(prefix / "bin")}
+    location = run("python", "-c", "import verikern; print(verikern.__file__)", **bare).stdout
+    assert Path(location).is_relative_to(prefix)
     options = "--model", MODEL, "--max-tokens", "16", "--temperature", "0"
-    answer = run(prefix / "bin/verikern", "generate", *options, QUESTION, cwd=home)
+    answer = run("verikern", "generate", *options, QUESTION, **bare)
     assert "Paris" in answer.stdout
-    return backend, answer.stderr
+    return json.loads(run("verikern", "info", "--json", **bare).stdout), answer.stderr
 
 
-@pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
-def test_an_install_answers_on_the_cpp_kernels(kind, checkout):
-    backend, log = install_and_generate(kind, checkout)
-    assert backend != "reference"
-    assert FALLBACK not in log
+def cpp_rows(info):
+    return [row for row in info["kernels"] if row["name"] in build.CPU.kernels]
 
 
-def test_without_a_compiler_it_answers_on_the_reference_and_says_so_once(checkout):
-    backend, log = install_and_generate("sdist", checkout, CXX=str(checkout.parent / "no-such-c++"))
-    assert backend == "reference"
+@pytest.mark.parametrize("kind", ["sdist", "git"])
+def test_an_install_from_source_answers_on_the_cpp_kernels(kind, checkout, tmp_path):
+    install(requirement(kind, checkout), tmp_path / "venv")
+    shutil.rmtree(checkout)
+    assert FALLBACK not in info_and_log(tmp_path / "venv")[1]
+
+
+def test_the_wheel_needs_no_compiler_and_runs_with_either_torch(checkout, tmp_path):
+    wheel = requirement("wheel", checkout)
+    shutil.rmtree(checkout)
+    assert re.search(rf"-py3-none-manylinux.*_{build.MACHINE}\.whl$", wheel)
+    library = zipfile.Path(wheel, f"verikern/accelerated/cpu/lib/{build.CPU.library.name}")
+    assert all(f"vk_{tier}_linear".encode() in library.read_bytes() for tier in build.CPU.kernels)
+    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    here = json.loads(run(sys.executable, "-c", MAIN, "info", "--json", cwd=tmp_path).stdout)
+    builds = set()
+    for name, others in {"ours": (), "other": other_torch()}.items():
+        install(wheel, prefix := tmp_path / name, *others, CXX="false")
+        info, log = info_and_log(prefix)
+        answer = run("python", "-c", example, cwd=prefix, PATH=str(prefix / "bin"))
+        assert "Paris" in answer.stdout and FALLBACK not in log + answer.stderr
+        assert [(r["name"], r["evidence"]) for r in cpp_rows(info)] == [
+            (r["name"], r["evidence"]) for r in cpp_rows(here)
+        ]
+        builds.add(info["torch"].endswith("+cpu"))
+        shutil.rmtree(prefix)
+    assert builds == {False, True}
+
+
+def other_torch():
+    """pip's arguments for the CUDA build if this environment has the CPU one, and the reverse."""
+    if torch.version.cuda:
+        index = os.environ.get("TORCH_INDEX_URL") or "https://download.pytorch.org/whl/cpu"
+        return "torch==2.13.0", f"--index-url={index}"
+    return ("torch==2.14.1",)
+
+
+def test_without_a_compiler_it_answers_on_the_reference_and_says_so_once(checkout, tmp_path):
+    install(requirement("sdist", checkout), tmp_path / "venv", CXX=str(tmp_path / "no-such-c++"))
+    info, log = info_and_log(tmp_path / "venv")
+    assert all(row["unavailable"] for row in cpp_rows(info))
     assert log.count(FALLBACK) == 1
     assert log.count("no C++ compiler") == 1

@@ -21,6 +21,7 @@ def test_the_benchmark_gets_the_offline_answers_from_the_server(tiny):
 
 @pytest.mark.slow
 def test_a_short_soak_passes():
-    command = sys.executable, SCRIPT.with_name("soak.py"), "--requests=600"
+    """The server's memory still grows during the first two thousand requests."""
+    command = sys.executable, SCRIPT.with_name("soak.py"), "--requests=4000"
     done = subprocess.run(command, capture_output=True, text=True, timeout=STARTING, check=False)
     assert done.returncode == 0, done.stdout + done.stderr

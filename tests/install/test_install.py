@@ -21,6 +21,7 @@ ROOT = Path(__file__).parents[2]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "What is the capital of France?"
 FALLBACK = "Running on the PyTorch reference"
+PROBE = "import torch, verikern as vk; print(vk.Linear(torch.ones(2, 2).bfloat16()).backend)"
 MAIN = "import sys, verikern.cli.main as m; sys.exit(m.main())"
 
 
@@ -86,6 +87,10 @@ def info_and_log(prefix):
     return json.loads(run("verikern", "info", "--json", **bare).stdout), answer.stderr
 
 
+def backend_of_a_layer(prefix):
+    return run(prefix / "bin/python", "-c", PROBE, cwd=prefix).stdout.strip()
+
+
 def cpp_rows(info):
     return [row for row in info["kernels"] if row["name"] in build.CPU.kernels]
 
@@ -94,6 +99,7 @@ def cpp_rows(info):
 def test_an_install_from_source_answers_on_the_cpp_kernels(kind, checkout, tmp_path):
     install(requirement(kind, checkout), tmp_path / "venv")
     shutil.rmtree(checkout)
+    assert backend_of_a_layer(tmp_path / "venv") != "reference"
     assert FALLBACK not in info_and_log(tmp_path / "venv")[1]
 
 
@@ -130,6 +136,7 @@ def other_torch():
 def test_without_a_compiler_it_answers_on_the_reference_and_says_so_once(checkout, tmp_path):
     install(requirement("sdist", checkout), tmp_path / "venv", CXX=str(tmp_path / "no-such-c++"))
     info, log = info_and_log(tmp_path / "venv")
+    assert backend_of_a_layer(tmp_path / "venv") == "reference"
     assert all(row["unavailable"] for row in cpp_rows(info))
     assert log.count(FALLBACK) == 1
     assert log.count("no C++ compiler") == 1

@@ -30,7 +30,8 @@ def test_every_op_has_a_record():
 def test_an_id_names_one_case_and_is_read_back(op):
     record = RECORDS[op]
     real = *record.large_cases().values(), *record.far_cases().values()
-    cases = *record.cases(), *record.slow_cases(), *chain(*map(record.in_each_format, real))
+    listed = *record.essential_cases(), *record.cases(), *record.slow_cases()
+    cases = *listed, *chain(*map(record.in_each_format, real))
     assert len({case.id for case in cases}) == len(cases)
     assert [RECORDS[op].parse(case.id) for case in cases] == list(cases)
 
